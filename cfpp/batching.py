@@ -1,0 +1,99 @@
+"""Two ways out of `torch.func.vmap`, for code that it cannot batch. Both also work outside it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Function = Callable[..., np.ndarray]
+
+# NumPy is reached through a torch operator, so that tracing records the call and not its result.
+_FUNCTIONS: list[Function] = []
+_LIBRARY = torch.library.Library("cfpp", "FRAGMENT")
+_LIBRARY.define("call(int function, int slope_in, Tensor[] inputs) -> Tensor")
+
+
+def _call(function: int, slope_in: int, inputs: list[Tensor]) -> Tensor:
+    """A function's value, or if `slope_in` is not -1, its derivative in that input."""
+    f, arrays = _FUNCTIONS[function], [t.detach().cpu().numpy().ravel() for t in inputs]
+    with np.errstate(all="ignore"):
+        if slope_in < 0:
+            result = f(*arrays)
+        else:
+            x = arrays[slope_in]
+            step = np.where(np.abs(x) < 1e-3, 1e-3, 1e-6) * np.where(x == 0, 1e-3, np.abs(x))
+            up, down = (
+                f(*arrays[:slope_in], x + h, *arrays[slope_in + 1 :]) for h in (step, -step)
+            )
+            result = np.nan_to_num((up - down) / (2 * step), posinf=0, neginf=0)
+    return torch.from_numpy(result).reshape(inputs[0].shape).to(inputs[0].device)
+
+
+_LIBRARY.impl("call", _call, "CompositeExplicitAutograd")
+
+
+class _Elementwise(torch.autograd.Function):
+    @staticmethod
+    def forward(function: int, *tensors: Tensor) -> Tensor:
+        return torch.ops.cfpp.call(function, -1, [t.detach() for t in tensors])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.function = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        inputs = [t.detach() for t in ctx.saved_tensors]
+        return None, *(
+            grad * torch.ops.cfpp.call(ctx.function, i, inputs) if needed else None
+            for i, needed in enumerate(ctx.needs_input_grad[1:])
+        )
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, function: int, *tensors: Tensor) -> tuple[Tensor, int]:
+        moved = [
+            t.expand(info.batch_size, *t.shape) if dim is None else t.movedim(dim, 0)
+            for t, dim in zip(tensors, in_dims[1:], strict=True)
+        ]
+        return _Elementwise.apply(function, *moved), 0
+
+
+def elementwise(function: Function, *values: Tensor | float) -> Tensor:
+    """Apply a module-level NumPy function of flat float64 arrays to tensors, with broadcasting.
+
+    Its gradient is a central difference, as SciPy gives no derivatives in shape parameters.
+    """
+    if function not in _FUNCTIONS:
+        _FUNCTIONS.append(function)
+    tensors = torch.broadcast_tensors(*(torch.as_tensor(v, dtype=torch.float64) for v in values))
+    with torch._C.DisableTorchFunction():
+        return _Elementwise.apply(_FUNCTIONS.index(function), *tensors)
+
+
+class _WholeBatch(torch.autograd.Function):
+    @staticmethod
+    def forward(tensor: Tensor) -> Tensor:
+        return tensor.unsqueeze(0).clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, tensor: Tensor) -> tuple[Tensor, None]:
+        return tensor.movedim(in_dims[0], 0), None
+
+
+def whole_batch(tensor: Tensor) -> Tensor:
+    """Every member of the batch, on a leading axis. Its length is 1 if nothing is batched."""
+    with torch._C.DisableTorchFunction():
+        return _WholeBatch.apply(tensor.detach())
+
+
+def anywhere(condition: Tensor) -> bool:
+    """Whether a condition holds for any element of any member of the batch."""
+    with torch._C.DisableTorchFunction():
+        return bool(whole_batch(condition.any()).any())

@@ -1,0 +1,1 @@
+"""Tables as arrays. Nothing here knows about models."""

@@ -1,0 +1,62 @@
+"""The rows of a table: their labels, and how to line other things up with them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cfpp.errors import DataError, listing
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    index: pd.Index
+    single: bool = False  # evidence about one unit, whose results have no `unit` dimension
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def _flat(self) -> bool:
+        return self.index.is_unique and not isinstance(self.index, pd.MultiIndex)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The `unit` coordinate: the index if it is flat and unique, else positions."""
+        return self.index.to_numpy() if self._flat else np.arange(len(self))
+
+    def coords(self) -> dict[str, Any]:
+        if self.single:
+            return {}
+        coords: dict[str, Any] = {"unit": self.labels}
+        for i, name in enumerate([] if self._flat else self.index.names):
+            if name in (None, "unit", "chain", "draw"):
+                name = "label" if self.index.nlevels == 1 else f"level_{i}"
+            coords[str(name)] = ("unit", self.index.get_level_values(i).to_numpy())
+        return coords
+
+    def where(self, rows: Any) -> str:
+        """Name the first rows at which a mask, with rows on its first axis, holds."""
+        mask = np.asarray(rows).reshape(len(self), -1).any(1)
+        if self.single:
+            return "for this unit"
+        return f"in row{'s' * int(mask.sum() > 1)} {listing(self.index[mask].tolist())}"
+
+    def positions(self, index: pd.Index, what: str) -> np.ndarray:
+        """Where each unit stands in another index."""
+        if index.equals(self.index) or (self.single and len(index) == 1):
+            return np.arange(len(self))
+        if not (index.is_unique and self.index.is_unique):
+            raise DataError(
+                f"{what} cannot be aligned with the units, as an index has duplicates. "
+                "Give it the table's own index, or pass an array in row order."
+            )
+        same_depth = index.nlevels == self.index.nlevels
+        found = index.get_indexer(self.index) if same_depth else np.full(len(self), -1)
+        if (found < 0).any():
+            raise DataError(
+                f"{what} has no value {self.where(found < 0)}. "
+                "Give it the table's own index, or pass an array in row order."
+            )
+        return found

@@ -1,0 +1,70 @@
+"""What cfpp raises and warns, and the phrases its messages share."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class CfppError(ValueError):
+    """Base of every refusal. The message names the cause and the way forward."""
+
+
+class ModelError(CfppError):
+    """The model cannot be read as a structural causal model."""
+
+
+class DataError(CfppError):
+    """The data or evidence does not suit the model."""
+
+
+class QueryError(CfppError):
+    """The intervention or the question has no sound answer."""
+
+
+class NoiseError(CfppError):
+    """A distribution has no known noise, or does not suit the noise chosen for it."""
+
+
+class FitError(CfppError):
+    """Inference could not start or finish."""
+
+
+class UnknownNameError(CfppError, KeyError):
+    """A name that the model does not have."""
+
+    __str__ = CfppError.__str__  # KeyError would put the message in quotes
+
+
+class CfppWarning(UserWarning):
+    """Base of every warning."""
+
+
+class FitWarning(CfppWarning):
+    """The fit cannot be trusted as it stands."""
+
+
+class SlowPathWarning(CfppWarning):
+    """The answer is right, but a slower route was needed."""
+
+
+def listing(items: Iterable[object], limit: int = 5) -> str:
+    """Quote the first few items, and count the rest."""
+    quoted = [repr(item) for item in items]
+    rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + rest
+
+
+def loosely(name: object) -> str:
+    """A name without its letter case and outer spaces."""
+    return str(name).strip().casefold()
+
+
+def nearest(name: object, known: Sequence[object]) -> str:
+    """Suggest what a misspelt name was meant to be."""
+    by_loose = {loosely(k): k for k in known}
+    match = get_close_matches(loosely(name), list(by_loose), n=1)
+    guess = f"Did you mean {by_loose[match[0]]!r}? " if match else ""
+    return f"{guess}Choose from {listing(known, 20)}." if known else "There is none to choose."
+
+
+def unknown_name(name: object, known: Sequence[str]) -> UnknownNameError:
+    return UnknownNameError(f"The model has no variable {name!r}. {nearest(name, known)}")

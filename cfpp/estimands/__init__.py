@@ -1,0 +1,1 @@
+"""Causal questions, as functions of worlds."""

@@ -1,0 +1,88 @@
+"""A fit in ArviZ's terms."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from cfpp import arviz_bridge
+from cfpp.inference.fitting import Posterior
+from cfpp.inference.joint import Joint, State
+from cfpp.inference.roles import in_rows
+from cfpp.program.facts import Facts
+from cfpp.program.isolation import isolated
+from cfpp.program.tiles import cut, spans
+from cfpp.program.variables import Target
+from cfpp.worlds import arrays
+from cfpp.worlds.world import World
+
+
+def posterior(facts: Facts) -> xr.Dataset:
+    variables = facts.program.variables
+    derived = [
+        name
+        for name, v in variables.items()
+        if v.kind == "deterministic"
+        and not (v.per_unit or v.pooled)
+        and facts.program.ancestors([name]) & facts.shared.keys()
+    ]
+    found = World(facts).to_dataset([k for k in variables if k in facts.shared or k in derived])
+    for name, value in facts.points.items():
+        if not facts.program.points[name].in_module:
+            dims = [f"{name}_dim_{i}" for i in range(value.dim())]
+            found[name] = arrays.labelled(
+                facts, value.detach().expand(facts.size[0], *value.shape).clone(), name, dims, {}
+            )
+    return found
+
+
+def _log_likelihood(facts: Facts, fitted: Posterior, names: dict[str, str]) -> xr.Dataset:
+    """Each observed site's, given the continuous latents. Where discrete or solved unknowns tie a
+    row's sites together, only the whole row has one."""
+    unknowns, total = fitted.unknowns, facts.size[0]
+    tied = bool(unknowns.summed or unknowns.links)
+    if tied and unknowns.free:
+        return xr.Dataset()
+    kept = ["row"] if tied else [k for k in names if facts.program.variables[k].kind == "sample"]
+    found = {name: arrays.allocate(facts.size, "The log likelihood") for name in kept}
+    with isolated(), torch.no_grad():
+        joint = Joint(unknowns)
+        for part in spans(slice(0, total), joint.width):
+            shared = {name: cut(a, part) for name, a in facts.shared.items()}
+            evaluation = joint(
+                State(shared, facts.points, {k: a[part] for k, a in fitted.free.items()})
+            )  # type: ignore[arg-type]
+            for name in kept:
+                values = (evaluation.rows if tied else evaluation.terms[name])[:, joint.kind]
+                seen = tied or in_rows(unknowns.roles.exact[name] | unknowns.roles.interval[name])
+                found[name][part] = torch.where(torch.as_tensor(seen), values, 0.0)
+    label = next(iter(names.values())) if len(names) == 1 else "row"
+    return xr.Dataset(
+        {names.get(k, label): arrays.labelled(facts, a, k, ["unit"], {}) for k, a in found.items()}
+    )
+
+
+def to_arviz(facts: Facts, fitted: Posterior, replicates: World) -> Any:
+    variables, evidence = facts.program.variables, facts.evidence
+    seen = [
+        v
+        for v in variables.values()
+        if v.per_unit and v.name in (*evidence.values, *evidence.bounds)
+    ]
+    names = {v.name: v.name for v in seen if v.is_site}
+    groups = {"posterior": posterior(facts), "posterior_predictive": replicates.to_dataset(names)}
+    groups["log_likelihood"] = _log_likelihood(facts, fitted, names)
+    groups["sample_stats"] = xr.Dataset(
+        {name: (("chain", "draw"), values) for name, values in fitted.stats.items()},
+        {"chain": np.arange(facts.chains), "draw": np.arange(facts.draws)},
+    )
+    for group, is_site in (("observed_data", True), ("constant_data", False)):
+        data = {}
+        for v in (v for v in seen if v.is_site == is_site and v.name in evidence.values):
+            coords = facts.units.coords() | arrays.own_coords(facts.program, v)
+            data[v.name] = xr.DataArray(
+                evidence.values[v.name].cpu().numpy().copy(), coords, ("unit", *Target(v).dims)
+            )
+        groups[group] = xr.Dataset(data)
+    return arviz_bridge.container({name: data for name, data in groups.items() if data})

@@ -1,0 +1,55 @@
+"""The plate over units."""
+
+from typing import Any
+
+import pyro
+from pyro import poutine
+from pyro.poutine.runtime import effectful
+
+from cfpp.errors import ModelError
+
+PLATE = "cfpp_units"
+
+
+@effectful(type="unit_count")
+def _unit_count() -> int | None:
+    """The number of units, which a handler outside the model supplies."""
+    return None
+
+
+class _UnsizedPlate(pyro.plate):
+    """Takes its size from the sites in it, and refuses to share one draw among many units."""
+
+    def __init__(self, dim: int | None) -> None:
+        super().__init__(PLATE, dim=dim)
+        self._lone: str | None = None
+
+    def _process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and hasattr(msg["fn"], "batch_shape"):
+            fn, value = msg["fn"], msg["value"]
+            observed = value is not None and not msg["infer"].get("_deterministic")
+            shapes = [fn.batch_shape, value.shape[: value.dim() - fn.event_dim] if observed else ()]
+            size = max((s[self.dim] for s in shapes if len(s) >= -self.dim), default=1)
+            if size > 1 and self._lone:
+                raise ModelError(
+                    f"{msg['name']!r} has {size} units, but {self._lone!r} was drawn only once, "
+                    "before that was known. Outside cfpp, give the size: `cfpp.units(len(x))`."
+                )
+            if size > 1:
+                self.size = self.subsample_size = size
+            elif self.size == -1 and msg["value"] is None:
+                self._lone = msg["name"]
+        super()._process_message(msg)
+
+
+def units(size: int | None = None, *, dim: int | None = None) -> Any:
+    """The plate over units, one for each row of the data.
+
+    Variables inside it belong to units; those outside are shared. Under `SCM` its size comes from
+    the data. Under plain Pyro it is `size`, or else the length of the sites inside it.
+    """
+    size = _unit_count() or size
+    if size is None:
+        return _UnsizedPlate(dim)
+    with poutine.block():  # a plate records a site, and a second `units()` would repeat its name
+        return pyro.plate(PLATE, size, dim=dim)

@@ -1,0 +1,1 @@
+"""Inference: fitting parameters, and abducting what was not observed of each unit."""

@@ -1,0 +1,261 @@
+"""Solving a structural equation `y = f(u, ...)` for its own noise `u`.
+
+An observed continuous `y` gives one value of `u`, and a Jacobian. An interval, or a `y` made by
+comparisons, gives cuts in the range of `u`, between which the evidence holds or does not.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributions import biject_to
+
+from cfpp.inference.terms import NEVER, Key, Passes, Request, matches
+from cfpp.noise.families import limits
+from cfpp.program.tiles import Arrays
+from cfpp.program.variables import Variable
+
+T = TypeVar("T")
+_CLOSE = 1e-7  # of a Newton step; one more step is taken after it, which squares the error
+
+
+class Readout(NamedTuple):
+    """A quantity that is zero at a root: a site less its value or a bound, or a comparison."""
+
+    what: str  # "value", "bound" or "comparison"
+    name: str = ""
+    i: int = 0  # which bound, or which comparison
+    element: int = 0
+
+    def __call__(self, u: Variable, found: Arrays, unit: Mapping[Hashable, Tensor]) -> Tensor:
+        if self.what == "comparison":
+            difference = found[Key("comparison", "", self.i)]
+            if u.shape:
+                return difference
+            return difference.reshape(*difference.shape[:2], -1)[..., self.element]
+        wanted = (
+            unit[self.name] if self.what == "value" else unit[Key("bounds", self.name)][..., self.i]
+        )
+        # An infinite bound cuts nothing off, so any root will do for it.
+        return found[Key("computed", self.name)] - wanted.nan_to_num(0.0, 0.0, 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """Cells of `u` that are determined, or confined, by the evidence on `sites`."""
+
+    u: Variable
+    sites: tuple[str, ...]
+    cells: Tensor
+    readouts: tuple[Readout, ...]
+    affine: bool
+    rising: bool  # which way to look where the slope is zero
+    stage: int = 0
+
+    @property
+    def solves(self) -> bool:
+        return self.readouts[0].what == "value"
+
+
+def reach_of(u: Variable) -> float:
+    """How far the unconstrained coordinate of `u` can go before its value stops changing."""
+    return (1e15, 700.0, 36.0)[sum(bool(end.isfinite().all()) for end in limits(u.support))]
+
+
+def newton(
+    evaluate: Callable[[dict[Any, Tensor]], tuple[Mapping[Any, Tensor], T]],
+    roots: dict[Any, Tensor],
+    reach: Mapping[Any, float],
+) -> T:
+    """Move the `roots` named in `reach` until `evaluate` asks for no more steps.
+
+    A step says on which side the root lies, so each one also tightens a bracket, and bisection
+    takes over wherever Newton's method would leave it.
+    """
+    brackets = {key: (-torch.inf, torch.inf) for key in reach}
+    for _ in range(300):
+        steps, result = evaluate(roots)
+        settled = True
+        for key, far in reach.items():
+            s, step = roots[key].expand(steps[key].shape), steps[key].nan_to_num(0.0)
+            low = torch.where(step < 0, s, brackets[key][0])
+            high = torch.where(step > 0, s, brackets[key][1])
+            stride = 2 + s.abs()
+            new = (s - step.clamp(-stride, stride)).clamp(-far, far)
+            new = torch.where((new <= low) | (new >= high), low / 2 + high / 2, new).clamp(
+                -far, far
+            )
+            moving = (step.abs() > _CLOSE * stride) & ((new - s).abs() > 1e-14 * stride)
+            if moving.any():
+                roots[key], brackets[key], settled = torch.where(moving, new, s), (low, high), False  # type: ignore[assignment]
+        if settled:
+            break
+    return result
+
+
+class Equations:
+    """Fills in the linked cells of `unit`, stage by stage, keeping gradients in everything else."""
+
+    def __init__(
+        self,
+        links: Sequence[Link],
+        passes: Passes,
+        request: Request,
+        unit: dict[Hashable, Tensor],
+        shared: Mapping[Hashable, Tensor],
+    ) -> None:
+        self.links, self.passes, self.request, self.unit, self.shared = (
+            links,
+            passes,
+            request,
+            unit,
+            shared,
+        )
+        self.cells = {link: link.cells[passes.source] for link in links}
+        self.draws = max(len(a) for a in (*unit.values(), *shared.values()))
+        self.steps: dict[tuple[int, int], Tensor] = {}
+        self.jacobians: dict[str, Tensor] = {}
+        self._graph = torch.is_grad_enabled()
+
+    def _run(self, trials: Mapping[Link, Tensor]) -> Arrays:
+        unit = dict(self.unit)
+        for link, trial in trials.items():
+            unit[link.u.name] = torch.where(self.cells[link], trial, unit[link.u.name])
+        request = Request(
+            self.request.points,
+            self.request.active,
+            scored=False,
+            computed={name for link in trials for name in link.sites},
+            comparisons=any(link.readouts[0].what == "comparison" for link in trials),
+        )
+        return self.passes(request, unit, self.shared)
+
+    def _slopes(
+        self, trials: Mapping[Link, Tensor], j: int, graph: bool
+    ) -> dict[Link, tuple[Tensor, Tensor]]:
+        """Each link's `j`th readout and its derivative in `u`. One pass serves all the links."""
+        with torch.enable_grad():
+            at = {
+                k: t if t.requires_grad else t.clone().requires_grad_() for k, t in trials.items()
+            }
+            found = self._run(at)
+            misses = [
+                torch.where(self.cells[k], k.readouts[j](k.u, found, self.unit), 0.0) for k in at
+            ]
+            total = sum(miss.sum() for miss in misses)
+            slopes = torch.autograd.grad(
+                total, list(at.values()), create_graph=graph, materialize_grads=True
+            )  # type: ignore[arg-type]
+        return {
+            k: (m if graph else m.detach(), s) for k, m, s in zip(at, misses, slopes, strict=True)
+        }
+
+    def _roots(
+        self, links: Sequence[Link], j: int, roots: dict[Any, Tensor], search: bool
+    ) -> dict[Link, tuple[Tensor, Tensor]]:
+        """Each link's root, and the slope where its last step began. NaN marks a missing root."""
+        keys = {link: (self.links.index(link), j) for link in links}
+
+        def evaluate(roots: dict[Any, Tensor], graph: bool = False) -> tuple[Any, Any]:
+            starts = {}
+            for link, key in keys.items():
+                shape = (self.draws, *self.cells[link].shape)
+                s = torch.zeros(shape) if link.affine else roots.setdefault(key, torch.zeros(shape))
+                starts[link] = s.expand(shape), biject_to(link.u.support)(s.expand(shape))
+            found = {}
+            for link, (miss, slope) in self._slopes(
+                {k: u for k, (_, u) in starts.items()}, j, graph
+            ).items():
+                s, u = starts[link]
+                flat = (slope == 0) | ~slope.isfinite() | ~miss.isfinite()
+                step = torch.where(flat, 0.0, miss) / torch.where(flat, 1.0, slope)
+                lost = flat
+                if not link.affine:
+                    stretch = biject_to(link.u.support).log_abs_det_jacobian(s, u).exp()
+                    blind = (miss.sign() * (1 if link.rising else -1)).nan_to_num(1.0) * 1e300
+                    blind = torch.where(miss.isnan(), s.sign() * 1e300, blind)
+                    asked = self.steps[keys[link]] = torch.where(
+                        flat, blind, step / stretch
+                    ).detach()
+                    lost = flat | (asked.abs() > 100 * _CLOSE * (2 + s.abs()))
+                root = u - torch.where(lost, 0.0, step)
+                found[link] = root, torch.where(lost, torch.nan, slope)
+            return self.steps, found
+
+        if search and (reach := {keys[k]: reach_of(k.u) for k in links if not k.affine}):
+            found = newton(evaluate, roots, reach)
+            if not self._graph:
+                return found
+        return evaluate(roots, self._graph)[1]
+
+    def solve(self, roots: dict[Any, Tensor] | None) -> None:
+        """With `roots`, take one step from them and record it in `steps`. Otherwise search."""
+        for stage in sorted({link.stage for link in self.links}):
+            links = [link for link in self.links if link.stage == stage]
+            rounds = [
+                self._roots(
+                    [k for k in links if j < len(k.readouts)],
+                    j,
+                    {} if roots is None else roots,
+                    roots is None,
+                )
+                for j in range(max(len(link.readouts) for link in links))
+            ]
+            self._place({k: found for k, found in rounds[0].items() if k.solves})
+            self._cut({k: [r[k][0] for r in rounds if k in r] for k in links if not k.solves})
+
+    def _place(self, solved: Mapping[Link, tuple[Tensor, Tensor]]) -> None:
+        curved = {link: root for link, (root, _) in solved.items() if not link.affine}
+        slopes = self._slopes(curved, 0, self._graph) if curved else {}
+        for link, (root, first) in solved.items():
+            cells, name, (site,) = self.cells[link], link.u.name, link.sites
+            found = cells & ~first.isnan()
+            slope = torch.where(found, slopes[link][1] if link in slopes else first, 1.0)
+            term = torch.where(found | ~cells, -slope.abs().log(), NEVER)
+            self.jacobians[site] = self.jacobians.get(site, 0) + term.reshape(
+                *term.shape[:2], -1
+            ).sum(2)
+            self.unit[name] = torch.where(found, root, self.unit[name])
+
+    def _cut(self, cuts: Mapping[Link, list[Tensor]]) -> None:
+        edges = {link: segments(link.u, roots) for link, roots in cuts.items()}
+        inside: dict[Link, list[Tensor]] = {link: [] for link in cuts}
+        for j in range(max((len(roots) + 1 for roots in cuts.values()), default=0)):
+            middles = {
+                k: middle(e[..., j], e[..., j + 1]) for k, e in edges.items() if j <= len(cuts[k])
+            }
+            with torch.no_grad():
+                found = self._run(middles)
+            for link in middles:
+                holds = [
+                    matches(
+                        found[Key("computed", y)], self.unit[y], self.unit.get(Key("bounds", y))
+                    )
+                    for y in link.sites
+                ]
+                holds = [h if link.u.shape else h.reshape(*h.shape[:2], -1).all(2) for h in holds]
+                inside[link].append(torch.stack(holds).all(0))
+        for link in cuts:
+            name = link.u.name
+            i = sum(isinstance(k, Key) and k[:2] == ("cut", name) for k in self.unit)
+            self.unit[Key("cut", name, i)] = self.cells[link][None]
+            self.unit[Key("edges", name, i)] = edges[link]
+            self.unit[Key("inside", name, i)] = torch.stack(inside[link], -1)
+
+
+def segments(u: Variable, roots: Sequence[Tensor]) -> Tensor:
+    """The ends of the support of `u` with the cuts between them, in order along a last axis."""
+    low, high = (float(end) for end in limits(u.support))
+    cuts = torch.stack(list(roots), -1).clamp(low, high)
+    cuts = cuts.sort(-1).values if len(roots) > 1 else cuts
+    return torch.cat(
+        [torch.full_like(cuts[..., :1], low), cuts, torch.full_like(cuts[..., :1], high)], -1
+    )
+
+
+def middle(low: Tensor, high: Tensor) -> Tensor:
+    low, high = low.detach(), high.detach()
+    below, above = high - 1 - high.abs() * 1e-3, low + 1 + low.abs() * 1e-3
+    return torch.where(low.isinf(), below, torch.where(high.isinf(), above, low / 2 + high / 2))

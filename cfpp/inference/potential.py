@@ -1,0 +1,298 @@
+"""The posterior's log density as a function of one flat, unconstrained vector."""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import transform_to
+
+from cfpp.errors import CfppError, FitError, ModelError, SlowPathWarning, listing
+from cfpp.inference import optimise, tracing
+from cfpp.inference.elimination import MAX_TABLE, TooWide, grid
+from cfpp.inference.equations import newton, reach_of
+from cfpp.inference.joint import Evaluation, Joint, State
+from cfpp.inference.terms import NEVER, Key, free_shape
+from cfpp.inference.unknowns import Unknowns, domain
+from cfpp.program.isolation import isolated
+
+Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+
+class Potential:
+    """The vector holds the shared latents, then the units' free cells, then any learned points."""
+
+    def __init__(self, unknowns: Unknowns, points: dict[str, Tensor], learn_points: bool) -> None:
+        self.unknowns, self.program = unknowns, unknowns.program
+        with isolated():
+            self.joint = Joint(unknowns)
+        latents = unknowns.roles.shared_latents
+        self.shared = {v.name: free_shape(v) for v in latents if not v.discrete}
+        self.points = points
+        self.transforms = {
+            k: transform_to(p.constraint) for k, p in self.program.points.items() if learn_points
+        }
+        self._starts = {k: t.inv(points[k]) for k, t in self.transforms.items()}
+        self.sizes = [
+            sum(map(math.prod, self.shared.values())),
+            sum(int(mask.sum()) for mask in unknowns.free.values()),
+            sum(start.numel() for start in self._starts.values()),
+        ]
+        self.dim = sum(self.sizes)
+        self.choices = self._choices([v for v in latents if v.discrete])
+        self._reach = {
+            (i, j): (link.stage, reach_of(link.u))
+            for i, link in enumerate(unknowns.links)
+            for j in range(len(link.readouts))
+            if not link.affine
+        }
+
+    def _choices(self, variables: Sequence[Any]) -> dict[str, Tensor]:
+        """Every joint value of the discrete shared latents, over (choices, ...)."""
+        domains, counts = [], []
+        for v in variables:
+            domains.append(domain(v, MAX_TABLE))
+            counts.append(v.example.numel() if v.elementwise else 1)
+        try:
+            table = grid(
+                [len(d) for d, count in zip(domains, counts, strict=True) for _ in range(count)]
+            )
+        except TooWide:
+            raise ModelError(
+                f"The shared discrete {listing(v.name for v in variables)} must be summed over, in "
+                f"more than {MAX_TABLE:,} combinations. Use a continuous prior, or a smaller range."
+            ) from None
+        parts = zip(variables, domains, table.split(counts, 1) if counts else (), strict=True)
+        return {v.name: values[index].reshape(-1, *v.shape) for v, values, index in parts}
+
+    def state(self, x: Tensor) -> State:
+        """Unpack vectors over (draws, dim). Points are taken from the first."""
+        lengths = [*map(math.prod, self.shared.values())]
+        lengths += [int(mask.sum()) for mask in self.unknowns.free.values()]
+        parts = iter(x.split([*lengths, *(s.numel() for s in self._starts.values())], 1))
+        shared: dict[Hashable, Tensor] = {
+            Key("free", name): next(parts).reshape(len(x), *shape)
+            for name, shape in self.shared.items()
+        }
+        free = {}
+        for name, mask in self.unknowns.free.items():
+            part = next(parts)
+            if not mask.all():
+                blank = x.new_zeros(len(x), mask.numel())
+                part = blank.index_copy(1, mask.flatten().nonzero()[:, 0], part)
+            free[name] = part.reshape(len(x), *mask.shape)
+        learned = {
+            k: t(next(parts)[0].reshape(self._starts[k].shape)) for k, t in self.transforms.items()
+        }
+        return State(shared, self.points | learned, free)
+
+    def evaluate(self, x: Tensor, roots: Any = None) -> tuple[Tensor, Evaluation]:
+        """The log density at one vector, for each choice of the discrete shared latents."""
+        state = self.state(x[None])
+        found = self.joint(State({**state.shared, **self.choices}, state.points, state.free), roots)
+        rows = (
+            found.rows
+            if len(self.joint.counts) == len(self.joint.rows)
+            else found.rows * self.joint.counts
+        )
+        return found.shared + rows.sum(1), found
+
+    def _with_gradient(self, x: Tensor, *roots: Tensor) -> tuple[Tensor, ...]:
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            given = dict(zip(self._reach, roots, strict=True)) if roots else None
+            total, found = self.evaluate(x, given)
+            total = (
+                torch.where(total > NEVER, total, NEVER).logsumexp(0) if self.choices else total[0]
+            )
+            gradient = torch.autograd.grad(total, x)[0] if total.requires_grad else x * 0
+        return total.detach(), gradient, *(found.steps[key] for key in given or ())
+
+    def eager(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        try:
+            with isolated():
+                total, gradient = self._with_gradient(torch.tensor(x))
+        except (torch.linalg.LinAlgError, OverflowError):
+            return -np.inf, np.zeros_like(x)
+        return _finite(total, gradient)
+
+    @cached_property
+    def centre(self) -> np.ndarray:
+        """A vector at which the data is possible, near the prior's median if it can be."""
+        points = [start.flatten() for start in self._starts.values()]
+        zeros = torch.cat([torch.zeros(self.dim - self.sizes[2], dtype=torch.float64), *points])
+        with isolated(), torch.no_grad():
+            state = self.state(zeros[None])
+            first = {name: values[:1] for name, values in self.choices.items()}
+            drawn = self.joint.forward(State({**state.shared, **first}, state.points, state.free))
+        parts = [drawn[name].flatten() for name in self.shared]
+        parts += [drawn[name][0][mask] for name, mask in self.unknowns.free.items()]
+        median = torch.cat([zeros[:0], *parts, *points]).nan_to_num(0, 0, 0).numpy()
+        best = max(median, zeros.numpy(), key=lambda x: self.eager(x)[0])
+        rng, tried = np.random.default_rng(0), best
+        for attempt in range(400 if self.dim else 0):
+            if self.eager(tried)[0] > -np.inf:
+                return tried
+            step = rng.normal(size=self.dim) * 10 ** rng.uniform(
+                -3, 1, size=self.dim if attempt % 2 else 1
+            )
+            tried = (median if attempt % 4 < 2 else zeros.numpy()) + step
+        with isolated(), torch.no_grad():
+            total, found = self.evaluate(torch.tensor(best))
+            try:
+                self.joint.check(found, in_every_draw=True)
+            except CfppError as error:
+                searched = " No parameters were found that allow it." * bool(self.dim)
+                raise type(error)(f"{error}{searched}") from None
+        if not self.dim and total.max() > NEVER / 2:
+            return best
+        bad = [name for name, term in found.terms.items() if not (term > NEVER / 2).any()]
+        raise FitError(
+            f"No starting point was found: the density{f' of {listing(bad)}' * bool(bad)} or its "
+            "gradient is not finite. Check the priors and any evidence on shared sites, and look "
+            "for a square root, logarithm or division at zero."
+        )
+
+    @cached_property
+    def _traced(self) -> tracing.Function | str:
+        """The traced graph, or why there is none."""
+        observed = {k for k, a in self.unknowns.evidence.values.items() if not a.isnan().any()}
+        steering = [
+            s.name
+            for s in self.program.branched
+            if s.origin != "argument" and s.name not in observed
+        ]
+        if steering:
+            return f"Python reads the value of {listing(sorted(set(steering)))}, as in `if` or `.item()`"
+        try:
+            with isolated():
+                return tracing.trace(
+                    self._with_gradient, [torch.tensor(self.centre), *self._first_roots().values()]
+                )
+        except (RuntimeError, TypeError, ValueError) as error:
+            return f"torch cannot trace it ({str(error).splitlines()[0][:150]})"
+
+    def _first_roots(self) -> dict[Any, Tensor]:
+        choices = max(map(len, self.choices.values()), default=1)
+        rows = len(self.joint.passes.source)
+        return {
+            key: torch.zeros(
+                choices, rows, *self.unknowns.links[key[0]].u.shape, dtype=torch.float64
+            )
+            for key in self._reach
+        }
+
+    def _compiled(self, graph: tracing.Function) -> Density:
+        roots = self._first_roots()  # each search starts where the last one ended
+
+        def density(x: np.ndarray) -> tuple[float, np.ndarray]:
+            position = torch.from_numpy(x)
+
+            def evaluate(roots: dict[Any, Tensor]) -> Any:
+                total, gradient, *steps = graph(position, *roots.values())
+                return dict(zip(roots, steps, strict=True)), (total, gradient)
+
+            try:
+                with torch.jit.optimized_execution(False):
+                    if not roots:
+                        return _finite(*graph(position))
+                    for stage in sorted({stage for stage, _ in self._reach.values()}):
+                        result = newton(
+                            evaluate,
+                            roots,
+                            {k: far for k, (at, far) in self._reach.items() if at == stage},
+                        )
+            except RuntimeError:  # such as a matrix that is not positive definite
+                return self.eager(x)
+            return _finite(*result)
+
+        return density
+
+    @cached_property
+    def scale(self) -> np.ndarray:
+        """A step in each coordinate that changes the log density by about 1."""
+        graph = self._traced
+        density = self.eager if isinstance(graph, str) else self._compiled(graph)
+        return optimise.natural_scale(density, self.centre)
+
+    def nearby(self, rng: np.random.Generator) -> np.ndarray:
+        """A random vector around the centre at which the data is possible."""
+        for shrink in 0.5 ** np.arange(30):
+            x = (
+                self.centre
+                + rng.uniform(-1, 1, self.dim)
+                * np.minimum(20 * self.scale, np.maximum(self.scale, 1))
+                * shrink
+            )
+            if self.eager(x)[0] > -np.inf:
+                return x
+        return self.centre
+
+    @cached_property
+    def route(self) -> str:
+        """ "traced", "eager" or "numeric": the fastest way whose answers are right."""
+        rng, graph = np.random.default_rng(0), self._traced
+        probes = [(x, *self.eager(x)) for x in (self.nearby(rng) for _ in range(3))]
+        route, reason = "traced", ""
+        if sum(not self._slope_holds(*probe, rng) for probe in probes) > 1:
+            route, reason = (
+                "numeric",
+                "its gradient is lost, as by `.item()`, `.numpy()` or `.detach()`",
+            )
+        elif isinstance(graph, str):
+            route, reason = "eager", graph
+        elif not all(self._agrees(self._compiled(graph), *probe) for probe in probes):
+            route, reason = "eager", "its trace gives other numbers than the model does"
+        if reason:
+            warnings.warn(
+                f"The model is fitted without compiling it, because {reason}. "
+                "The answer is the same, but it takes much longer.",
+                SlowPathWarning,
+                stacklevel=2,
+            )
+        return route
+
+    def _slope_holds(
+        self, x: np.ndarray, value: float, gradient: np.ndarray, rng: np.random.Generator
+    ) -> bool:
+        step = 1e-4 * self.scale * rng.choice([-1, 1], self.dim)
+        rise = (self.eager(x + step)[0] - self.eager(x - step)[0]) / 2
+        allowed = 1e-3 * np.linalg.norm(gradient * step) + 1e-12 * abs(value) + 1e-9
+        return not (np.isfinite(rise) and abs(rise - gradient @ step) > allowed)
+
+    def _agrees(self, density: Density, x: np.ndarray, value: float, gradient: np.ndarray) -> bool:
+        other, slope = density(x)
+        steep = np.abs(gradient * self.scale).max()
+        return bool(
+            np.isclose(other, value, rtol=1e-9)
+            and np.abs((slope - gradient) * self.scale).max() <= 1e-5 * (1 + steep)
+        )
+
+    def _numeric(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        def value(x: np.ndarray) -> float:
+            with isolated(), torch.no_grad():
+                return float(self.evaluate(torch.tensor(x))[0].logsumexp(0))
+
+        steps = np.diag(1e-5 * self.scale)
+        slopes = [(value(x + h) - value(x - h)) / (2 * h.sum()) for h in steps]
+        return _finite(
+            torch.tensor(self.eager(x)[0], dtype=torch.float64),
+            torch.tensor(slopes, dtype=torch.float64),
+        )
+
+    def density(self) -> Density:
+        """The log density and its gradient. Each thread needs its own."""
+        if self.route == "traced":
+            return self._compiled(self._traced)  # type: ignore[arg-type]
+        return self.eager if self.route == "eager" else self._numeric
+
+
+def _finite(total: Tensor, gradient: Tensor) -> tuple[float, np.ndarray]:
+    value, slope = total.item(), gradient.numpy()
+    if NEVER / 2 < value < np.inf and math.isfinite(slope.sum()):
+        return value, slope
+    return -np.inf, np.zeros_like(slope)

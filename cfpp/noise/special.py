@@ -1,0 +1,336 @@
+"""Normal scores and quantiles of the standard laws, on flat NumPy arrays.
+
+The score of `x` is the standard normal value with the same cumulative probability. It is always
+computed from the logarithm of the smaller tail, so it stays finite where a CDF rounds to 0 or 1.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy import special as sp
+
+from cfpp.noise.solve import LARGEST, solve
+
+Array = np.ndarray
+Function = Callable[..., Array]
+
+_LOG2 = np.log(2.0)
+_UNDERFLOW = 1e-280  # smaller tails are summed as logarithms
+_SCAN_STEPS = 200
+
+
+def from_tails(log_below: Array, log_above: Array) -> Array:
+    score = sp.ndtri_exp(np.minimum(log_below, log_above))
+    return np.where(log_below < log_above, score, -score)
+
+
+def truncated_normal(low: Array, high: Array, fresh: Array) -> Array:
+    """Move standard normal draws into (low, high]. An empty interval gives NaN."""
+    sign = np.where(low + high > 0, -1.0, 1.0)  # work in the lower tail
+    log_a = sp.log_ndtr(np.minimum(sign * low, sign * high))
+    log_b = sp.log_ndtr(np.maximum(sign * low, sign * high))
+    u = sp.ndtr(sign * fresh)
+    z = sign * sp.ndtri_exp(log_b + np.log(u + (1 - u) * np.exp(log_a - log_b)))
+    return np.where(low < high, np.clip(z, np.nextafter(low, np.inf), high), np.nan)
+
+
+def log_between(low: Array, high: Array) -> Array:
+    """The log probability that a standard normal is in (low, high]."""
+    sign = np.where(low + high > 0, -1.0, 1.0)
+    log_a = sp.log_ndtr(np.minimum(sign * low, sign * high))
+    log_b = sp.log_ndtr(np.maximum(sign * low, sign * high))
+    return np.where(low < high, log_b + np.log(-np.expm1(log_a - log_b)), -np.inf)
+
+
+def _patch(result: Array, where: Array, function: Function, *arrays: Array) -> Array:
+    """Recompute some elements by a slower or more careful function."""
+    if where.any():
+        result[where] = function(*(a[where] for a in arrays))
+    return result
+
+
+def _search(
+    score: Function, z: Array, low: Array | float, high: Array | float, *args: Array, whole: bool
+) -> Array:
+    bounds = (torch.as_tensor(b, dtype=torch.float64) for b in (low, high))
+    found = solve(
+        lambda x: torch.from_numpy(score(x.numpy(), *args)), torch.tensor(z), *bounds, whole=whole
+    )
+    return found.numpy()
+
+
+def _invert(
+    quick: Array, trusted: Array, score: Function, low: float, high: float, z: Array, *args: Array
+) -> Array:
+    """Keep a library's quantiles where they can be trusted, and solve for the rest."""
+
+    def careful(z: Array, *args: Array) -> Array:
+        return _search(score, z, low, high, *args, whole=False)
+
+    return _patch(quick, np.isfinite(z) & ~(trusted & np.isfinite(quick)), careful, z, *args)
+
+
+def _fraction(first: Array, term: Callable[[int], tuple[Array, Array | float]]) -> Array:
+    """log(first + a1 / (b1 + a2 / (b2 + ...))) by Lentz's method, which is quick in a far tail."""
+    value, c, d = first.copy(), first.copy(), np.zeros_like(first)
+    for i in range(1, 2000):
+        a, b = term(i)
+        d, c = 1 / (b + a * d), b + a / c
+        value *= c * d
+        if i > 2 and not (np.abs(c * d - 1) > 1e-15).any():
+            break
+    return np.log(value)
+
+
+def _log_gamma_below(x: Array, a: Array) -> Array:
+    def term(i: int) -> tuple[Array, Array]:
+        return (i // 2 * x if i % 2 == 0 else -(a + i // 2) * x), a + i
+
+    return sp.xlogy(a, x) - x - sp.gammaln(a) - _fraction(a, term)
+
+
+def _log_gamma_above(x: Array, a: Array) -> Array:
+    x = np.minimum(x, LARGEST)
+    tail = _fraction(x + 1 - a, lambda i: (i * (a - i), x + 2 * i + 1 - a))
+    return sp.xlogy(a, x) - x - sp.gammaln(a) - tail
+
+
+def _log_beta_below(x: Array, a: Array, b: Array) -> Array:
+    def term(i: int) -> tuple[Array, float]:
+        m = i // 2
+        top = m * (b - m) if i % 2 == 0 else -(a + m) * (a + b + m)
+        return top * x / ((a + i - 1) * (a + i)), 1.0
+
+    front = sp.xlogy(a, x) + sp.xlog1py(b, -x) - np.log(a) - sp.betaln(a, b)
+    return front - _fraction(np.ones_like(x), term)
+
+
+def _tail_score(tail: Array, log_tail: Function, *args: Array) -> Array:
+    return _patch(sp.ndtri(tail), tail < _UNDERFLOW, lambda *a: sp.ndtri_exp(log_tail(*a)), *args)
+
+
+def gamma_score(x: Array, a: Array) -> Array:
+    def upper(x: Array, a: Array) -> Array:
+        return -_tail_score(sp.gammaincc(a, x), _log_gamma_above, x, a)
+
+    x = np.maximum(x, 0)
+    below = sp.gammainc(a, x)
+    return _patch(_tail_score(below, _log_gamma_below, x, a), below > 0.9, upper, x, a)
+
+
+def gamma_quantile(z: Array, a: Array) -> Array:
+    x, tail = np.full_like(z, np.nan), sp.ndtr(-np.abs(z))
+    _patch(x, z <= 0, sp.gammaincinv, a, tail)
+    _patch(x, z > 0, sp.gammainccinv, a, tail)
+    return _invert(x, np.abs(z) < 30, gamma_score, 0.0, LARGEST, z, a)
+
+
+def beta_score(x: Array, rest: Array, a: Array, b: Array) -> Array:
+    """`rest` is 1 - x, which the caller may know more precisely than a subtraction would."""
+
+    def upper(rest: Array, b: Array, a: Array) -> Array:
+        return -_tail_score(sp.betainc(b, a, rest), _log_beta_below, rest, b, a)
+
+    def upper_near_zero(x: Array, a: Array, b: Array) -> Array:
+        return -sp.ndtri(sp.betaincc(a, b, x))
+
+    x, rest = np.clip(x, 0, 1), np.clip(rest, 0, 1)
+    flip = x > rest  # work with whichever of the two keeps its digits
+    x, rest = np.where(flip, rest, x), np.where(flip, x, rest)
+    a, b = np.where(flip, b, a), np.where(flip, a, b)
+    below = sp.betainc(a, b, x)
+    z = _patch(_tail_score(below, _log_beta_below, x, a, b), below > 0.999, upper, rest, b, a)
+    z = _patch(z, (below > 0.999) & (x < 1e-5) & (z < 35), upper_near_zero, x, a, b)
+    return np.where(flip, -z, z)
+
+
+def beta_quantile(z: Array, a: Array, b: Array) -> Array:
+    def score(x: Array, a: Array, b: Array) -> Array:
+        return beta_score(x, 1 - x, a, b)
+
+    x, tail = np.full_like(z, np.nan), sp.ndtr(-np.abs(z))
+    _patch(x, z <= 0, sp.betaincinv, a, b, tail)
+    _patch(x, z > 0, sp.betainccinv, a, b, tail)
+    return _invert(x, np.abs(z) < 8, score, 0.0, 1.0, z, a, b)
+
+
+def student_score(x: Array, df: Array) -> Array:
+    def log_tail(x: Array, df: Array) -> Array:
+        # Past 1e100 the tail is a pure power, and the square of x would overflow.
+        near = np.minimum(np.abs(x), 1e100)
+        log_near = _log_beta_below(df / (df + near**2), df / 2, np.full_like(df, 0.5)) - _LOG2
+        return log_near - df * np.log(np.abs(x) / near)
+
+    return -np.sign(x) * _tail_score(sp.stdtr(df, -np.abs(x)), log_tail, x, df)
+
+
+def student_quantile(z: Array, df: Array) -> Array:
+    size = np.abs(z)
+    x = np.abs(sp.stdtrit(df, sp.ndtr(-size)))
+    return np.sign(z) * _invert(x, size < 6, student_score, 0.0, LARGEST, size, df)
+
+
+def _symmetric(log_above: Function, inverse: Function) -> tuple[Function, Function]:
+    return (
+        lambda x: -np.sign(x) * sp.ndtri_exp(log_above(np.abs(x))),
+        lambda z: np.sign(z) * inverse(sp.log_ndtr(-np.abs(z))),
+    )
+
+
+laplace = _symmetric(lambda x: -x - _LOG2, lambda tail: -tail - _LOG2)
+logistic = _symmetric(lambda x: -np.logaddexp(0, x), lambda tail: np.log1p(-np.exp(tail)) - tail)
+cauchy = _symmetric(
+    lambda x: np.log(np.arctan2(1, x) / np.pi), lambda tail: 1 / np.tan(np.pi * np.exp(tail))
+)
+
+
+def exponential_score(x: Array) -> Array:
+    x = np.maximum(x, 0)
+    return from_tails(np.log(-np.expm1(-x)), -x)
+
+
+def exponential_quantile(z: Array) -> Array:
+    return -sp.log_ndtr(-z)
+
+
+def gumbel_score(x: Array) -> Array:
+    log_below = -np.exp(-x)
+    return from_tails(log_below, np.where(x > 40, -x, np.log(-np.expm1(log_below))))
+
+
+def gumbel_quantile(z: Array) -> Array:
+    return _patch(-np.log(-sp.log_ndtr(z)), z > 9, exponential_quantile, z)
+
+
+def uniform_score(x: Array) -> Array:
+    return sp.ndtri(np.clip(x, 0, 1))
+
+
+def half_normal_score(x: Array) -> Array:
+    x = np.maximum(x, 0)
+    return from_tails(np.log(sp.erf(x / np.sqrt(2))), _LOG2 + sp.log_ndtr(-x))
+
+
+def half_normal_quantile(z: Array) -> Array:
+    upper = -sp.ndtri_exp(sp.log_ndtr(-z) - _LOG2)
+    return np.where(z < 0, np.sqrt(2) * sp.erfinv(sp.ndtr(z)), upper)
+
+
+def half_cauchy_score(x: Array) -> Array:
+    x = np.maximum(x, 0)
+    return from_tails(np.log(np.arctan(x) * 2 / np.pi), np.log(np.arctan2(1, x) * 2 / np.pi))
+
+
+def half_cauchy_quantile(z: Array) -> Array:
+    x = np.tan(np.pi / 2 * sp.ndtr(-np.abs(z)))
+    return np.where(z < 0, x, 1 / x)
+
+
+def _count_quantile(
+    z: Array,
+    args: tuple[Array, ...],
+    score: Function,
+    log_first: Array,
+    ratio: Function,
+    mean: Array,
+    variance: Array,
+    top: Array | float = LARGEST,
+) -> Array:
+    """Add up the probabilities of small counts, and search for the others.
+
+    `log_first` is the log probability of 0, and `ratio(k, *args)` is P(k + 1) / P(k).
+    """
+    result = np.full_like(z, np.nan)
+    left = np.flatnonzero((np.abs(z) < 5) & (mean < _SCAN_STEPS / 4) & (log_first > -600))
+    mass = np.exp(log_first[left])
+    gap, own = sp.ndtr(z[left]) - mass, [a[left] for a in args]
+    for k in range(_SCAN_STEPS):
+        result[left[gap <= 0]] = k
+        keep = np.flatnonzero(gap > 0)
+        if not keep.size:
+            break
+        left, own = left[keep], [a[keep] for a in own]
+        mass = mass[keep] * ratio(k, *own)
+        gap = gap[keep] - mass
+
+    def search(z: Array, mean: Array, variance: Array, top: Array, *args: Array) -> Array:
+        # Cantelli's inequality brackets the quantile.
+        odds = np.exp(np.minimum((sp.log_ndtr(z) - sp.log_ndtr(-z)) / 2, 600))
+        low = np.fmax(np.floor(mean - np.sqrt(variance) / odds) - 1, -1)
+        high = np.fmin(np.ceil(mean + np.sqrt(variance) * odds), top)
+        return _search(score, z, low, high, *args, whole=True)
+
+    rest = np.isnan(result) & ~np.isnan(z + mean)
+    return _patch(result, rest, search, z, mean, variance, np.broadcast_to(top, z.shape), *args)
+
+
+def _within(z: Array, k: Array, top: Array | float = np.inf) -> Array:
+    return np.where(k < 0, -np.inf, np.where(k >= top, np.inf, z))
+
+
+def poisson_score(k: Array, rate: Array) -> Array:
+    return _within(-gamma_score(rate, np.maximum(k, 0) + 1), k)
+
+
+def poisson_quantile(z: Array, rate: Array) -> Array:
+    return _count_quantile(
+        z, (rate,), poisson_score, -rate, lambda k, rate: rate / (k + 1), rate, rate
+    )
+
+
+def binomial_score(k: Array, n: Array, logit: Array) -> Array:
+    p, q = sp.expit(logit), sp.expit(-logit)
+    return _within(beta_score(q, p, np.maximum(n - k, 1), np.maximum(k, 0) + 1), k, n)
+
+
+def binomial_quantile(z: Array, n: Array, logit: Array) -> Array:
+    def score(k: Array, n: Array, logit: Array, odds: Array) -> Array:
+        return binomial_score(k, n, logit)
+
+    def ratio(k: int, n: Array, logit: Array, odds: Array) -> Array:
+        return odds * (n - k) / (k + 1)
+
+    mean, args = n * sp.expit(logit), (n, logit, np.exp(logit))
+    log_first = np.where(n == 0, 0, n * sp.log_expit(-logit))
+    return _count_quantile(z, args, score, log_first, ratio, mean, mean * sp.expit(-logit), n)
+
+
+def negative_binomial_score(k: Array, r: Array, logit: Array) -> Array:
+    """Successes, each of log odds `logit`, before `r` failures."""
+    return _within(beta_score(sp.expit(-logit), sp.expit(logit), r, np.maximum(k, 0) + 1), k)
+
+
+def negative_binomial_quantile(z: Array, r: Array, logit: Array) -> Array:
+    def score(k: Array, r: Array, logit: Array, p: Array) -> Array:
+        return negative_binomial_score(k, r, logit)
+
+    def ratio(k: int, r: Array, logit: Array, p: Array) -> Array:
+        return p * (k + r) / (k + 1)
+
+    mean, args = r * np.exp(logit), (r, logit, sp.expit(logit))
+    log_first = r * sp.log_expit(-logit)
+    return _count_quantile(z, args, score, log_first, ratio, mean, mean / sp.expit(-logit))
+
+
+def _beta_binomial_ratio(k: int, n: Array, a: Array, b: Array) -> Array:
+    return np.where(k < n, (n - k) * (k + a) / ((k + 1) * (n - k - 1 + b)), 0)
+
+
+def beta_binomial_score(k: Array, n: Array, a: Array, b: Array) -> Array:
+    mass = sp.betaln(a, n + b) - sp.betaln(a, b)
+    below, above = np.full_like(k, -np.inf), np.full_like(k, -np.inf)
+    for j in range(int(np.nan_to_num(n).max(initial=0)) + 1):
+        np.logaddexp(below, mass, out=below, where=j <= k)
+        np.logaddexp(above, mass, out=above, where=j > k)
+        mass += np.log(_beta_binomial_ratio(j, n, a, b))
+    return from_tails(below, above)
+
+
+def beta_binomial_quantile(z: Array, n: Array, a: Array, b: Array) -> Array:
+    mean = n * a / (a + b)
+    variance = mean * b * (a + b + n) / ((a + b) * (a + b + 1))
+    log_first = sp.betaln(a, n + b) - sp.betaln(a, b)
+    return _count_quantile(
+        z, (n, a, b), beta_binomial_score, log_first, _beta_binomial_ratio, mean, variance, n
+    )

@@ -1,0 +1,75 @@
+"""Couplings of vectors: component by component, each given those before it."""
+
+import torch
+from torch import Tensor
+
+from cfpp.batching import elementwise
+from cfpp.noise import scalar, special
+from cfpp.noise.base import Noise
+from cfpp.noise.families import Distribution, log_probs
+
+
+def _sums_after(parts: Tensor) -> Tensor:
+    """For each component but the last, the sum of those after it."""
+    return parts.flip(-1).cumsum(-1).flip(-1)[..., 1:]
+
+
+class Cholesky(Noise):
+    """Multivariate normals."""
+
+    def to_value(self, dist: Distribution, noise: Tensor) -> Tensor:
+        return dist.loc + (dist.scale_tril.double() @ noise.unsqueeze(-1)).squeeze(-1)
+
+    def to_noise(self, dist: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
+        residual = (value - dist.loc).unsqueeze(-1)
+        factor = dist.scale_tril.double()
+        return torch.linalg.solve_triangular(factor, residual, upper=False).squeeze(-1)
+
+
+class _Shares(Noise):
+    """Parts of a whole, of which the last is what the others leave."""
+
+    def shape(self, dist: Distribution) -> tuple[int, ...]:
+        return (*dist.batch_shape, dist.event_shape[0] - 1)
+
+
+class StickBreaking(_Shares):
+    """Dirichlet shares: each is a Beta fraction of what is left."""
+
+    def to_value(self, dist: Distribution, noise: Tensor) -> Tensor:
+        a, b = dist.concentration[..., :-1], _sums_after(dist.concentration)
+        taken = elementwise(special.beta_quantile, noise, a, b)
+        spared = elementwise(special.beta_quantile, -noise, b, a)  # 1 - taken, with all its digits
+        one = torch.ones_like(taken[..., :1])
+        return torch.cat([taken, one], -1) * torch.cat([one, spared.cumprod(-1)], -1)
+
+    def to_noise(self, dist: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
+        a, b = dist.concentration[..., :-1], _sums_after(dist.concentration)
+        own, rest = value[..., :-1], _sums_after(value)
+        left = own + rest
+        return torch.where(
+            left > 0, elementwise(special.beta_score, own / left, rest / left, a, b), fresh
+        )
+
+
+class Binomials(_Shares):
+    """Multinomial counts: each is binomial among the trials that are left."""
+
+    @staticmethod
+    def _logits(dist: Distribution) -> Tensor:
+        masses = log_probs(dist)
+        own, rest = masses[..., :-1], masses.flip(-1).logcumsumexp(-1).flip(-1)[..., 1:]
+        return torch.where(own == -torch.inf, own, own - rest)
+
+    def to_value(self, dist: Distribution, noise: Tensor) -> Tensor:
+        left = torch.full_like(noise[..., 0], dist.total_count)
+        counts = []
+        for logit, z in zip(self._logits(dist).unbind(-1), noise.unbind(-1), strict=True):
+            counts.append(scalar.binomial(left, logit).quantile(z))
+            left = left - counts[-1]
+        return torch.stack([*counts, left], -1)
+
+    def to_noise(self, dist: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
+        own = value[..., :-1]
+        noise = scalar.binomial(own + _sums_after(value), self._logits(dist)).to_noise(own, fresh)
+        return torch.where(value.sum(-1, keepdim=True) == dist.total_count, noise, torch.nan)

@@ -1,0 +1,133 @@
+"""An intervention on one variable, and the values that it gives."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cfpp.batching import anywhere
+from cfpp.errors import NoiseError, QueryError
+from cfpp.handlers.base import as_tensor, fit_to
+from cfpp.handlers.do import SoFar
+from cfpp.noise import Default, keyed
+from cfpp.noise.families import Distribution
+from cfpp.program.facts import Facts
+from cfpp.program.tiles import cut
+from cfpp.program.variables import Program, Target
+
+
+class Factual:
+    """As a value for `do`: whatever the variable was in fact."""
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    name: str  # as the user gave it
+    target: Target
+    # An array over (draws or 1, rows or 1, *target.shape, *grid), a distribution, a rule, Factual.
+    value: Any
+    grid: tuple[str, ...] = ()
+    opaque: bool = False  # it differs between units, and may have been computed from any variable
+
+    @property
+    def is_random(self) -> bool:
+        return isinstance(self.value, torch.distributions.Distribution)
+
+    @property
+    def is_rule(self) -> bool:
+        return callable(self.value) and not self.is_random
+
+    def tile(self, facts: Facts, draws: slice, rows: slice, point: Mapping[str, int]) -> Tensor:
+        """The values of an array or a distribution, over (draws or 1, rows or 1, ...)."""
+        if not self.is_random:
+            return cut(self.value[(..., *(point[dim] for dim in self.grid))], draws, rows)
+        n = len(facts.units) if self.target.variable.per_unit else 1
+        own = len(self.value.shape()) > len(self.target.shape) and n > 1  # parameters by unit
+        positions = torch.arange(n) if own or n == 1 else torch.arange(rows.start, rows.stop)
+        values = self.draw(
+            self.value, facts, torch.arange(draws.start, draws.stop)[:, None], positions
+        )
+        return values[:, rows] if own else values
+
+    def draw(self, dist: Distribution, facts: Facts, draws: Tensor, rows: Tensor) -> Tensor:
+        """Values with noise that is keyed by variable and unit, so that all worlds share it."""
+        shape = (len(rows), *self.target.shape)
+        batch = shape[: len(shape) - len(dist.event_shape)]
+        fit_to(
+            torch.empty(()).expand(dist.batch_shape + dist.event_shape),
+            torch.Size(shape),
+            None,
+            self.name,
+        )
+        dist, noise = dist.expand(batch), Default()
+        key = facts.key("do", self.target.variable.name, str(self.target.column))
+        try:
+            return noise.to_value(dist, keyed.normal(key, draws, rows, noise.shape(dist)[1:]))
+        except NoiseError as error:
+            raise NoiseError(
+                f"The distribution given for {self.name!r} has no known noise: {error}. "
+                "Draw the values yourself, and pass them as an array."
+            ) from None
+
+    def place(self, value: Tensor, into: Tensor) -> Tensor:
+        """The variable's whole value, once this setting has replaced its part of it."""
+        v = self.target.variable
+        value = value if v.per_unit else value[0]
+        if self.target.column is None:
+            return value.expand(into.shape)
+        chosen = torch.arange(v.example.numel()).reshape(v.shape) == self.target.column
+        return torch.where(chosen, value.reshape(*value.shape, *[1] * len(v.shape)), into)
+
+    def follow(self, so_far: "Readable", facts: Facts, draw: Tensor, rows: Tensor) -> Tensor:
+        """What a rule gives, over (rows or 1, ...)."""
+        rows = rows if self.target.variable.per_unit else torch.zeros(1, dtype=torch.long)
+
+        def once() -> Tensor:
+            result = self.value(so_far)
+            if isinstance(result, torch.distributions.Distribution):
+                return self.draw(result, facts, draw, rows)
+            labels = self.target.labels
+            if isinstance(result, str) and labels:
+                if labels.code(result) is None:
+                    raise QueryError(
+                        f"{self.name!r} has no level {result!r}. {labels.hint(result)}"
+                    )
+                result = labels.code(result)
+            shape = torch.Size((len(rows), *self.target.shape))
+            return fit_to(as_tensor(result).double(), shape, None, self.name)
+
+        value = once()
+        if anywhere((value - once()).abs() > 0):
+            raise QueryError(
+                f"The rule for {self.name!r} draws random numbers, which worlds could not share. "
+                "Return a distribution instead, as in `lambda v: dist.Bernoulli(...)`."
+            )
+        return value
+
+
+class Readable(Mapping[str, Tensor]):
+    """The variables that a rule can read: units first, and labels as their codes."""
+
+    def __init__(self, program: Program, last: str, read: Callable[[str], Tensor]) -> None:
+        self._program, self._last, self._read = program, program.order[last], read
+
+    def _is_visible(self, name: str) -> bool:
+        v = self._program.target(name).variable
+        return not v.is_site or self._program.order[v.name] <= self._last
+
+    def __getitem__(self, name: str) -> Tensor:
+        if not self._is_visible(name):
+            return SoFar.fromkeys(self)[name]
+        target = self._program.target(name)
+        return target.select(self._read(target.variable.name)).clone()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._program.names and self._is_visible(str(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self._is_visible, self._program.names)
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))

@@ -1,0 +1,234 @@
+"""A model's variables, and the program that they make up."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import networkx as nx
+import torch
+from torch import Tensor
+
+from cfpp.data.labels import Labels
+from cfpp.errors import unknown_name
+from cfpp.noise import Default, Noise
+from cfpp.program.dependence import NOTHING, Lookup, Sources
+from cfpp.program.spec import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """Outside the model, a unit's variable has shape `(rows, *shape)`; see `to_model`."""
+
+    name: str
+    kind: str  # "argument", "constant", "sample", "deterministic" or "factor"
+    per_unit: bool
+    example: Tensor  # a value that the model accepts, for one unit, in the dtype that it expects
+    axis: int | None = None  # where the model keeps its rows; None if it sees a single unit
+    dims: tuple[str, ...] = ()
+    parents: frozenset[str] = frozenset()
+    reads: Sources = NOTHING  # the parents that it was seen to read, and by which route
+    argument: str | None = None  # the argument that carries it into the model
+    observed_from: Sources | None = None  # set if `obs=` is an expression, not a bare argument
+    columns: tuple[str, ...] = ()  # its columns in the table
+    labels: Mapping[int | None, Labels] = field(default_factory=dict)  # by column; None for all
+    lookups: Mapping[int | None, Lookup] = field(default_factory=dict)
+    family: str = ""
+    support: Any = None  # the part of it that is the same for every unit and draw
+    moving_support: bool = False  # the rest of it depends on other variables
+    elementwise: bool = True  # its elements are independent, given its parents
+    scaled: bool = False  # its density is weighted by `poutine.scale`
+    discrete: bool = False
+    masked: bool = False  # some cells are filler, which the model leaves out by a mask
+    classes: int | None = None  # how many, if its values are codes rather than amounts
+    ordered: bool = True
+    noise: Noise = field(default_factory=Default)
+    noise_shape: tuple[int, ...] = ()
+    coupling: str = ""  # in words; empty if the noise is unknown
+    noise_problem: str = ""
+    pooled: bool = False  # shared, yet computed from the rows
+    whole_table: bool = False  # its mechanism cannot be run on some of the rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.example.shape)
+
+    @property
+    def is_site(self) -> bool:
+        return self.kind not in ("argument", "constant")
+
+    def filler(self, rows: int) -> Tensor:
+        """A stand-in for a value that nothing in the answer depends on."""
+        value = self.example.to(torch.float64)
+        return value.expand(rows, *self.shape) if self.per_unit else value
+
+    def model_shape(self, rows: int) -> tuple[int, ...]:
+        if self.axis is None:
+            return self.shape
+        return (*self.shape[: self.axis], rows, *self.shape[self.axis :])
+
+    def to_model(self, value: Tensor) -> Tensor:
+        """Move the rows to where the model keeps them, for values and for noise."""
+        if not self.per_unit:
+            return value
+        return value[0] if self.axis is None else value.movedim(0, self.axis)
+
+    def rows_first(self, value: Tensor) -> Tensor:
+        """The inverse of `to_model`."""
+        if not self.per_unit:
+            return value
+        return value.unsqueeze(0) if self.axis is None else value.movedim(self.axis, 0)
+
+    def from_model(self, value: Tensor, rows: int) -> Tensor:
+        """A value as float64 with the rows first, even if the model left it to broadcast."""
+        value = value.double()
+        return self.rows_first(value.expand(self.model_shape(rows))) if self.per_unit else value
+
+    def by_row(self, terms: Tensor, rows: int) -> Tensor:
+        """Terms over the leading axes of the value (its batch), as `(rows, terms in a row)`."""
+        if not self.per_unit or self.axis is None:
+            return terms.reshape(1, -1)
+        if terms.dim() <= self.axis or terms.shape[self.axis] != rows:
+            return terms.reshape(1, -1).expand(rows, -1)
+        return terms.movedim(self.axis, 0).reshape(rows, -1)
+
+
+class Target(NamedTuple):
+    """What a name refers to: a variable, or one of its columns."""
+
+    variable: Variable
+    column: int | None = None
+
+    @property
+    def labels(self) -> Labels | None:
+        return self.variable.labels.get(self.column)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.variable.shape if self.column is None else ()
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return self.variable.dims if self.column is None else ()
+
+    def select(self, value: Tensor) -> Tensor:
+        if self.column is None:
+            return value
+        return value.flatten(-len(self.variable.shape))[..., self.column]
+
+
+class Point(NamedTuple):
+    """A `pyro.param` or a module's weight."""
+
+    initial: Tensor
+    constraint: Any
+    in_module: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Everything that cfpp knows about a model, given the kind of table that it runs on."""
+
+    spec: Spec
+    variables: Mapping[str, Variable]  # arguments, then sites in the order that they run
+    carriers: Mapping[str, Tensor]  # for each array argument, one unit's shape and dtype
+    constants: Mapping[str, Any]  # arguments that were given one value for the whole table
+    points: Mapping[str, Point]
+    one_unit: bool  # the model describes a single unit, and rows are copies of it
+    has_plate: bool  # over its rows; without one, it relies on broadcasting
+    fixed_rows: int | None = None  # the only number of rows that the model can run on
+    branched: Sources = NOTHING  # what Python reads, so that it may steer the model
+    splits_rows: bool = False  # Python reads a value that differs between units
+    loose_weights: bool = False
+    tileable: bool = True  # it gives the same answers on some of the rows as on all
+
+    @cached_property
+    def _targets(self) -> dict[str, list[Target]]:
+        found: dict[str, list[Target]] = {}
+        named = [v for v in self.variables.values() if v.kind != "factor"]
+        for v in named:
+            found[v.name] = [Target(v)]
+        for v in named:
+            if v.argument:
+                found.setdefault(v.argument, [Target(v)])
+        for v in named:
+            for i, column in enumerate(v.columns):
+                target = Target(v, i if len(v.columns) > 1 or v.shape == (1,) else None)
+                others = found.setdefault(column, [])
+                # A column that feeds two variables is one thing, unless the name means another.
+                if all(column in t.variable.columns and t.variable is not v for t in others):
+                    others.append(target)
+        return found
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._targets)
+
+    def targets(self, name: str) -> list[Target]:
+        """Everything that a name refers to. A column may feed more than one variable."""
+        if not isinstance(name, str) or name not in self._targets:
+            raise unknown_name(name, self.names)
+        return self._targets[name]
+
+    def target(self, name: str) -> Target:
+        return max(self.targets(name), key=lambda t: t.variable.is_site)
+
+    @cached_property
+    def carried(self) -> dict[str, Variable]:
+        """The variable that each argument carries."""
+        return {v.argument: v for v in self.variables.values() if v.argument}
+
+    @cached_property
+    def children(self) -> dict[str, list[str]]:
+        children: dict[str, list[str]] = {name: [] for name in self.variables}
+        for v in self.variables.values():
+            for parent in v.parents:
+                children[parent].append(v.name)
+        return children
+
+    @cached_property
+    def order(self) -> dict[str, int]:
+        """Causes before effects, and otherwise as in the model."""
+        graph = nx.DiGraph(self.children)
+        place = {name: i for i, name in enumerate(self.variables)}
+        return {n: i for i, n in enumerate(nx.lexicographical_topological_sort(graph, place.get))}
+
+    @cached_property
+    def width(self) -> int:
+        """The most numbers that one unit needs at one site."""
+        sites = [v for v in self.variables.values() if v.per_unit and v.is_site]
+        return max((max(math.prod(v.shape), math.prod(v.noise_shape), 1) for v in sites), default=1)
+
+    def descendants(self, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
+        """These variables and all that they reach, along paths that enter none of `cut`."""
+        return closure(names, lambda name: (c for c in self.children[name] if c not in cut))
+
+    def ancestors(self, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
+        """These variables and all that reach them, where those in `cut` have no parents."""
+        return closure(names, lambda name: () if name in cut else self.variables[name].parents)
+
+    def read_as_argument(self, name: str) -> bool:
+        """Whether other lines may use the argument that carries a site, rather than the site."""
+        argument = self.variables[name].argument
+        reads = (s for v in self.variables.values() for s in v.reads)
+        return bool(self.branched) or any(s[:2] == ("argument", argument) for s in reads)
+
+    def initial_points(self) -> dict[str, Tensor]:
+        return {name: point.initial for name, point in self.points.items()}
+
+    def feed(self, argument: str, value: Tensor) -> Tensor:
+        """A variable's value, rows first, as the model expects that argument. Always a copy."""
+        like = self.carriers[argument]
+        value = value.reshape(len(value), *like.shape).to(like.dtype, copy=True)
+        return value[0] if self.one_unit else value
+
+
+def closure(start: Iterable[str], step: Any) -> set[str]:
+    found, frontier = set(), list(start)
+    while frontier:
+        name = frontier.pop()
+        if name not in found:
+            found.add(name)
+            frontier.extend(step(name))
+    return found

@@ -1,0 +1,292 @@
+"""A Pyro model, read as a structural causal model."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cfpp.data.table import Table, readings
+from cfpp.errors import CfppError, DataError, FitWarning, ModelError, listing, nearest
+from cfpp.fit import Fit
+from cfpp.handlers.sites import Model
+from cfpp.inference import abduction, fitting
+from cfpp.inference.roles import Roles
+from cfpp.noise import Noise
+from cfpp.program.evidence import Evidence, bind
+from cfpp.program.facts import Facts
+from cfpp.program.independence import RowsInteract
+from cfpp.program.reading import read
+from cfpp.program.spec import Spec, each
+from cfpp.program.trials import missing_argument
+from cfpp.program.variables import Program
+from cfpp.requests import choose, counts, new_seed, units_to_simulate
+from cfpp.worlds.simulation import simulated
+from cfpp.worlds.world import World
+
+
+class SCM:
+    """A Pyro model as a structural causal model: each site is a function of its parents and noise.
+
+    Parameters
+    ----------
+    model
+        An ordinary Pyro model. Its arguments and sites take their data from columns of the same name.
+    columns
+        For an argument or site, its column if that has another name, or a list of columns that
+        make up a vector.
+    noise
+        For a site, a coupling other than its default: see `cfpp.noise`.
+    interference
+        Whether one row's values may reach another row, as in a network.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        columns: Mapping[str, str | Sequence[str]] | None = None,
+        noise: Mapping[str, Noise] | None = None,
+        interference: bool = False,
+    ) -> None:
+        if not callable(model):
+            raise ModelError(f"`SCM` takes a Pyro model, which is a function, not {model!r}.")
+        for name, coupling in (noise or {}).items():
+            if not isinstance(coupling, Noise):
+                raise ModelError(
+                    f"The noise for {name!r} must be an instance of `cfpp.noise.Noise`, such as "
+                    f"`cfpp.noise.Quantile()`, not {coupling!r}."
+                )
+        listed = {k: c if np.isscalar(c) else tuple(c) for k, c in (columns or {}).items()}
+        self._spec = Spec(model, listed, dict(noise or {}), interference)  # type: ignore[arg-type]
+
+    @property
+    def model(self) -> Model:
+        return self._spec.model
+
+    def __repr__(self) -> str:
+        spec = self._spec
+        name = getattr(spec.model, "__name__", type(spec.model).__name__)
+        given = {"columns": spec.columns, "noise": spec.noise, "interference": spec.interference}
+        extra = "".join(f", {key}={value!r}" for key, value in given.items() if value)
+        return f"SCM({name}({', '.join(spec.parameters)}){extra})"
+
+    def fit(
+        self,
+        data: Any,
+        method: str = "nuts",
+        draws: int = 1000,
+        chains: int = 4,
+        guide: Any = None,
+        seed: int | None = None,
+        progress: bool = True,
+        *,
+        warmup: int = fitting.Options.warmup,
+        target_accept: float = fitting.Options.target_accept,
+        max_steps: int = fitting.Options.max_steps,
+        batch_size: int | None = None,
+    ) -> Fit:
+        """Learn the shared parameters, and whatever is unobserved of the units, from a table.
+
+        Parameters
+        ----------
+        data
+            A DataFrame, or a mapping from names to arrays. Empty cells of sites are inferred.
+        method
+            `"nuts"`, or `"svi"`, which is approximate and can learn `pyro.param` and module weights.
+        draws, chains
+            The fit holds `chains * draws` draws, by either method.
+        guide
+            For SVI: a Pyro guide, an `AutoGuide` class or instance, or `"amortised"`. The default is
+            a Gaussian that keeps the correlations between parameters.
+        warmup, target_accept
+            For NUTS: tuning draws in each chain, and the acceptance rate that tuning aims at.
+        max_steps, batch_size
+            For SVI: the step at which it gives up converging, and for the amortised guide the rows
+            in a minibatch.
+
+        Warns
+        -----
+        cfpp.errors.FitWarning
+            If the fit cannot be trusted. `fit.diagnostics` keeps the reasons.
+        """
+        choose("method", method, ("nuts", "svi"))
+        counts(draws=draws, chains=chains, warmup=warmup, max_steps=max_steps)
+        if (guide is not None or batch_size is not None) and method != "svi":
+            raise ModelError("`guide` and `batch_size` are for SVI. Pass `method='svi'` too.")
+        table = self._readings(data)[0]
+        program = read(self._spec, table, fresh_points=True)
+        evidence = bind(program, table)
+        _check_fittable(program, table, evidence, method)
+        options = fitting.Options(
+            method,
+            draws,
+            chains,
+            new_seed(seed),
+            progress,
+            guide,
+            warmup,
+            target_accept,
+            max_steps,
+            batch_size,
+        )
+        posterior = fitting.fit(program, evidence, "all", options)
+        _warn(posterior)
+        return Fit(self, _facts(posterior, options), posterior)
+
+    def abduct(
+        self,
+        evidence: Any,
+        draws: int = 1000,
+        chains: int = 4,
+        method: str = "auto",
+        seed: int | None = None,
+        progress: bool = False,
+    ) -> World:
+        """The world of some units: everything unknown, shared or not, given the evidence.
+
+        Parameters
+        ----------
+        evidence
+            A table, or for one unit a Series or a dict of scalars. `{}` is no evidence. A cell may be
+            missing or a `pandas.Interval`.
+        method
+            `"auto"` takes the most exact route for each unit, and `world.routes` says which.
+            `"nuts"` and `"svi"` use that method for the continuous unknowns.
+        """
+        choose("method", method, ("auto", "nuts", "svi"))
+        counts(draws=draws, chains=chains)
+        program, bound = self._read(evidence)
+        seed = new_seed(seed)
+        roles = Roles(program, bound, "relevant")
+        together = program.spec.interference or any(v.pooled for v in roles.shared)
+        if method == "auto" and not (roles.shared or together):
+            facts = Facts(program, bound, chains, draws, seed, program.initial_points())
+            return World(abduction.abduct(facts, method, progress))
+        options = fitting.Options(
+            "svi" if method == "svi" else "nuts", draws, chains, seed, progress
+        )
+        posterior = fitting.fit(program, bound, "relevant", options)
+        _warn(posterior)
+        return World(_facts(posterior, options))
+
+    def simulate(
+        self, data: Any, draws: int = 1000, chains: int = 4, seed: int | None = None
+    ) -> World:
+        """The world of new units under the prior, with fresh noise and parameters in every draw.
+
+        `data` is a number of units, or a table of which only the arguments' columns are read.
+        """
+        counts(draws=draws, chains=chains)
+        table = units_to_simulate(data, self._readings)
+        program = read(self._spec, table, fresh_points=False)
+        evidence = bind(program, table, sites=False)
+        return simulated(
+            Facts(program, evidence, chains, draws, new_seed(seed), program.initial_points())
+        )
+
+    def _readings(self, data: Any) -> list[Table]:
+        spec = self._spec
+        return readings(
+            data,
+            {c for name in spec.parameters for c in (name, *each(spec.columns.get(name, name)))},
+        )
+
+    def _read(self, data: Any) -> tuple[Program, Evidence]:
+        """The first reading of the data that suits the model."""
+        *others, last = tables = self._readings(data)
+        first = None
+        for table in tables:
+            try:
+                program = read(self._spec, table, fresh_points=False)
+                return program, bind(program, table)
+            except Exception as error:
+                # Arrays that interact are one unit's vectors only if a site's scalar says so.
+                scalar = any(
+                    not last.shape(k) for k in last.entries if k not in self._spec.parameters
+                )
+                if not others or (isinstance(error, RowsInteract) and not scalar):
+                    raise
+                first = first or error
+        raise first or CfppError
+
+
+def _facts(posterior: fitting.Posterior, options: fitting.Options) -> Facts:
+    unknowns, method = posterior.unknowns, posterior.diagnostics.method
+    facts = Facts(
+        unknowns.program,
+        unknowns.evidence,
+        options.chains,
+        options.draws,
+        options.seed,
+        posterior.points,
+        posterior.shared,
+        method=method,
+        diagnostics=posterior.diagnostics,
+    )
+    return abduction.with_hidden(facts, unknowns, posterior.free, method)
+
+
+def _warn(posterior: fitting.Posterior) -> None:
+    if problems := posterior.diagnostics.problems:
+        warnings.warn(
+            "This fit cannot be trusted as it stands. " + " ".join(problems),
+            FitWarning,
+            stacklevel=3,
+        )
+
+
+def _check_fittable(program: Program, table: Table, evidence: Evidence, method: str) -> None:
+    spec, variables = program.spec, program.variables
+    if program.one_unit:
+        raise ModelError(
+            "This model describes one unit, so its rows share nothing that could be fitted. Put "
+            "the sites of a unit inside `with cfpp.units():` and leave the parameters above it. "
+            "To condition it as it is, use `abduct`."
+        )
+    for name, parameter in spec.parameters.items():
+        site = program.carried[name].name if name in program.carried else None
+        if parameter.default is parameter.empty and not spec.locate(table, name, site):
+            raise missing_argument(spec, table, name)
+    for name, columns in spec.columns.items():
+        if not spec.locate(table, name):
+            column = each(columns)[0]
+            raise DataError(
+                f"`columns` maps {name!r} to {column!r}, which the data does not have. {nearest(column, list(table.entries))}"
+            )
+    sites = [v for v in variables.values() if v.is_site and v.per_unit]
+    seen = {
+        v.name
+        for v in variables.values()
+        if v.is_site and (v.name in (*evidence.values, *evidence.bounds) or v.kind == "factor")
+    }
+    if not seen:
+        raise DataError(
+            f"The model observes nothing: none of its sites, {listing(v.name for v in sites)}, has "
+            f"a column with values among {listing(table.entries)}. Rename the columns, or map them "
+            "with `SCM(model, columns={site: column})`."
+        )
+    if program.loose_weights:
+        raise ModelError(
+            "The model uses a torch module with trainable weights that Pyro does not know of. To "
+            "learn them, register it with `pyro.module(name, module)` and fit by SVI. To keep them "
+            "as they are, call `module.requires_grad_(False)`."
+        )
+    if program.points and method == "nuts":
+        raise ModelError(
+            f"NUTS cannot learn the point parameters {listing(program.points)}. Give them priors "
+            "with `pyro.sample`, freeze them, or use `method='svi'`."
+        )
+    informed = program.ancestors(seen)
+    for v in (v for v in sites if v.kind == "sample" and v.name not in informed):
+        idle = [
+            k
+            for k in program.ancestors([v.name]) - informed
+            if variables[k].kind == "sample" and not variables[k].per_unit
+        ]
+        if idle:
+            warnings.warn(
+                f"Site {v.name!r} has no data and nothing observed depends on it, so {listing(sorted(idle))} "
+                "will stay at the prior. If it has a column, map it with `SCM(model, columns=...)`.",
+                FitWarning,
+                stacklevel=3,
+            )

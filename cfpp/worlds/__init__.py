@@ -1,0 +1,1 @@
+"""Worlds: labelled answers, interventions and averages over units."""

@@ -1,0 +1,104 @@
+"""From what the user passes to `do`, to settings whose answers will be right."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfpp.errors import QueryError, listing
+from cfpp.program.arithmetic import Arithmetic
+from cfpp.program.evidence import check_values
+from cfpp.program.facts import Facts
+from cfpp.program.isolation import isolated
+from cfpp.program.settings import Factual, Readable, Setting
+from cfpp.program.staleness import check_products, check_sound
+from cfpp.program.variables import Target
+from cfpp.worlds.arrays import align
+
+
+def _setting(facts: Facts, name: str, target: Target, value: Any) -> tuple[Setting, dict[str, Any]]:
+    if callable(value) or isinstance(value, Factual | torch.distributions.Distribution):
+        setting = Setting(name, target, value)
+        if setting.is_rule:
+            _check_one_row_at_a_time(facts, setting)
+        return setting, {}
+    v, what = target.variable, f"The value for {name!r}"
+    aligned = align(facts, value, what, target.dims, target.shape)
+    values = aligned.numbers(target.labels, what).clone()
+    if values.shape[1] > 1 and not v.per_unit:
+        raise QueryError(
+            f"{name!r} is shared by all units, so it takes one value, not one for each. "
+            "To vary it, make it a column or a site inside `with cfpp.units():`."
+        )
+    by_unit = facts.units if values.shape[1] > 1 else None
+    own = range(2, 2 + len(target.shape))
+    laid = values.movedim(tuple(own), tuple(range(-len(own), 0))).transpose(0, 1)
+    laid = laid.expand((*laid.shape[: laid.dim() - len(own)], *target.shape))
+    if laid.isnan().any():
+        where = f" {by_unit.where(laid.isnan())}" if by_unit else ""
+        raise QueryError(f"{what} is missing{where}. To leave some units as they are, use a rule.")
+    check_values(target, laid, what, by_unit, QueryError)
+    opaque = values.shape[0] * values.shape[1] > 1
+    return Setting(name, target, values, tuple(aligned.extra), opaque), aligned.extra
+
+
+def _check_one_row_at_a_time(facts: Facts, setting: Setting) -> None:
+    """A model that runs a unit at a time would show a rule like `x - x.mean()` only that unit."""
+    program, n = facts.program, min(len(facts.units), 6)
+    if n == 1 or not (program.one_unit or program.splits_rows):
+        return
+
+    def follow(rows: Tensor) -> Tensor:
+        def read(name: str) -> Tensor:
+            v = program.variables[name]
+            steps = (rows % 2 if v.discrete else rows).reshape(-1, *[1] * len(v.shape))
+            return v.filler(len(rows)) * (not v.discrete) + (steps if v.per_unit else 0)
+
+        so_far = Readable(program, setting.target.variable.name, read)
+        with isolated(), Arithmetic(None):
+            return setting.follow(so_far, facts, torch.tensor(0), rows)
+
+    try:
+        together = follow(torch.arange(n))
+        alone = torch.cat([follow(torch.tensor([i])) for i in range(n)])
+    except (RuntimeError, ValueError, IndexError):  # it is written for one unit, or fails later
+        return
+    if not torch.allclose(together, alone, equal_nan=True):
+        raise QueryError(
+            f"The rule for {setting.name!r} looks across units, but this model runs one unit at "
+            "a time. Compute the constant (a mean, a median) outside the rule."
+        )
+
+
+def intervene(
+    facts: Facts, settings: Sequence[Setting], grid: Mapping[str, Any], values: Mapping[str, Any]
+) -> tuple[tuple[Setting, ...], dict[str, Any]]:
+    """The settings and the grid after one more `do`."""
+    kept, grids, added = list(settings), [], []
+    for name, value in values.items():
+        for target in facts.program.targets(name):
+            setting, extra = _setting(facts, name, target, value)
+            if twin := next((s for s in added if s.target == target), None):
+                raise QueryError(f"{twin.name!r} and {name!r} are one variable. Set it once.")
+            kept = [
+                s
+                for s in kept
+                if s.target.variable is not target.variable
+                or target.column not in (None, s.target.column)
+            ]
+            kept.append(setting)
+            added.append(setting)
+            grids.append(extra)
+    older = {dim for s in kept if s not in added for dim in s.grid}
+    merged = {dim: labels for dim, labels in grid.items() if dim in older}
+    for dim, labels in (item for extra in grids for item in extra.items()):
+        if not np.array_equal(merged.setdefault(dim, labels), labels):
+            raise QueryError(
+                f"Two interventions have a dimension {dim!r} with different labels: "
+                f"{listing(merged[dim].tolist())} and {listing(labels.tolist())}. Rename one."
+            )
+    check_sound(facts.program, kept)
+    check_products(facts, kept)
+    return tuple(kept), merged

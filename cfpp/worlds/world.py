@@ -1,0 +1,254 @@
+"""A population of units under an intervention, with the noise that abduction gave them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+
+from cfpp.errors import QueryError, listing
+from cfpp.program.facts import Facts
+from cfpp.program.plan import Ask, Plan
+from cfpp.program.settings import Setting
+from cfpp.program.staleness import check_readable
+from cfpp.program.variables import Target
+from cfpp.worlds import arrays, streams
+from cfpp.worlds.interventions import intervene
+from cfpp.worlds.population import Population
+
+
+class World:
+    """What the variables are, or would have been, for a set of units.
+
+    Get one from `abduct` or `simulate`, and others from `do`. A world is immutable and lazy: it
+    computes a variable when asked, and only what the intervention has changed of it.
+    """
+
+    def __init__(
+        self,
+        facts: Facts,
+        settings: Sequence[Setting] = (),
+        grid: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._facts, self._settings, self._grid = facts, tuple(settings), dict(grid or {})
+
+    @property
+    def seed(self) -> int:
+        """The seed of this world's noise."""
+        return self._facts.seed
+
+    @property
+    def names(self) -> list[str]:
+        """The variables: the model's arguments, then its sites."""
+        return [k for k, v in self._facts.program.variables.items() if v.kind != "factor"]
+
+    @property
+    def routes(self) -> pd.DataFrame:
+        """For each unit, how its unknowns were drawn, and for a sampler how well that went."""
+        routes = self._facts.routes
+        return (
+            pd.DataFrame({"route": "simulated"}, index=self._facts.units.index)
+            if routes is None
+            else routes.copy()
+        )
+
+    @property
+    def diagnostics(self) -> Any:
+        """Those of the NUTS or SVI run behind this world, if there was one. See `Fit.diagnostics`."""
+        return self._facts.diagnostics
+
+    @property
+    def factual(self) -> "World":
+        """The same units, with no intervention."""
+        return World(self._facts)
+
+    def do(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> "World":
+        """The world in which some variables are set, and all noise stays as it is.
+
+        A value is one of:
+
+        - a constant or a label;
+        - one value for each unit (a Series is aligned by its index);
+        - a DataArray from a world of the same units, for nested counterfactuals;
+        - a DataArray with a new dimension, such as a grid of doses, which the results keep;
+        - a Pyro distribution, drawn for each unit with noise that all worlds share;
+        - a rule: a function of the variables so far, such as `lambda v: v["dose"] + 1`. `v` holds
+          tensors with units on the first axis, and the variable's own name is its natural value.
+
+        Calls chain, and the later value wins.
+        """
+        values = {**(values or {}), **named}
+        return World(self._facts, *intervene(self._facts, self._settings, self._grid, values))
+
+    def __getitem__(self, name: str) -> xr.DataArray:
+        """A variable, over `(chain, draw, unit, ...)`. Shared variables have no `unit`."""
+        return self._arrays([name], "value")[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._facts.program.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def natural(self, name: str) -> xr.DataArray:
+        """What a variable's own mechanism gives in this world, even if it is set to something else."""
+        return self._arrays([name], "natural")[name]
+
+    def noise(self, name: str) -> xr.DataArray:
+        """A site's noise, which is standard normal under the model and the same in all worlds.
+
+        For a Normal site it is the standardised residual. Where the value leaves it open, as for
+        a count, each draw holds one draw of it given the value.
+        """
+        target = self._facts.program.target(name)
+        v = target.variable
+        if v.kind != "sample":
+            raise QueryError(f"{name!r} has no noise: only a `pyro.sample` site has.")
+        values = self.factual._compute([Ask(v.name, "noise")])[0][0]
+        if v.noise_shape == v.shape:
+            dims, values = target.dims, target.select(values)
+        else:
+            kept = len(v.noise_shape) - (v.noise_shape != v.shape[: len(v.noise_shape)])
+            dims = (*v.dims[:kept], f"{v.name}_noise")[: len(v.noise_shape)]
+        return arrays.labelled(self._facts, values, name, ("unit",) * v.per_unit + dims, {})
+
+    def to_dataset(self, names: str | Iterable[str] | None = None) -> xr.Dataset:
+        """Several variables, computed together. By default, all the sites."""
+        variables = self._facts.program.variables
+        names = [k for k in self.names if variables[k].is_site] if names is None else names
+        found = self._arrays([names] if isinstance(names, str) else list(names), "value")
+        return xr.Dataset(found, attrs={"method": self._facts.method})
+
+    def to_frame(self, chain: int = 0, draw: int = 0) -> pd.DataFrame:
+        """One draw as a table like the data: a row for each unit, with labels rather than codes."""
+        facts, program = self._facts, self._facts.program
+        if not (0 <= chain < facts.chains and 0 <= draw < facts.draws):
+            raise QueryError(f"This world has {facts.chains} chains of {facts.draws} draws.")
+        if self._grid:
+            raise QueryError(
+                f"A table has no room for the dimension {listing(self._grid)}. "
+                "Use `to_dataset`, or set a single value."
+            )
+        chosen = [v for v in map(program.variables.get, self.names) if v and v.per_unit]
+        chosen = [v for v in chosen if v.is_site or self._is_current(Target(v))]
+        at = chain * facts.draws + draw
+        computed = self._compute([Ask(v.name) for v in chosen], slice(at, at + 1))
+        table: dict[str, Any] = {}
+        for v, (values, _) in zip(chosen, computed, strict=True):
+            columns = values[0].reshape(len(facts.units), -1).cpu().numpy()
+            names = v.columns if len(v.columns) == columns.shape[1] else None
+            places = (f"{v.name}{list(i) or ''}" for i in np.ndindex(v.shape))
+            for i, name in enumerate(names or places):
+                column, labels = columns[:, i], v.labels.get(i, v.labels.get(None))
+                if labels and np.isin(column, range(len(labels.levels))).all():
+                    column = pd.Categorical.from_codes(
+                        column.astype(int), labels.levels, labels.ordered
+                    )
+                elif v.example.dtype == torch.long:
+                    column = column.astype(int)
+                table[name] = column
+        return pd.DataFrame(table, index=facts.units.index.copy())
+
+    def mean(
+        self,
+        x: str | xr.DataArray,
+        among: Any = None,
+        by: Any = None,
+        weights: Any = None,
+        target: str = "population",
+        cluster: Any = None,
+    ) -> xr.DataArray:
+        """Average over units, in each draw.
+
+        Parameters
+        ----------
+        x
+            A variable's name, or any array over the units, such as a difference between worlds.
+        among
+            The group: a mask, or a dict of factual values such as `{"sex": 1}`.
+        by
+            Factual variables, or arrays, to split by. Each becomes a dimension of the result.
+        weights
+            A weight for each unit.
+        target
+            `"population"` treats the units as a sample from a population, and weights them by a
+            Bayesian bootstrap that all worlds share. `"sample"` is the mean of just these units.
+        cluster
+            Labels of the units that were sampled together, and so share a bootstrap weight.
+
+        Returns
+        -------
+        xarray.DataArray
+            Over `(chain, draw, ...)`. A draw in which a group is empty is NaN.
+        """
+        population = Population(self._facts, among, by, weights, target, cluster)
+        if isinstance(x, str):
+            source = streams.of_variable(self._plan, self._readable(x), self._grid, x)
+        else:
+            source = streams.of_array(self._facts, x)
+        return population.label(population.averages(source)[0], source)
+
+    def __repr__(self) -> str:
+        facts = self._facts
+        units = "1 unit" if len(facts.units) == 1 else f"{len(facts.units):,} units"
+        how = "simulated" if facts.simulated else "abducted"
+        under = f" under do({', '.join(dict.fromkeys(map(_describe, self._settings)))})"
+        return (
+            f"World of {units}, {how}{under * bool(self._settings)}\n"
+            f"  draws: {facts.chains} x {facts.draws}, seed {facts.seed}\n"
+            f"  variables: {listing(self.names, 12)}"
+        )
+
+    def _plan(self, asks: Sequence[Ask]) -> Plan:
+        return Plan(self._facts, self._settings, asks)
+
+    def _reached(self) -> set[str]:
+        program = self._facts.program
+        if self._facts.simulated:
+            return set(program.variables)
+        return program.descendants(s.target.variable.name for s in self._settings)
+
+    def _readable(self, name: str) -> Target:
+        target = self._facts.program.target(name)
+        if not target.variable.is_site:
+            check_readable(self._facts.program, target, self._reached(), self._settings)
+        return target
+
+    def _is_current(self, target: Target) -> bool:
+        try:
+            self._readable(target.variable.name)
+        except QueryError:
+            return False
+        return target.variable.name in self._facts.known
+
+    def _compute(
+        self, asks: Sequence[Ask], draws: slice | None = None
+    ) -> list[tuple[Tensor, list[str]]]:
+        return streams.gather(self._plan(asks), self._grid, draws)
+
+    def _arrays(self, names: Sequence[str], what: str) -> dict[str, xr.DataArray]:
+        targets = {name: self._readable(name) for name in names}
+        computed = self._compute([Ask(t.variable.name, what) for t in targets.values()])
+        found = {}
+        for (name, target), (values, dims) in zip(targets.items(), computed, strict=True):
+            if target.column is not None:
+                own = 1 + target.variable.per_unit
+                values = values.flatten(own, own + len(target.variable.shape) - 1)
+                values = values.select(own, target.column).clone()
+            grid = {dim: self._grid[dim] for dim in dims}
+            found[name] = arrays.variable_array(self._facts, target, values, name, grid)
+        return found
+
+
+def _describe(setting: Setting) -> str:
+    value, labels = setting.value, setting.target.labels
+    if isinstance(value, Tensor) and value.numel() == 1:
+        shown = repr(labels.levels[int(value)]) if labels else f"{float(value):g}"
+    elif isinstance(value, Tensor):
+        shown = f"<over {', '.join(setting.grid)}>" if setting.grid else "<array>"
+    else:
+        shown = "<rule>" if setting.is_rule else f"<{type(value).__name__}>"
+    return f"{setting.name}={shown}"
