@@ -15,19 +15,28 @@ _LIBRARY = torch.library.Library("cfpp", "FRAGMENT")
 _LIBRARY.define("call(int function, int slope_in, Tensor[] inputs) -> Tensor")
 
 
+def _slope(f: Function, i: int, arrays: list[np.ndarray]) -> np.ndarray:
+    x = arrays[i]
+
+    def ends(step: np.ndarray) -> list[np.ndarray]:
+        return [f(*arrays[:i], x + h, *arrays[i + 1 :]) for h in (step, -step)]
+
+    # A relative step keeps a small rate or concentration positive. For a location that
+    # happens to be near 0 it is lost in rounding, and an absolute step takes its place.
+    step = np.where(np.abs(x) < 1e-3, 1e-4, 1e-6) * np.abs(x)
+    up, down = ends(step)
+    lost = (np.abs(x) < 1e-3) & (np.abs(up - down) < 1e-9 * (1 + np.abs(up)))
+    if lost.any():
+        step = np.where(lost, 1e-6, step)
+        up, down = ends(step)
+    return np.nan_to_num((up - down) / (2 * step), posinf=0, neginf=0)
+
+
 def _call(function: int, slope_in: int, inputs: list[Tensor]) -> Tensor:
     """A function's value, or if `slope_in` is not -1, its derivative in that input."""
     f, arrays = _FUNCTIONS[function], [t.detach().cpu().numpy().ravel() for t in inputs]
     with np.errstate(all="ignore"):
-        if slope_in < 0:
-            result = f(*arrays)
-        else:
-            x = arrays[slope_in]
-            step = np.where(np.abs(x) < 1e-3, 1e-3, 1e-6) * np.where(x == 0, 1e-3, np.abs(x))
-            up, down = (
-                f(*arrays[:slope_in], x + h, *arrays[slope_in + 1 :]) for h in (step, -step)
-            )
-            result = np.nan_to_num((up - down) / (2 * step), posinf=0, neginf=0)
+        result = f(*arrays) if slope_in < 0 else _slope(f, slope_in, arrays)
     return torch.from_numpy(result).reshape(inputs[0].shape).to(inputs[0].device)
 
 
@@ -45,7 +54,7 @@ class _Elementwise(torch.autograd.Function):
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [t.detach() for t in ctx.saved_tensors]
         return None, *(
             grad * torch.ops.cfpp.call(ctx.function, i, inputs) if needed else None
@@ -84,7 +93,7 @@ class _WholeBatch(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, tensor: Tensor) -> tuple[Tensor, None]:
-        return tensor.movedim(in_dims[0], 0), None
+        return _WholeBatch.apply(tensor.movedim(in_dims[0], 0)).flatten(0, 1), None
 
 
 def whole_batch(tensor: Tensor) -> Tensor:

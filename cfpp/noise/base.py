@@ -28,7 +28,8 @@ class Noise(ABC):
         """A draw of the noise given `value`, or NaN where the value is impossible.
 
         `fresh` holds independent standard normals in the shape of the noise, to be used
-        where the value does not determine the noise.
+        where the value does not determine the noise. A value on the very end of a continuous
+        support has infinite noise.
         """
 
     def shortcut(self, before: Distribution, value: Tensor, after: Distribution) -> Tensor | None:

@@ -12,15 +12,26 @@ from cfpp.batching import anywhere, elementwise
 from cfpp.errors import NoiseError
 from cfpp.noise import scalar, special, vector
 from cfpp.noise.base import Noise
-from cfpp.noise.families import Distribution, family, log_odds, log_probs, unwrap
+from cfpp.noise.families import (
+    Distribution,
+    family,
+    log_odds,
+    log_probs,
+    support_of,
+    unwrap,
+    widened,
+)
 
 
 def _is_one_hot(dist: Distribution) -> bool:
-    return isinstance(dist, td.OneHotCategorical)
+    return family(dist, (td.OneHotCategorical,)) is not None
 
 
 def _class_of(dist: Distribution, value: Tensor) -> Tensor:
-    return value.argmax(-1).double() if _is_one_hot(dist) else value
+    if not _is_one_hot(dist):
+        return value
+    index = value.argmax(-1)
+    return torch.where((value == _from_class(dist, index)).all(-1), index.double(), torch.nan)
 
 
 def _from_class(dist: Distribution, index: Tensor) -> Tensor:
@@ -44,13 +55,16 @@ class _SameQuantile(Noise):
         return self._law(dist).to_noise(_class_of(dist, value), fresh)
 
     def shortcut(self, before: Distribution, value: Tensor, after: Distribution) -> Tensor | None:
-        if before.support.is_discrete or after.support.is_discrete:
+        if support_of(before).is_discrete or support_of(after).is_discrete:
             return None
-        old, new = self._law(before).frame, self._law(after).frame
+        law = self._law(before)
+        old, new = law.frame, self._law(after).frame
         if old is None or new is None or old.standard is not new.standard:
             return None
         if any(anywhere(a != b) for a, b in zip(old.shape, new.shape, strict=True)):
             return None
+        if law.covers:
+            value = torch.where(law.covers(value), value, torch.nan)
         return new.loc + new.scale * ((value - old.loc) / old.scale)
 
 
@@ -87,13 +101,13 @@ class _Fixed(Noise):
         return dist.v.double().expand(noise.shape)
 
     def to_noise(self, dist: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
-        return torch.where(value == dist.v, fresh, torch.nan)
+        return torch.where((value - dist.v).abs() <= 1e-12 * dist.v.abs(), fresh, torch.nan)
 
 
-def _peel(dist: Distribution) -> tuple[Distribution, td.Transform]:
+def _peel(dist: Distribution) -> tuple[Distribution, td.ComposeTransform]:
     """The innermost distribution, and the transform from its values to those of `dist`."""
     transforms: list[td.Transform] = []
-    while scalar.is_plain_transform(dist := unwrap(dist)):
+    while scalar.is_plain_transform(dist := widened(unwrap(dist))):
         transforms, dist = dist.transforms + transforms, dist.base_dist
     transform = td.ComposeTransform(transforms)
     if not transform.bijective:
@@ -101,11 +115,15 @@ def _peel(dist: Distribution) -> tuple[Distribution, td.Transform]:
     return dist, transform
 
 
-def _pull_back(transform: td.Transform, value: Tensor) -> Tensor:
-    try:
-        return transform.inv(value.double())
-    except (NotImplementedError, KeyError):  # Pyro's flows raise KeyError
-        raise NoiseError("its transform has no inverse") from None
+def _pull_back(base: Distribution, transform: td.ComposeTransform, value: Tensor) -> Tensor:
+    inner = scalar.pull_back(transform, value.double())
+    if not transform.parts or not support_of(base).is_discrete:
+        return inner
+    # An integer comes back from a transform only up to rounding.
+    whole = inner.round()
+    return torch.where(
+        (inner - whole).abs() < (1e-6 * (1 + whole.abs())).clamp(max=0.01), whole, inner
+    )
 
 
 class _OfBase(Noise):
@@ -126,14 +144,14 @@ class _OfBase(Noise):
 
     def to_noise(self, dist: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
         base, transform = _peel(dist)
-        return self._rule(base).to_noise(base, _pull_back(transform, value), fresh)
+        return self._rule(base).to_noise(base, _pull_back(base, transform, value), fresh)
 
     def shortcut(self, before: Distribution, value: Tensor, after: Distribution) -> Tensor | None:
         (old, inward), (new, outward) = _peel(before), _peel(after)
         rule = self._rule(old)
         if rule is not self._rule(new):
             return None
-        moved = rule.shortcut(old, _pull_back(inward, value), new)
+        moved = rule.shortcut(old, _pull_back(old, inward, value), new)
         return None if moved is None else outward(moved)
 
 
@@ -156,6 +174,25 @@ class Quantile(_OfBase):
 
     def _rule(self, base: Distribution) -> Noise:
         return _QUANTILE
+
+    @staticmethod
+    def _sign(dist: Distribution) -> Tensor:
+        """-1 where a transform turns the order of the base's values around."""
+        base, transform = _peel(dist)
+        if base.event_shape or transform.domain.event_dim:
+            return torch.ones((), dtype=torch.float64)
+        return scalar.direction(base, transform)
+
+    def to_value(self, dist: Distribution, noise: Tensor) -> Tensor:
+        return super().to_value(dist, self._sign(dist) * noise)
+
+    def to_noise(self, dist: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
+        sign = self._sign(dist)
+        return sign * super().to_noise(dist, value, sign * fresh)
+
+    def shortcut(self, before: Distribution, value: Tensor, after: Distribution) -> Tensor | None:
+        turned = anywhere(self._sign(before) != self._sign(after))
+        return None if turned else super().shortcut(before, value, after)
 
 
 class GumbelMax(_OfBase):

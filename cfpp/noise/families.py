@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 import torch.distributions as td
-from pyro.distributions import MaskedDistribution
+from pyro.distributions import MaskedDistribution, OrderedLogistic
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
+from torch.nn.functional import logsigmoid, pad
 
 # Families differ in their attributes, which no static type describes.
 Distribution = Any
@@ -15,9 +16,12 @@ Distribution = Any
 _DEFINING = ("log_prob", "sample", "rsample")
 
 
+def _is_builtin(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("torch", "pyro")
+
+
 def _redefines(cls: type) -> bool:
-    ours = cls.__module__.partition(".")[0] in ("torch", "pyro")
-    return not ours and any(method in vars(cls) for method in _DEFINING)
+    return not _is_builtin(cls) and any(method in vars(cls) for method in _DEFINING)
 
 
 def family(dist: Distribution, known: Container[type]) -> type | None:
@@ -47,19 +51,57 @@ def unwrap(dist: Distribution) -> Distribution:
     return dist
 
 
-def given_probs(dist: Distribution) -> Tensor | None:
+def widened(held: Any) -> Any:
+    """A distribution with its parameters in float64: itself if they are, else a copy."""
+    if isinstance(held, Tensor):
+        return held.double() if held.is_floating_point() and held.dtype != torch.float64 else held
+    if isinstance(held, list):
+        items = [widened(item) for item in held]
+        return held if all(a is b for a, b in zip(items, held, strict=True)) else items
+    plain = isinstance(held, td.Distribution | td.Transform) and _is_builtin(type(held))
+    if not plain or isinstance(held, torch.nn.Module):
+        return held
+    own = {k: v for k, v in vars(held).items() if k != "_inv"}  # which points back to `held`
+    changed = {k: wide for k, old in own.items() if (wide := widened(old)) is not old}
+    if not changed:
+        return held
+    copy = object.__new__(type(held))
+    vars(copy).update(dict.fromkeys(vars(held)) | own | changed)
+    return copy
+
+
+def support_of(dist: Distribution) -> Any:
+    """The support, or the real line for a user's family that declares none."""
+    try:
+        return dist.support or td.constraints.real
+    except NotImplementedError:
+        return td.constraints.real
+
+
+def given_probs(dist: Distribution, names: tuple[str, str] = ("probs", "logits")) -> Tensor | None:
     """`dist.probs` if it was built from them. Torch's logits for 0 and 1 are clamped."""
-    first = next((name for name in vars(dist) if name in ("probs", "logits")), None)
-    return dist.probs.double() if first == "probs" else None
+    first = next((name for name in vars(dist) if name in names), None)
+    return getattr(dist, first).double() if first == names[0] else None
 
 
-def log_odds(dist: Distribution) -> Tensor:
-    probs = given_probs(dist)
-    return dist.logits.double() if probs is None else probs.log() - (-probs).log1p()
+def log_odds(dist: Distribution, names: tuple[str, str] = ("probs", "logits")) -> Tensor:
+    probs, logits = given_probs(dist, names), vars(dist).get(names[1])
+    if probs is None:
+        return getattr(dist, names[1]).double()
+    if logits is None:
+        return probs.logit()
+    # `expand` forgets which of the two was given. Logits that yield the probs were not clamped.
+    sound = logits.sigmoid() == probs
+    return torch.where(sound, logits, torch.where(sound, 0.5, probs).logit())
 
 
 def log_probs(dist: Distribution) -> Tensor:
     """Log probabilities of the classes of a categorical, one-hot or multinomial distribution."""
+    if family(dist, (OrderedLogistic,)):  # Pyro subtracts CDFs, which loses the upper tail
+        cuts = dist.cutpoints.double()
+        edges = cuts - dist.predictor.unsqueeze(-1)
+        gaps = (-(cuts[..., :-1] - cuts[..., 1:]).expm1()).log()
+        return pad(logsigmoid(edges), (0, 1)) + pad(logsigmoid(-edges), (1, 0)) + pad(gaps, (1, 1))
     dist = getattr(dist, "_categorical", dist)
     probs = given_probs(dist)
     return (dist.logits.double() if probs is None else probs.log()).log_softmax(-1)
@@ -74,3 +116,12 @@ def limits(support: Any) -> tuple[Tensor, Tensor]:
     low = torch.as_tensor(getattr(support, "lower_bound", -torch.inf), dtype=torch.float64)
     high = torch.as_tensor(getattr(support, "upper_bound", torch.inf), dtype=torch.float64)
     return low, high
+
+
+def within(support: Any, value: Tensor) -> Tensor:
+    """Whether a value is a number between the ends of a support, or on one of them."""
+    low, high = limits(support)
+    inside = value.isfinite()
+    if support is not td.constraints.real:
+        inside = inside & (value >= low) & (value <= high)
+    return inside

@@ -17,7 +17,8 @@ _STEP = 0x9E3779B97F4A7C15 - 2**64
 
 def key(seed: int, *purpose: str) -> int:
     """A signed 64-bit key for one use of a seed."""
-    digest = hashlib.blake2b(repr((seed, purpose)).encode(), digest_size=8).digest()
+    text = repr((int(seed), tuple(map(str, purpose))))  # NumPy scalars have another repr
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 
@@ -34,8 +35,8 @@ def _mix(bits: Tensor) -> Tensor:
 def uniform(key: int, draw: Tensor, row: Tensor, shape: Sequence[int] = ()) -> Tensor:
     """Uniforms inside (0, 1), of shape `(*broadcast(draw, row), *shape)`."""
     size = math.prod(shape)
-    counter = row.unsqueeze(-1) * size + torch.arange(size, device=row.device)
-    bits = _mix(_mix(draw * _STEP + key).unsqueeze(-1) + counter * _STEP)
+    counter = row.long().unsqueeze(-1) * size + torch.arange(size, device=row.device)
+    bits = _mix(_mix(draw.long() * _STEP + key).unsqueeze(-1) + counter * _STEP)
     values = (_shift(bits, 12).double() + 0.5) * 2.0**-52
     return values.reshape((*values.shape[:-1], *shape))
 

@@ -9,9 +9,8 @@ import torch
 import torch.distributions as td
 from scipy import special as sp
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
-from cfpp.batching import elementwise
+from cfpp.batching import anywhere, elementwise
 from cfpp.errors import NoiseError
 from cfpp.noise import special
 from cfpp.noise.families import (
@@ -21,9 +20,12 @@ from cfpp.noise.families import (
     limits,
     log_odds,
     log_probs,
+    support_of,
     unwrap,
+    widened,
+    within,
 )
-from cfpp.noise.solve import LARGEST, solve
+from cfpp.noise.solve import solve
 
 Map = Callable[[Tensor], Tensor]
 
@@ -45,14 +47,23 @@ class Law:
     score: Map  # the normal score of P(X <= x)
     quantile: Map  # the smallest x whose score reaches z
     below: Map | None = None  # the normal score of P(X < x), for a law with atoms
+    covers: Map | None = None  # whether x is in the continuous part, for a law that has one
+    whole: bool = False  # whether all its values are integers
     frame: Frame | None = None
+    quick_noise: Callable[[Tensor, Tensor], Tensor] | None = None  # `to_noise`, but cheaper
 
     def to_noise(self, value: Tensor, fresh: Tensor) -> Tensor:
         """The score of a value. An atom covers a range of scores, and `fresh` picks one."""
+        if self.quick_noise:
+            return self.quick_noise(value, fresh)
         high = self.score(value)
+        exact = torch.where(self.covers(value), high, torch.nan) if self.covers else torch.nan
         if self.below is None:
-            return high
-        return elementwise(special.truncated_normal, self.below(value), high, fresh)
+            return torch.as_tensor(exact)
+        low = self.below(value)
+        return torch.where(
+            low < high, elementwise(special.truncated_normal, low, high, fresh), exact
+        )
 
 
 def _log_ndtr(z: Tensor) -> Tensor:
@@ -61,6 +72,18 @@ def _log_ndtr(z: Tensor) -> Tensor:
 
 def _from_tails(log_below: Tensor, log_above: Tensor) -> Tensor:
     return elementwise(special.from_tails, log_below, log_above)
+
+
+def _root(score: Map, z: Tensor, low: Tensor, high: Tensor, *, whole: bool) -> Tensor:
+    """A quantile by search, with the gradient of an implicit function, not that of the search."""
+    with torch.no_grad():
+        x = solve(score, z, low, high, whole=whole)
+        if whole:
+            return x
+        step = 1e-7 * torch.where(low < 0, x.abs().clamp(min=1e-3), x)
+        run = (2 * step / (score(x + step) - score(x - step))).nan_to_num(0, 0, 0)
+    miss = (score(x) - z).nan_to_num(0, 0, 0)
+    return x - (miss - miss.detach()) * run
 
 
 def _scaled(
@@ -78,7 +101,12 @@ def _scaled(
 
 
 def _whole(score: Map, quantile: Map) -> Law:
-    return Law(lambda k: score(k.round()), quantile, lambda k: score(k.round() - 1))
+    return Law(
+        lambda x: score(x.floor()),
+        lambda z: quantile(z).detach(),
+        lambda x: score(x.ceil() - 1),
+        whole=True,
+    )
 
 
 def _count(score: special.Function, quantile: special.Function, *args: Tensor | float) -> Law:
@@ -93,6 +121,21 @@ def _normal(d: Distribution) -> Law:
     )
 
 
+def _uniform(d: Distribution) -> Law:
+    """Each tail is measured from its own end, where it keeps its digits."""
+    width = d.high - d.low
+
+    def score(x: Tensor) -> Tensor:
+        tail = elementwise(sp.ndtri, (torch.minimum(x - d.low, d.high - x) / width).clamp(min=0))
+        return torch.where(x - d.low < d.high - x, tail, -tail)
+
+    def quantile(z: Tensor) -> Tensor:
+        inset = width * elementwise(sp.ndtr, torch.where(z < 0, z, -z))
+        return torch.where(z < 0, d.low + inset, d.high - inset)
+
+    return Law(score, quantile, frame=Frame(td.Uniform, d.low, width, ()))
+
+
 def _inverse_gamma_score(x: special.Array, a: special.Array) -> special.Array:
     return -special.gamma_score(1 / x.clip(min=0), a)
 
@@ -101,7 +144,7 @@ def _inverse_gamma_quantile(z: special.Array, a: special.Array) -> special.Array
     return 1 / special.gamma_quantile(-z, a)
 
 
-def _beta(a: Tensor | float, b: Tensor) -> Law:
+def _beta(a: Tensor, b: Tensor) -> Law:
     return Law(
         lambda x: elementwise(special.beta_score, x, 1 - x, a, b),
         lambda z: elementwise(special.beta_quantile, z, a, b),
@@ -109,10 +152,10 @@ def _beta(a: Tensor | float, b: Tensor) -> Law:
 
 
 def _kumaraswamy(d: Distribution) -> Law:
-    base = _beta(1.0, d.concentration0)
+    a, b = d.concentration1, d.concentration0
     return Law(
-        lambda x: base.score(x.clamp(min=0) ** d.concentration1),
-        lambda z: base.quantile(z) ** (1 / d.concentration1),
+        lambda x: elementwise(special.kumaraswamy_score, x, a, b),
+        lambda z: elementwise(special.kumaraswamy_quantile, z, a, b),
     )
 
 
@@ -128,16 +171,20 @@ def _negative_binomial(failures: Tensor | float, logit: Tensor) -> Law:
 
 def _bernoulli(d: Distribution) -> Law:
     logit = log_odds(d)
-    edge = _from_tails(logsigmoid(-logit), logsigmoid(logit))
-    return _whole(
-        lambda k: torch.where(k < 0, -torch.inf, torch.where(k < 1, edge, torch.inf)),
-        lambda z: (z > edge).double(),
+    return replace(
+        _count(special.bernoulli_score, special.bernoulli_quantile, logit),
+        quick_noise=lambda k, fresh: elementwise(special.bernoulli_noise, k, logit, fresh),
     )
 
 
 def finite(log_masses: Tensor, values: Tensor | None = None) -> Law:
-    """The law of increasing `values` (by default 0, 1, ...), with masses along the last axis."""
-    points = torch.arange(log_masses.shape[-1]).double() if values is None else values
+    """The law of `values` (by default 0, 1, ...), with masses along the last axis."""
+    points, whole = torch.arange(log_masses.shape[-1]).double(), True
+    if values is not None:
+        points, order = values.double().sort()
+        log_masses = log_masses.gather(-1, order.expand(log_masses.shape)).log_softmax(-1)
+        whole = not anywhere(points % 1 != 0)
+    slack = 0.0 if whole else 1e-12 * points.abs().amax(-1, keepdim=True)  # for rounding
     below = log_masses.logcumsumexp(-1)[..., :-1]
     above = log_masses.flip(-1).logcumsumexp(-1).flip(-1)[..., 1:]
     end = torch.full_like(log_masses[..., :1], torch.inf)
@@ -147,42 +194,37 @@ def finite(log_masses: Tensor, values: Tensor | None = None) -> Law:
         return torch.where(passed, edges, -torch.inf).amax(-1)
 
     return Law(
-        lambda x: last_edge(points <= x.unsqueeze(-1)),
-        lambda z: points[(edges < z.unsqueeze(-1)).sum(-1)],
-        lambda x: last_edge(points < x.unsqueeze(-1)),
+        lambda x: last_edge(points - slack <= x.unsqueeze(-1)),
+        lambda z: torch.where(edges < z.unsqueeze(-1), torch.inf, points).amin(-1),
+        lambda x: last_edge(points + slack < x.unsqueeze(-1)),
+        whole=whole,
     )
 
 
 def _zero_inflated(d: Distribution) -> Law:
-    base = law(d.base_dist)
-    if not hasattr(d.base_dist.support, "lower_bound"):
-        raise NoiseError("a zero-inflated distribution needs a base that is never negative")
-    given_logits = next(n for n in vars(d) if n in ("gate", "gate_logits")) == "gate_logits"
-    log_open = logsigmoid(-d.gate_logits) if given_logits else (-d.gate).log1p()
-
-    def inflate(z: Tensor) -> Tensor:
-        return -elementwise(sp.ndtri_exp, log_open + _log_ndtr(-z))
+    base, gate = law(d.base_dist), log_odds(d, ("gate", "gate_logits"))
 
     def score(x: Tensor) -> Tensor:
-        return torch.where(x < 0, -torch.inf, inflate(base.score(x)))
+        return elementwise(special.inflate, base.score(x), torch.where(x >= 0, 1, -1), gate)
 
     def below(x: Tensor) -> Tensor:
-        # Without atoms of its own the base gives the narrowest range that holds its score.
-        edge = inflate(base.below(x)) if base.below else score(x) - 1e-15 * (1 + score(x).abs())
-        return torch.where(x <= 0, -torch.inf, edge)
+        inner = (base.below or base.score)(x)
+        return elementwise(special.inflate, inner, torch.where(x > 0, 1, -1), gate)
 
     def quantile(z: Tensor) -> Tensor:
-        log_above = _log_ndtr(-z) - log_open
-        closed = log_above >= 0
-        inner = torch.where(closed, 0.0, -elementwise(sp.ndtri_exp, log_above))
-        return torch.where(closed, 0.0, base.quantile(inner))
+        zero = torch.zeros((), dtype=torch.float64)
+        positive, negative = z > score(zero), z <= below(zero)
+        inner = elementwise(special.deflate, z, torch.where(positive, 1, -1), gate)
+        is_zero = ~(positive | negative)
+        return torch.where(is_zero, 0.0, base.quantile(torch.where(is_zero, 0.0, inner)))
 
-    return Law(score, quantile, below)
+    return Law(score, quantile, below, base.covers, base.whole)
 
 
 def _mixture(d: Distribution) -> Law:
     parts, log_weights = law(d.component_distribution), log_probs(d.mixture_distribution)
-    whole = d.component_distribution.support.is_discrete
+    if parts.below and not parts.whole:
+        raise NoiseError("the components of a mixture must be continuous, or have integer values")
 
     def mixed(part_score: Map) -> Map:
         def score(x: Tensor) -> Tensor:
@@ -192,71 +234,112 @@ def _mixture(d: Distribution) -> Law:
         return score
 
     def quantile(z: Tensor) -> Tensor:
-        ends = parts.quantile(z.unsqueeze(-1))
-        return solve(mixed(parts.score), z, ends.amin(-1) - int(whole), ends.amax(-1), whole=whole)
+        ends = parts.quantile(z.detach().unsqueeze(-1))
+        low = ends.amin(-1) - int(parts.whole)
+        return _root(mixed(parts.score), z, low, ends.amax(-1), whole=parts.whole)
 
-    if parts.below and not whole:
-        raise NoiseError("the components of a mixture must be all continuous or all discrete")
-    return Law(mixed(parts.score), quantile, parts.below and mixed(parts.below))
+    def covers(x: Tensor) -> Tensor:
+        assert parts.covers
+        return (parts.covers(x.unsqueeze(-1)) & (log_weights > -torch.inf)).any(-1)
+
+    if parts.below:
+        return Law(mixed(parts.score), quantile, mixed(parts.below), whole=True)
+    return Law(mixed(parts.score), quantile, covers=covers)
+
+
+def _continuous(dist: Distribution) -> tuple[Law, Map]:
+    found = law(dist)
+    if found.below or not found.covers:
+        raise NoiseError("its base is not continuous")
+    return found, found.covers
 
 
 def _folded(d: Distribution) -> Law:
-    base = law(d.base_dist)
+    base, covers = _continuous(d.base_dist)
 
     def score(x: Tensor) -> Tensor:
-        left, right = base.score(-x.clamp(min=0)), base.score(x.clamp(min=0))
-        log_above = torch.logaddexp(_log_ndtr(left), _log_ndtr(-right))
-        # The mass between -x and x, as a difference within whichever tail is smaller.
-        flip = left + right > 0
-        inner = _log_ndtr(torch.where(flip, -right, left))
-        outer = _log_ndtr(torch.where(flip, -left, right))
-        return _from_tails(outer + (-(inner - outer).expm1()).log(), log_above)
+        x = x.clamp(min=0)
+        left, right = base.score(-x), base.score(x)
+        # Close to 0 the two scores share their digits, and the density gives the mass between.
+        close = right - left < 1e-6
+        small = torch.where(close, x, 1.0)
+        between = elementwise(special.log_between, left, right)
+        log_below = torch.where(close, small.log() + d.log_prob(small / 2), between)
+        return _from_tails(log_below, torch.logaddexp(_log_ndtr(left), _log_ndtr(-right)))
 
-    return Law(score, lambda z: solve(score, z, z * 0, z * 0 + LARGEST, whole=False))
+    def quantile(z: Tensor) -> Tensor:
+        zero = z.new_zeros(d.batch_shape)
+        return _root(score, z, zero, zero + torch.inf, whole=False)
+
+    return Law(score, quantile, covers=lambda x: (x >= 0) & (covers(x) | covers(-x)))
+
+
+def pull_back(transform: td.Transform, value: Tensor) -> Tensor:
+    """The inverse of a transform, or NaN outside its range, where torch may clamp or reflect."""
+    if isinstance(transform, td.ComposeTransform):
+        for part in reversed(transform.parts):
+            value = pull_back(part, value)
+        return value
+    inside = within(transform.codomain, value)
+    try:
+        inner = transform.inv(torch.where(inside, value, 0.5))  # splines raise at NaN
+    except (NotImplementedError, KeyError):  # Pyro's flows raise KeyError
+        raise NoiseError("its transform has no inverse") from None
+    if transform.codomain.event_dim:
+        inside = inside.flatten(-transform.codomain.event_dim).all(-1)
+        inside = inside[(..., *[None] * transform.domain.event_dim)]
+    return torch.where(inside, inner, torch.nan)
+
+
+def direction(base: Distribution, transform: td.Transform) -> Tensor:
+    """1 where a transform of a scalar distribution is increasing, and -1 where it is decreasing."""
+    try:
+        return torch.as_tensor(transform.sign, dtype=torch.float64)
+    except NotImplementedError:
+        z, quantile = torch.ones(base.batch_shape, dtype=torch.float64), law(base).quantile
+        return torch.where(transform(quantile(z)) < transform(quantile(-z)), -1, 1).double()
 
 
 def _transformed(d: Distribution) -> Law:
-    base, transform = law(d.base_dist), td.ComposeTransform(d.transforms)
-    if not transform.bijective or base.below:
-        raise NoiseError("its transform is not one-to-one and continuous")
-    try:
-        sign = transform.sign
-    except NotImplementedError:
-        raise NoiseError("its transform does not say whether it is increasing") from None
-    low, high = limits(d.support)
+    (base, covers), transform = _continuous(d.base_dist), td.ComposeTransform(d.transforms)
+    if not transform.bijective:
+        raise NoiseError("its transform is not one-to-one")
+    sign = direction(d.base_dist, transform)
+
+    def score(x: Tensor) -> Tensor:
+        # A value outside the range of the transform has all of the mass on one side.
+        median = transform(base.quantile(x.new_zeros(d.batch_shape))).detach()
+        outside = pull_back(transform, x.detach().expand_as(x + median)).isnan()
+        z = sign * base.score(transform.inv(torch.where(outside, median, x)))
+        return torch.where(outside, (x.detach() - median) * torch.inf, z)
+
     return Law(
-        lambda x: sign * base.score(transform.inv(torch.minimum(torch.maximum(x, low), high))),
+        score,
         lambda z: transform(base.quantile(sign * z)),
+        covers=lambda x: covers(pull_back(transform, x)),
     )
 
 
 def _enumerated(d: Distribution) -> Law:
     values = d.enumerate_support(expand=False)
-    ordered, order = values.flatten().double().sort()
-    return finite(d.log_prob(values).double().movedim(0, -1)[..., order].log_softmax(-1), ordered)
+    return finite(d.log_prob(values).double().movedim(0, -1), values.movedim(0, -1))
 
 
 def _from_cdf(d: Distribution) -> Law:
-    low, high = limits(d.support)
-    whole = d.support.is_discrete
+    support = support_of(d)
+    (low, high), whole = limits(support), support.is_discrete
 
     def score(x: Tensor) -> Tensor:
         inside = d.cdf(torch.minimum(torch.maximum(x, low), high)).double().clamp(0, 1)
-        return torch.where(x < low, -torch.inf, torch.special.ndtri(inside))
-
-    def trusted(x: Tensor) -> Tensor:
-        z = score(x)
-        return torch.where(z.abs() < _CDF_REACH, z, torch.nan)
+        return torch.where(x < low, -torch.inf, elementwise(sp.ndtri, inside))
 
     def quantile(z: Tensor) -> Tensor:
-        z = torch.where(z.abs() < _CDF_REACH, z, torch.nan).expand(
-            torch.broadcast_shapes(z.shape, d.batch_shape)
-        )
-        start = (low - int(whole)).clamp(min=-LARGEST)
-        return solve(score, z, start, high.clamp(max=LARGEST), whole=whole)
+        z = torch.where(z.abs() < _CDF_REACH, z, torch.nan)
+        return _root(score, z, low - int(whole), high.expand(d.batch_shape), whole=whole)
 
-    found = _whole(score, quantile)
-    return found if whole else replace(found, score=trusted, below=None)
+    if whole:
+        return _whole(score, quantile)
+    return Law(score, quantile, covers=lambda x: score(x).abs() < _CDF_REACH)
 
 
 _LAWS: dict[type, Callable[[Distribution], Law]] = {
@@ -268,7 +351,7 @@ _LAWS: dict[type, Callable[[Distribution], Law]] = {
     td.Laplace: lambda d: _scaled(*special.laplace, d.loc, d.scale),
     pd.Logistic: lambda d: _scaled(*special.logistic, d.loc, d.scale),
     td.Gumbel: lambda d: _scaled(special.gumbel_score, special.gumbel_quantile, d.loc, d.scale),
-    td.Uniform: lambda d: _scaled(special.uniform_score, sp.ndtr, d.low, d.high - d.low),
+    td.Uniform: _uniform,
     td.Exponential: lambda d: _scaled(
         special.exponential_score, special.exponential_quantile, 0.0, 1 / d.rate
     ),
@@ -292,6 +375,7 @@ _LAWS: dict[type, Callable[[Distribution], Law]] = {
     pd.FoldedDistribution: _folded,
     td.Bernoulli: _bernoulli,
     td.Categorical: lambda d: finite(log_probs(d)),
+    pd.Empirical: lambda d: finite(d.log_weights, d.enumerate_support()),
     td.Binomial: lambda d: binomial(d.total_count, log_odds(d)),
     pd.BetaBinomial: lambda d: _count(
         special.beta_binomial_score,
@@ -319,10 +403,13 @@ def law(dist: Distribution) -> Law:
     """The law of a scalar distribution: by its family, else by its finite support or its CDF."""
     if dist.event_shape:
         raise NoiseError(f"{type(dist).__name__} is not a scalar distribution")
-    dist = unwrap(dist)
+    dist = widened(unwrap(dist))
     known = family(dist, _LAWS)
     if known:
-        return _LAWS[known](dist)
+        found = _LAWS[known](dist)
+        if found.below or found.covers:
+            return found
+        return replace(found, covers=lambda x: within(dist.support, x))
     if dist.has_enumerate_support:
         return _enumerated(dist)
     if has_own(dist, "cdf"):

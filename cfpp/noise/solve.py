@@ -27,8 +27,10 @@ def solve(
 
     Secant steps (the Illinois rule) do most of the work, as normal scores are nearly linear.
     Every third step halves the bracket, which guarantees an end. An element stops moving once
-    it has converged, so its result does not depend on the others.
+    it has converged, so its result does not depend on the others. A root that overflows is
+    infinite.
     """
+    low, high = low.clamp(-LARGEST, LARGEST), high.clamp(-LARGEST, LARGEST)
     target, low, high = torch.broadcast_tensors(target, low, high)
     under, over = torch.full_like(target, -torch.inf), torch.full_like(target, torch.inf)
     was_over = torch.zeros_like(target, dtype=torch.bool)
@@ -55,4 +57,5 @@ def solve(
         under = torch.where(is_over, under * stale, miss)
         over = torch.where(is_over, miss, over * stale)
         was_over = is_over
+    high = torch.where(high.abs() > LARGEST / 2, high * torch.inf, high)
     return torch.where(failed, torch.nan, high)

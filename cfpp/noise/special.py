@@ -18,6 +18,7 @@ Function = Callable[..., Array]
 _LOG2 = np.log(2.0)
 _UNDERFLOW = 1e-280  # smaller tails are summed as logarithms
 _SCAN_STEPS = 200
+_HUGE_SHAPE = 1e5  # past this, SciPy cuts the series for the tails of a gamma law short
 
 
 def from_tails(log_below: Array, log_above: Array) -> Array:
@@ -25,22 +26,39 @@ def from_tails(log_below: Array, log_above: Array) -> Array:
     return np.where(log_below < log_above, score, -score)
 
 
+def _log_minus(larger: Array, smaller: Array) -> Array:
+    return larger + np.log(-np.expm1(smaller - larger))
+
+
+def _tails(z: Array) -> tuple[Array, Array]:
+    small = sp.ndtr(-np.abs(z))
+    return np.where(z < 0, small, 1 - small), np.where(z < 0, 1 - small, small)
+
+
 def truncated_normal(low: Array, high: Array, fresh: Array) -> Array:
     """Move standard normal draws into (low, high]. An empty interval gives NaN."""
-    sign = np.where(low + high > 0, -1.0, 1.0)  # work in the lower tail
-    log_a = sp.log_ndtr(np.minimum(sign * low, sign * high))
-    log_b = sp.log_ndtr(np.maximum(sign * low, sign * high))
-    u = sp.ndtr(sign * fresh)
-    z = sign * sp.ndtri_exp(log_b + np.log(u + (1 - u) * np.exp(log_a - log_b)))
+
+    def far(low: Array, high: Array, fresh: Array) -> Array:
+        u, v, log = sp.log_ndtr(fresh), sp.log_ndtr(-fresh), sp.log_ndtr
+        return from_tails(*(np.logaddexp(v + log(s * low), u + log(s * high)) for s in (1, -1)))
+
+    # Each tail of the result is a weighted mean of the same tail at the two ends.
+    u, v = _tails(fresh)
+    below, above = (v * a + u * b for a, b in zip(_tails(low), _tails(high), strict=True))
+    tail = np.minimum(below, above)
+    z = _patch(np.copysign(sp.ndtri(tail), below - above), tail < _UNDERFLOW, far, low, high, fresh)
     return np.where(low < high, np.clip(z, np.nextafter(low, np.inf), high), np.nan)
 
 
 def log_between(low: Array, high: Array) -> Array:
     """The log probability that a standard normal is in (low, high]."""
-    sign = np.where(low + high > 0, -1.0, 1.0)
-    log_a = sp.log_ndtr(np.minimum(sign * low, sign * high))
-    log_b = sp.log_ndtr(np.maximum(sign * low, sign * high))
-    return np.where(low < high, log_b + np.log(-np.expm1(log_a - log_b)), -np.inf)
+    middle, width = (low + high) / 2, high - low
+    near, far = np.where(middle > 0, -low, high), np.where(middle > 0, -high, low)
+    wide = _log_minus(sp.log_ndtr(near), sp.log_ndtr(far))
+    narrow = np.log(width) - (middle**2 + np.log(2 * np.pi)) / 2
+    return np.where(
+        low < high, np.where(width * (1 + np.abs(middle)) < 1e-5, narrow, wide), -np.inf
+    )
 
 
 def _patch(result: Array, where: Array, function: Function, *arrays: Array) -> Array:
@@ -114,16 +132,23 @@ def gamma_score(x: Array, a: Array) -> Array:
     def upper(x: Array, a: Array) -> Array:
         return -_tail_score(sp.gammaincc(a, x), _log_gamma_above, x, a)
 
+    def saddlepoint(x: Array, a: Array) -> Array:  # Barndorff-Nielsen's r*, good to a ** -1.5
+        d = (x - a) / a
+        r = np.sign(d) * np.sqrt(2 * a * (d - np.where(d < -0.5, np.log(x / a), np.log1p(d))))
+        return r + np.log(d * np.sqrt(a) / r) / r
+
     x = np.maximum(x, 0)
     below = sp.gammainc(a, x)
-    return _patch(_tail_score(below, _log_gamma_below, x, a), below > 0.9, upper, x, a)
+    z = _patch(_tail_score(below, _log_gamma_below, x, a), below > 0.9, upper, x, a)
+    huge = (a > _HUGE_SHAPE) & (np.abs(x - a) > 4 * np.sqrt(a)) & np.isfinite(z)
+    return _patch(z, huge, saddlepoint, x, a)
 
 
 def gamma_quantile(z: Array, a: Array) -> Array:
     x, tail = np.full_like(z, np.nan), sp.ndtr(-np.abs(z))
     _patch(x, z <= 0, sp.gammaincinv, a, tail)
     _patch(x, z > 0, sp.gammainccinv, a, tail)
-    return _invert(x, np.abs(z) < 30, gamma_score, 0.0, LARGEST, z, a)
+    return _invert(x, np.abs(z) < np.where(a > _HUGE_SHAPE, 4, 30), gamma_score, 0.0, LARGEST, z, a)
 
 
 def beta_score(x: Array, rest: Array, a: Array, b: Array) -> Array:
@@ -155,6 +180,21 @@ def beta_quantile(z: Array, a: Array, b: Array) -> Array:
     return _invert(x, np.abs(z) < 8, score, 0.0, 1.0, z, a, b)
 
 
+def _log_complement(log_p: Array) -> Array:
+    return np.where(log_p < -1, np.log1p(-np.exp(log_p)), np.log(-np.expm1(log_p)))
+
+
+def kumaraswamy_score(x: Array, a: Array, b: Array) -> Array:
+    power = a * np.log(np.clip(x, 0, 1))
+    above = b * _log_complement(power)
+    return from_tails(np.where(power < -400, power + np.log(b), _log_complement(above)), above)
+
+
+def kumaraswamy_quantile(z: Array, a: Array, b: Array) -> Array:
+    power = np.where(z < -28, sp.log_ndtr(z) - np.log(b), _log_complement(sp.log_ndtr(-z) / b))
+    return np.exp(power / a)
+
+
 def student_score(x: Array, df: Array) -> Array:
     def log_tail(x: Array, df: Array) -> Array:
         # Past 1e100 the tail is a pure power, and the square of x would overflow.
@@ -168,7 +208,7 @@ def student_score(x: Array, df: Array) -> Array:
 def student_quantile(z: Array, df: Array) -> Array:
     size = np.abs(z)
     x = np.abs(sp.stdtrit(df, sp.ndtr(-size)))
-    return np.sign(z) * _invert(x, size < 6, student_score, 0.0, LARGEST, size, df)
+    return np.sign(z) * _invert(x, (size < 6) & (x < 1e90), student_score, 0.0, LARGEST, size, df)
 
 
 def _symmetric(log_above: Function, inverse: Function) -> tuple[Function, Function]:
@@ -203,10 +243,6 @@ def gumbel_quantile(z: Array) -> Array:
     return _patch(-np.log(-sp.log_ndtr(z)), z > 9, exponential_quantile, z)
 
 
-def uniform_score(x: Array) -> Array:
-    return sp.ndtri(np.clip(x, 0, 1))
-
-
 def half_normal_score(x: Array) -> Array:
     x = np.maximum(x, 0)
     return from_tails(np.log(sp.erf(x / np.sqrt(2))), _LOG2 + sp.log_ndtr(-x))
@@ -225,6 +261,19 @@ def half_cauchy_score(x: Array) -> Array:
 def half_cauchy_quantile(z: Array) -> Array:
     x = np.tan(np.pi / 2 * sp.ndtr(-np.abs(z)))
     return np.where(z < 0, x, 1 / x)
+
+
+def inflate(z: Array, side: Array, logit: Array) -> Array:
+    """The score after adding an atom of log odds `logit` below (`side` 1) or above (-1) it."""
+    near, far = (sp.log_expit(-logit) + sp.log_ndtr(s * z) for s in (side, -side))
+    return side * from_tails(np.logaddexp(near, sp.log_expit(logit)), far)
+
+
+def deflate(z: Array, side: Array, logit: Array) -> Array:
+    """The inverse of `inflate`."""
+    near, atom = sp.log_ndtr(side * z), sp.log_expit(logit)
+    tails = _log_minus(near, np.minimum(atom, near * (1 + 1e-15))), sp.log_ndtr(-side * z)
+    return side * from_tails(*(tail - sp.log_expit(-logit) for tail in tails))
 
 
 def _count_quantile(
@@ -246,8 +295,10 @@ def _count_quantile(
     mass = np.exp(log_first[left])
     gap, own = sp.ndtr(z[left]) - mass, [a[left] for a in args]
     for k in range(_SCAN_STEPS):
-        result[left[gap <= 0]] = k
-        keep = np.flatnonzero(gap > 0)
+        result[left[gap < -1e-12]] = (
+            k  # a near tie is left to the search, which agrees with `score`
+        )
+        keep = np.flatnonzero(gap > 1e-12)
         if not keep.size:
             break
         left, own = left[keep], [a[keep] for a in own]
@@ -267,6 +318,40 @@ def _count_quantile(
 
 def _within(z: Array, k: Array, top: Array | float = np.inf) -> Array:
     return np.where(k < 0, -np.inf, np.where(k >= top, np.inf, z))
+
+
+def bernoulli_score(k: Array, logit: Array) -> Array:
+    return _within(from_tails(sp.log_expit(-logit), sp.log_expit(logit)), k, 1)
+
+
+def _plain_tails(z: Array, logit: Array) -> tuple[Array, Array]:
+    """Normal and logistic CDFs by torch, whose kernels are several times as fast as SciPy's."""
+    normal = torch.from_numpy(z * -np.sqrt(0.5)).erfc_().mul_(0.5)
+    return normal.numpy(), torch.from_numpy(logit).sigmoid().numpy()
+
+
+def bernoulli_quantile(z: Array, logit: Array) -> Array:
+    def careful(z: Array, logit: Array) -> Array:
+        return z > bernoulli_score(np.zeros_like(z), logit)
+
+    above, p = _plain_tails(-z, logit)
+    tie = np.abs(above - p) <= 1e-9 * p + _UNDERFLOW
+    return _patch((above < p).astype(float), tie, careful, z, logit)
+
+
+def bernoulli_noise(k: Array, logit: Array, fresh: Array) -> Array:
+    """`truncated_normal` over the scores of `k`, which span one whole tail."""
+
+    def careful(k: Array, logit: Array, fresh: Array) -> Array:
+        low, high = (bernoulli_score(j, logit) for j in (np.ceil(k) - 1, np.floor(k)))
+        return truncated_normal(low, high, fresh)
+
+    sign = 1 - 2 * k
+    share, mass = _plain_tails(sign * fresh, -sign * logit)
+    tail = share * mass
+    plain = (tail > _UNDERFLOW) & (share < 0.9999) & (np.abs(sign) == 1)
+    z = sign * torch.special.ndtri(torch.from_numpy(tail)).numpy()
+    return _patch(z, ~plain, careful, k, logit, fresh)
 
 
 def poisson_score(k: Array, rate: Array) -> Array:
@@ -298,7 +383,8 @@ def binomial_quantile(z: Array, n: Array, logit: Array) -> Array:
 
 def negative_binomial_score(k: Array, r: Array, logit: Array) -> Array:
     """Successes, each of log odds `logit`, before `r` failures."""
-    return _within(beta_score(sp.expit(-logit), sp.expit(logit), r, np.maximum(k, 0) + 1), k)
+    z = beta_score(sp.expit(-logit), sp.expit(logit), r, np.maximum(k, 0) + 1)
+    return _within(z, k, np.where(r == 0, 0, np.inf))
 
 
 def negative_binomial_quantile(z: Array, r: Array, logit: Array) -> Array:
@@ -313,24 +399,30 @@ def negative_binomial_quantile(z: Array, r: Array, logit: Array) -> Array:
     return _count_quantile(z, args, score, log_first, ratio, mean, mean / sp.expit(-logit))
 
 
-def _beta_binomial_ratio(k: int, n: Array, a: Array, b: Array) -> Array:
+def _beta_binomial_ratio(k: Array | int, n: Array, a: Array, b: Array) -> Array:
     return np.where(k < n, (n - k) * (k + a) / ((k + 1) * (n - k - 1 + b)), 0)
 
 
 def beta_binomial_score(k: Array, n: Array, a: Array, b: Array) -> Array:
-    mass = sp.betaln(a, n + b) - sp.betaln(a, b)
-    below, above = np.full_like(k, -np.inf), np.full_like(k, -np.inf)
-    for j in range(int(np.nan_to_num(n).max(initial=0)) + 1):
-        np.logaddexp(below, mass, out=below, where=j <= k)
-        np.logaddexp(above, mass, out=above, where=j > k)
-        mass += np.log(_beta_binomial_ratio(j, n, a, b))
-    return from_tails(below, above)
+    """Sums every probability, relative to that of 0, in blocks that bound the memory."""
+    below, above = np.where(k >= 0, 0, -np.inf), np.where(k >= 0, -np.inf, 0)
+    last, top = np.zeros_like(k), int(np.nan_to_num(n).max(initial=0))
+    block = 1 + 2**16 // (1 + k.size)
+    for start in range(0, top, block):
+        j = np.arange(start, min(start + block, top))[:, None]
+        masses = last + np.log(_beta_binomial_ratio(j, n, a, b)).cumsum(0)
+        for total, side in ((below, j + 1 <= k), (above, j + 1 > k)):
+            part = np.logaddexp.reduce(masses, where=side, initial=-np.inf)
+            np.logaddexp(total, part, out=total)
+        last = masses[-1]
+    return from_tails(sp.log_expit(below - above), sp.log_expit(above - below))
 
 
 def beta_binomial_quantile(z: Array, n: Array, a: Array, b: Array) -> Array:
     mean = n * a / (a + b)
     variance = mean * b * (a + b + n) / ((a + b) * (a + b + 1))
-    log_first = sp.betaln(a, n + b) - sp.betaln(a, b)
+    # With huge concentrations this difference has too few digits, so the search takes over.
+    log_first = np.where(a + b < 1e4, sp.betaln(a, n + b) - sp.betaln(a, b), -np.inf)
     return _count_quantile(
         z, (n, a, b), beta_binomial_score, log_first, _beta_binomial_ratio, mean, variance, n
     )

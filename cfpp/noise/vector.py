@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cfpp.batching import elementwise
 from cfpp.noise import scalar, special
@@ -18,12 +19,11 @@ class Cholesky(Noise):
     """Multivariate normals."""
 
     def to_value(self, dist: Distribution, noise: Tensor) -> Tensor:
-        return dist.loc + (dist.scale_tril.double() @ noise.unsqueeze(-1)).squeeze(-1)
+        return dist.loc + (dist.scale_tril @ noise.unsqueeze(-1)).squeeze(-1)
 
     def to_noise(self, dist: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
         residual = (value - dist.loc).unsqueeze(-1)
-        factor = dist.scale_tril.double()
-        return torch.linalg.solve_triangular(factor, residual, upper=False).squeeze(-1)
+        return torch.linalg.solve_triangular(dist.scale_tril, residual, upper=False).squeeze(-1)
 
 
 class _Shares(Noise):
@@ -40,16 +40,16 @@ class StickBreaking(_Shares):
         a, b = dist.concentration[..., :-1], _sums_after(dist.concentration)
         taken = elementwise(special.beta_quantile, noise, a, b)
         spared = elementwise(special.beta_quantile, -noise, b, a)  # 1 - taken, with all its digits
-        one = torch.ones_like(taken[..., :1])
-        return torch.cat([taken, one], -1) * torch.cat([one, spared.cumprod(-1)], -1)
+        return pad(taken, (0, 1), value=1.0) * pad(spared.cumprod(-1), (1, 0), value=1.0)
 
     def to_noise(self, dist: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
         a, b = dist.concentration[..., :-1], _sums_after(dist.concentration)
         own, rest = value[..., :-1], _sums_after(value)
         left = own + rest
-        return torch.where(
-            left > 0, elementwise(special.beta_score, own / left, rest / left, a, b), fresh
-        )
+        noise = elementwise(special.beta_score, own / left, rest / left, a, b)
+        # Shares are often saved with few digits.
+        possible = (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() < 1e-4)
+        return torch.where(possible.unsqueeze(-1), torch.where(left > 0, noise, fresh), torch.nan)
 
 
 class Binomials(_Shares):
@@ -62,7 +62,7 @@ class Binomials(_Shares):
         return torch.where(own == -torch.inf, own, own - rest)
 
     def to_value(self, dist: Distribution, noise: Tensor) -> Tensor:
-        left = torch.full_like(noise[..., 0], dist.total_count)
+        left = noise.new_zeros(noise.shape[:-1]) + dist.total_count
         counts = []
         for logit, z in zip(self._logits(dist).unbind(-1), noise.unbind(-1), strict=True):
             counts.append(scalar.binomial(left, logit).quantile(z))
