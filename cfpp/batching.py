@@ -104,5 +104,7 @@ def whole_batch(tensor: Tensor) -> Tensor:
 
 def anywhere(condition: Tensor) -> bool:
     """Whether a condition holds for any element of any member of the batch."""
+    if torch._C._len_torch_dispatch_stack():  # a trace would keep this one answer for ever
+        raise RuntimeError("a quantile is found by a search, whose length varies")
     with torch._C.DisableTorchFunction():
         return bool(whole_batch(condition.any()).any())

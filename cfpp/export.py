@@ -12,7 +12,7 @@ from cfpp.inference.joint import Joint, State
 from cfpp.inference.roles import in_rows
 from cfpp.program.facts import Facts
 from cfpp.program.isolation import isolated
-from cfpp.program.tiles import cut, spans
+from cfpp.program.tiles import allocate, cut, spans
 from cfpp.program.variables import Target
 from cfpp.worlds import arrays
 from cfpp.worlds.world import World
@@ -29,7 +29,7 @@ def posterior(facts: Facts) -> xr.Dataset:
     ]
     found = World(facts).to_dataset([k for k in variables if k in facts.shared or k in derived])
     for name, value in facts.points.items():
-        if not facts.program.points[name].in_module:
+        if facts.program.points[name].weight is None:
             dims = [f"{name}_dim_{i}" for i in range(value.dim())]
             found[name] = arrays.labelled(
                 facts, value.detach().expand(facts.size[0], *value.shape).clone(), name, dims, {}
@@ -45,7 +45,7 @@ def _log_likelihood(facts: Facts, fitted: Posterior, names: dict[str, str]) -> x
     if tied and unknowns.free:
         return xr.Dataset()
     kept = ["row"] if tied else [k for k in names if facts.program.variables[k].kind == "sample"]
-    found = {name: arrays.allocate(facts.size, "The log likelihood") for name in kept}
+    found = {name: allocate(facts.size, "The log likelihood") for name in kept}
     with isolated(), torch.no_grad():
         joint = Joint(unknowns)
         for part in spans(slice(0, total), joint.width):

@@ -71,15 +71,16 @@ class Fit:
         evidence
             As in `SCM.abduct`.
         seed
-            For the fitted units it defaults to the fit's own, so that each call gives the same world.
+            For the fitted units it defaults to the fit's own, so that each call gives the same
+            world.
         method
-            How other units' continuous unknowns are drawn: `"auto"`, `"nuts"` or `"svi"`. After a fit
-            with the amortised guide, `"svi"` uses its encoder.
+            How other units' continuous unknowns are drawn: `"auto"`, `"nuts"` or `"svi"`. After a
+            fit with the amortised guide, `"svi"` uses its encoder.
         """
         choose("method", method, ("auto", "nuts", "svi"))
         if evidence is None:
             return World(self._facts if seed is None else replace(self._facts, seed=new_seed(seed)))
-        facts = self._for(self._bind(self.scm._readings(evidence), sites=True), seed)
+        facts = self._for(self._bind(self._facts.program.spec.readings(evidence), sites=True), seed)
         return World(abduction.abduct(facts, method, progress, self._posterior.guide))
 
     def simulate(self, data: Any = None, seed: int | None = None) -> World:
@@ -93,8 +94,8 @@ class Fit:
             variables = facts.program.variables
             given = {k: a for k, a in facts.evidence.values.items() if not variables[k].is_site}
             return simulated(self._for(Evidence(facts.units, given), seed))
-        table = units_to_simulate(data, self.scm._readings)
-        tables = self.scm._readings(data) if table.entries else [table]
+        table = units_to_simulate(data, self._facts.program.spec.readings)
+        tables = self._facts.program.spec.readings(data) if table.entries else [table]
         return simulated(self._for(self._bind(tables, sites=False), seed))
 
     def _bind(self, tables: list[Table], sites: bool) -> Evidence:

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from cfpp.data.table import Table, readings
-from cfpp.errors import CfppError, DataError, FitWarning, ModelError, listing, nearest
+from cfpp.data.table import Table
+from cfpp.errors import DataError, FitWarning, ModelError, listing, nearest
 from cfpp.fit import Fit
 from cfpp.handlers.sites import Model
 from cfpp.inference import abduction, fitting
+from cfpp.inference.options import Options
 from cfpp.inference.roles import Roles
 from cfpp.noise import Noise
 from cfpp.program.evidence import Evidence, bind
 from cfpp.program.facts import Facts
-from cfpp.program.independence import RowsInteract
-from cfpp.program.reading import read
+from cfpp.program.reading import read, read_evidence
 from cfpp.program.spec import Spec, each
 from cfpp.program.trials import missing_argument
 from cfpp.program.variables import Program
@@ -31,7 +31,8 @@ class SCM:
     Parameters
     ----------
     model
-        An ordinary Pyro model. Its arguments and sites take their data from columns of the same name.
+        An ordinary Pyro model. Its arguments and sites take their data from columns of the same
+        name.
     columns
         For an argument or site, its column if that has another name, or a list of columns that
         make up a vector.
@@ -66,7 +67,7 @@ class SCM:
     def __repr__(self) -> str:
         spec = self._spec
         name = getattr(spec.model, "__name__", type(spec.model).__name__)
-        given = {"columns": spec.columns, "noise": spec.noise, "interference": spec.interference}
+        given = {"noise": spec.noise, "interference": spec.interference}
         extra = "".join(f", {key}={value!r}" for key, value in given.items() if value)
         return f"SCM({name}({', '.join(spec.parameters)}){extra})"
 
@@ -80,9 +81,9 @@ class SCM:
         seed: int | None = None,
         progress: bool = True,
         *,
-        warmup: int = fitting.Options.warmup,
-        target_accept: float = fitting.Options.target_accept,
-        max_steps: int = fitting.Options.max_steps,
+        warmup: int = Options.warmup,
+        target_accept: float = Options.target_accept,
+        max_steps: int = Options.max_steps,
         batch_size: int | None = None,
     ) -> Fit:
         """Learn the shared parameters, and whatever is unobserved of the units, from a table.
@@ -92,12 +93,13 @@ class SCM:
         data
             A DataFrame, or a mapping from names to arrays. Empty cells of sites are inferred.
         method
-            `"nuts"`, or `"svi"`, which is approximate and can learn `pyro.param` and module weights.
+            `"nuts"`, or `"svi"`, which is approximate and can learn `pyro.param` and module
+            weights.
         draws, chains
             The fit holds `chains * draws` draws, by either method.
         guide
-            For SVI: a Pyro guide, an `AutoGuide` class or instance, or `"amortised"`. The default is
-            a Gaussian that keeps the correlations between parameters.
+            For SVI: a Pyro guide, an `AutoGuide` class or instance, or `"amortised"`. The default
+            is a Gaussian that keeps the correlations between parameters.
         warmup, target_accept
             For NUTS: tuning draws in each chain, and the acceptance rate that tuning aims at.
         max_steps, batch_size
@@ -113,11 +115,11 @@ class SCM:
         counts(draws=draws, chains=chains, warmup=warmup, max_steps=max_steps)
         if (guide is not None or batch_size is not None) and method != "svi":
             raise ModelError("`guide` and `batch_size` are for SVI. Pass `method='svi'` too.")
-        table = self._readings(data)[0]
+        table = self._spec.readings(data)[0]
         program = read(self._spec, table, fresh_points=True)
         evidence = bind(program, table)
         _check_fittable(program, table, evidence, method)
-        options = fitting.Options(
+        options = Options(
             method,
             draws,
             chains,
@@ -147,24 +149,22 @@ class SCM:
         Parameters
         ----------
         evidence
-            A table, or for one unit a Series or a dict of scalars. `{}` is no evidence. A cell may be
-            missing or a `pandas.Interval`.
+            A table, or for one unit a Series or a dict of scalars. `{}` is no evidence. A cell may
+            be missing or a `pandas.Interval`.
         method
             `"auto"` takes the most exact route for each unit, and `world.routes` says which.
             `"nuts"` and `"svi"` use that method for the continuous unknowns.
         """
         choose("method", method, ("auto", "nuts", "svi"))
         counts(draws=draws, chains=chains)
-        program, bound = self._read(evidence)
+        program, bound = read_evidence(self._spec, evidence)
         seed = new_seed(seed)
         roles = Roles(program, bound, "relevant")
         together = program.spec.interference or any(v.pooled for v in roles.shared)
         if method == "auto" and not (roles.shared or together):
             facts = Facts(program, bound, chains, draws, seed, program.initial_points())
             return World(abduction.abduct(facts, method, progress))
-        options = fitting.Options(
-            "svi" if method == "svi" else "nuts", draws, chains, seed, progress
-        )
+        options = Options("svi" if method == "svi" else "nuts", draws, chains, seed, progress)
         posterior = fitting.fit(program, bound, "relevant", options)
         _warn(posterior)
         return World(_facts(posterior, options))
@@ -177,40 +177,15 @@ class SCM:
         `data` is a number of units, or a table of which only the arguments' columns are read.
         """
         counts(draws=draws, chains=chains)
-        table = units_to_simulate(data, self._readings)
+        table = units_to_simulate(data, self._spec.readings)
         program = read(self._spec, table, fresh_points=False)
         evidence = bind(program, table, sites=False)
         return simulated(
             Facts(program, evidence, chains, draws, new_seed(seed), program.initial_points())
         )
 
-    def _readings(self, data: Any) -> list[Table]:
-        spec = self._spec
-        return readings(
-            data,
-            {c for name in spec.parameters for c in (name, *each(spec.columns.get(name, name)))},
-        )
 
-    def _read(self, data: Any) -> tuple[Program, Evidence]:
-        """The first reading of the data that suits the model."""
-        *others, last = tables = self._readings(data)
-        first = None
-        for table in tables:
-            try:
-                program = read(self._spec, table, fresh_points=False)
-                return program, bind(program, table)
-            except Exception as error:
-                # Arrays that interact are one unit's vectors only if a site's scalar says so.
-                scalar = any(
-                    not last.shape(k) for k in last.entries if k not in self._spec.parameters
-                )
-                if not others or (isinstance(error, RowsInteract) and not scalar):
-                    raise
-                first = first or error
-        raise first or CfppError
-
-
-def _facts(posterior: fitting.Posterior, options: fitting.Options) -> Facts:
+def _facts(posterior: fitting.Posterior, options: Options) -> Facts:
     unknowns, method = posterior.unknowns, posterior.diagnostics.method
     facts = Facts(
         unknowns.program,
@@ -251,7 +226,8 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
         if not spec.locate(table, name):
             column = each(columns)[0]
             raise DataError(
-                f"`columns` maps {name!r} to {column!r}, which the data does not have. {nearest(column, list(table.entries))}"
+                f"`columns` maps {name!r} to {column!r}, which the data does not have. "
+                f"{nearest(column, list(table.entries))}"
             )
     sites = [v for v in variables.values() if v.is_site and v.per_unit]
     seen = {
@@ -285,8 +261,9 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
         ]
         if idle:
             warnings.warn(
-                f"Site {v.name!r} has no data and nothing observed depends on it, so {listing(sorted(idle))} "
-                "will stay at the prior. If it has a column, map it with `SCM(model, columns=...)`.",
+                f"Site {v.name!r} has no data and nothing observed depends on it, so "
+                f"{listing(sorted(idle))} will stay at the prior. If it has a column, map it with "
+                "`SCM(model, columns=...)`.",
                 FitWarning,
                 stacklevel=3,
             )

@@ -37,6 +37,22 @@ def _rows(name: str, array: xr.DataArray) -> Iterator[str]:
         yield f"{name}[{place}]" if index else name
 
 
+def flattened(x: xr.DataArray | xr.Dataset) -> tuple[list[str], np.ndarray]:
+    """A name for each quantity, and their draws over (chain, draw, quantity)."""
+    if not isinstance(x, xr.DataArray | xr.Dataset):
+        raise QueryError(f"Expected a DataArray or a Dataset, not a {type(x).__name__}.")
+    found = {x.name or "x": x} if isinstance(x, xr.DataArray) else dict(x.data_vars)
+    found = {
+        k: v.transpose("chain", "draw", ...)
+        for k, v in found.items()
+        if {"chain", "draw"} <= set(v.dims)
+    }
+    if not found:
+        raise QueryError("There are no draws here: no array has `chain` and `draw`.")
+    draws = np.concatenate([v.values.reshape(*v.shape[:2], -1) for v in found.values()], -1)
+    return [row for name, v in found.items() for row in _rows(str(name), v)], draws.astype(float)
+
+
 def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
     """The mean, standard deviation, central interval and ArviZ's diagnostics of some draws.
 
@@ -45,20 +61,12 @@ def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
     """
     if not 0 < prob < 1:
         raise QueryError(f"`prob` is a probability, such as 0.9, not {prob!r}.")
-    if not isinstance(x, xr.DataArray | xr.Dataset):
-        raise QueryError(f"`summary` takes a DataArray or a Dataset, not a {type(x).__name__}.")
-    found = {x.name or "x": x} if isinstance(x, xr.DataArray) else dict(x.data_vars)
-    found = {str(k): v for k, v in found.items() if {"chain", "draw"} <= set(v.dims)}
-    if not found:
-        raise QueryError("There is nothing to summarise: no array has `chain` and `draw`.")
-    found = {k: v.transpose("chain", "draw", ...) for k, v in found.items()}
-    draws = np.concatenate([v.values.reshape(*v.shape[:2], -1) for v in found.values()], -1)
-    draws = draws.astype(float)
+    index, draws = flattened(x)
     pooled = pd.DataFrame(draws.reshape(-1, draws.shape[-1]))
     tails = [(1 - prob) / 2, (1 + prob) / 2]
     columns = {"mean": pooled.mean(), "sd": pooled.std()}
     columns |= {f"{100 * q:.4g}%": pooled.quantile(q) for q in tails}
-    everything = [x, *found.values()]
+    everything = [x, *(x.data_vars.values() if isinstance(x, xr.Dataset) else ())]
     from_svi = any(part.attrs.get("method") == "svi" for part in everything)
     columns |= arviz_bridge.diagnostics(draws, markov=not from_svi)
     notes = []
@@ -69,7 +77,6 @@ def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
         if rests_on:
             notes.append(f"Rests on a coupling that data cannot identify, for: {rests_on}.")
     notes += dict.fromkeys(part.attrs["note"] for part in everything if part.attrs.get("note"))
-    index = [row for name, array in found.items() for row in _rows(name, array)]
     table = Summary({name: np.asarray(column) for name, column in columns.items()}, index=index)
     table.notes = tuple(notes)
     return table

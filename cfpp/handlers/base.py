@@ -85,11 +85,6 @@ class ByName(Messenger):
         if unknown and error is None:
             raise unknown_name(unknown[0], list(seen))
 
-    def _pyro_unit_count(self, msg: Site) -> None:
-        columns = (v for v in self._arguments.values() if isinstance(v, Tensor) and v.dim())
-        if msg["value"] is None:
-            msg["value"] = next((len(column) for column in columns), None)
-
     def _pyro_post_sample(self, msg: Site) -> None:
         if sites.kind(msg) != "plate":
             self.seen[msg["name"]] = msg["value"]

@@ -1,10 +1,14 @@
 """The plate over units."""
 
+import inspect
+import sys
+from types import FrameType
 from typing import Any
 
 import pyro
 from pyro import poutine
 from pyro.poutine.runtime import effectful
+from torch import Tensor
 
 from cfpp.errors import ModelError
 
@@ -42,13 +46,21 @@ class _UnsizedPlate(pyro.plate):
         super()._process_message(msg)
 
 
+def _length_of_arguments(frame: FrameType) -> int | None:
+    """The length that the calling model's array arguments agree on. No handler can see them."""
+    given = inspect.getargvalues(frame)
+    values = (given.locals.get(name) for name in given.args)
+    lengths = {len(value) for value in values if isinstance(value, Tensor) and value.dim()}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
 def units(size: int | None = None, *, dim: int | None = None) -> Any:
     """The plate over units, one for each row of the data.
 
     Variables inside it belong to units; those outside are shared. Under `SCM` its size comes from
-    the data. Under plain Pyro it is `size`, or else the length of the sites inside it.
+    the data. Under plain Pyro it is `size`, or else the length of the model's array arguments.
     """
-    size = _unit_count() or size
+    size = _unit_count() or size or _length_of_arguments(sys._getframe(1))
     if size is None:
         return _UnsizedPlate(dim)
     with poutine.block():  # a plate records a site, and a second `units()` would repeat its name

@@ -52,7 +52,8 @@ def abduct(facts: Facts, method: str, progress: bool, encoder: object = None) ->
     ):
         raise ModelError(
             f"{listing(unknowns.free)} is unobserved in units that affect each other, so they "
-            "cannot be abducted one at a time. Fit the model to these units, and use `fit.abduct()`."
+            "cannot be abducted one at a time. Fit the model to these units, and use "
+            "`fit.abduct()`."
         )
     while True:
         free, sampled = per_unit.sample(facts, unknowns, method, progress, encoder)

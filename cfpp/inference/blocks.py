@@ -126,9 +126,10 @@ def lay_out(unknowns: Unknowns, rows: Tensor) -> list[Block]:
         except TooWide as wide:
             names = dict.fromkeys(cells[i][0] for i in wide.scope)
             raise DataError(
-                f"The unobserved {listing(names)} {unknowns.evidence.units.where(torch.arange(roles.n) == row)} "
-                f"must be summed over together, in {wide.size:,} combinations; the limit is "
-                f"{MAX_TABLE:,}. Observe more of them, or let them act through sites of their own."
+                f"The unobserved {listing(names)} "
+                f"{unknowns.evidence.units.where(torch.arange(roles.n) == row)} must be summed "
+                f"over together, in {wide.size:,} combinations; the limit is {MAX_TABLE:,}. "
+                "Observe more of them, or let them act through sites of their own."
             ) from None
         values = assign(unknowns, cells, scheme.configurations.unbind(1))
         blocks.append(Block(own, scheme, scopes, cells, {k: a[None] for k, a in values.items()}))

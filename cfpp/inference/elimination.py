@@ -106,15 +106,11 @@ class Scheme:
         rows: Tensor,
         uniform: Callable[[int], Tensor],
     ) -> dict[int, Tensor]:
-        """Each variable's index over (draws, units), where `rows` gives each unit's row."""
+        """Each variable's index over (draws, units), from cumulative tables. `rows` places each unit."""
         drawn: dict[int, Tensor] = {}
-        for v, others, table in reversed(steps):
+        for v, others, below in reversed(steps):
             u = uniform(v)
-            below = table.softmax(-1).cumsum(-1)[..., :-1].expand(len(u), *[-1] * (table.dim() - 1))
-            own = (
-                below[(torch.arange(len(u))[:, None], rows, *(drawn[o] for o in others))]
-                if others
-                else below[:, rows]
-            )
+            index = (torch.arange(len(below))[:, None], rows, *(drawn[other] for other in others))
+            own = below[index] if others else below[:, rows]
             drawn[v] = (own < u.unsqueeze(-1)).sum(-1)
         return drawn

@@ -51,7 +51,7 @@ def warm_start(
         if np.isfinite(elbo(params)[0]):
             break
         params[len(x) :] -= 1
-    modules = any(point.in_module for point in potential.program.points.values())
+    modules = potential.program.has_modules
     for steps in [20, 40, 80] + [300] * (0 if modules else 12):
         params, gain = optimise.quasi_newton(
             elbo, params, np.concatenate([scale, np.ones(d)]), steps
@@ -87,9 +87,10 @@ class Whitening:
         if s > _MAX_DENSE:
             raise FitError(
                 f"The default guide keeps all the correlations of {s:,} shared parameters, and its "
-                f"limit is {_MAX_DENSE:,}. Pass another, such as `guide=AutoLowRankMultivariateNormal`."
+                f"limit is {_MAX_DENSE:,}. Pass another, such as "
+                "`guide=AutoLowRankMultivariateNormal`."
             )
-        rows = [mask.nonzero()[:, 0] for mask in potential.unknowns.free.values() if not coupled]
+        rows = [mask.nonzero()[:, 0] for mask in potential.free.values() if not coupled]
         self.row = np.unique(
             torch.cat([torch.zeros(0, dtype=torch.long), *rows]).numpy(), return_inverse=True
         )[1]
@@ -119,6 +120,18 @@ class Whitening:
         # A triangular root keeps the slots that a row does not have apart from those it has.
         self.local = np.linalg.cholesky(self.local @ self.local.swapaxes(1, 2))
 
+    @property
+    def learned(self) -> int:
+        """How many leading coordinates have their correlations refined by stochastic steps."""
+        return self.shared if self.shared <= _MAX_LEARNED else 0
+
+    def log_det(self, count: int) -> float:
+        """Of the map to the first `count` coordinates, which include all the shared ones."""
+        own = self.local[self.row, self.slot, self.slot][: count - self.shared]
+        return (
+            np.log(self.scale[:count]).sum() + np.linalg.slogdet(self.root)[1] + np.log(own).sum()
+        )
+
     def _by_row(self, matrices: np.ndarray, flat: np.ndarray) -> np.ndarray:
         padded = np.zeros(self.shape)
         padded[self.row, self.slot] = flat
@@ -146,18 +159,12 @@ class Gaussian:
         self.density, self.start, self.rng = density, start, rng
         self.whitening = Whitening(potential, density, start)
         self.d = d = len(self.whitening.scale)
-        self.k = self.whitening.shared if self.whitening.shared <= _MAX_LEARNED else 0
+        self.k = self.whitening.learned
         self._below = np.tril_indices(self.k, -1)
         self.initial = np.concatenate([np.zeros(2 * d + len(self._below[0])), start.x[d:]])
         triangle = np.full(len(self._below[0]), 0.3 / max(self.k, 1) ** 0.5)
         self.scale = np.concatenate([np.full(d, 0.5), np.full(d, 0.3), triangle, start.scale[d:]])
-        self._log_det = (
-            np.log(self.whitening.scale).sum()
-            + np.linalg.slogdet(self.whitening.root)[1]
-            + np.log(
-                self.whitening.local[self.whitening.row, self.whitening.slot, self.whitening.slot]
-            ).sum()
-        )
+        self._log_det = self.whitening.log_det(d)
 
     def draw(
         self, params: np.ndarray, noise: np.ndarray
@@ -202,14 +209,12 @@ class Gaussian:
         return (np.mean(values), np.mean(slopes, 0)) if values else (-np.inf, np.zeros_like(params))
 
     def sample(self, params: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Vectors at which the data is possible, and their log importance ratios."""
-        found, ratios = [], []
+        """Vectors at which the data is possible, and their log density under the guide."""
+        found: list[tuple[np.ndarray, float]] = []
         for _ in range(20 * count):
             x, log_q, _, _ = self.draw(params, self.rng.normal(size=self.d))
-            value = self.density(x)[0] if self.d else log_q
-            if np.isfinite(value):
-                found.append(x)
-                ratios.append(value - log_q)
+            if not self.d or np.isfinite(self.density(x)[0]):
+                found.append((x, log_q))
             if len(found) == count:
-                return np.array(found), np.array(ratios)
+                return np.array([x for x, _ in found]), np.array([log_q for _, log_q in found])
         raise FitError("SVI ended where the data is nearly always impossible. Use `method='nuts'`.")

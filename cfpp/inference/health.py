@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cfpp import arviz_bridge
+from cfpp.inference.optimise import Climb
+from cfpp.inference.potential import Potential
 
+CHECKED = 2000  # draws of a guide at which the posterior is evaluated
 _MAX_CHECKED = 300  # elements of one array; more would take longer than the fit
 
 
@@ -43,19 +46,21 @@ def of_chains(draws: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) 
         problems.append("A chain never moved. Look for a hard boundary or a jump in the model.")
     if r_hat.max() > 1.01:
         problems.append(
-            f"The chains disagree about {names[r_hat.argmax()]!r} (R-hat {r_hat.max():.3f}; it "
+            f"The chains disagree about {names[r_hat.argmax()]!r} (R-hat {r_hat.max():.4g}; it "
             "should be under 1.01). Take more draws; if that does not help, the posterior has "
             "several modes or the data does not identify it."
         )
     if ess.min() < min(100 * chains, 400) or length < 4:
         problems.append(
-            f"The draws of {names[ess.argmin()]!r} are worth only {min(ess.min(), chains * length):.0f} "
-            "independent ones (ESS), too few for reliable intervals. Take more draws."
+            f"The draws of {names[ess.argmin()]!r} are worth only "
+            f"{min(ess.min(), chains * length):.0f} independent ones (ESS), too few for reliable "
+            "intervals. Take more draws."
         )
     if divergences:
         problems.append(
-            f"{divergences} of {chains * length} transitions diverged, so part of the posterior may "
-            "have been missed. Raise `target_accept`, or write group effects as `mu + tau * z`."
+            f"{divergences} of {chains * length} transitions diverged, so part of the posterior "
+            "may have been missed. Raise `target_accept`, or write group effects as `mu + tau * "
+            "z`."
         )
     figures = {"r_hat": r_hat.max(), "ess": ess.min(), "divergences": divergences}
     return Diagnostics(
@@ -65,22 +70,53 @@ def of_chains(draws: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) 
     )
 
 
-def of_guide(log_ratios: np.ndarray, elbo: np.ndarray, converged: bool) -> Diagnostics:
-    problems = []
+def _narrowest(x: np.ndarray, slopes: np.ndarray) -> float:
+    """The guide's standard deviation over the posterior's, along the direction where it is least.
+
+    Under the posterior, the covariance of a position with the log density's slope is minus the
+    identity (Stein's lemma). Under a guide that is too narrow it falls short.
+    """
+    count, d = x.shape
+    if not 0 < 10 * d <= count:
+        return np.nan
+    spread = x.std(0)
+    if (spread <= 1e-12 * np.abs(x[0])).any():
+        return 0.0
+    z = (x - x.mean(0)) / spread
+    least = np.linalg.eigvals(-z.T @ (slopes * spread) / count).real.min()
+    return min(np.sqrt(max(least, 0)) / (1 - np.sqrt(d / count)), 1.0)  # less what chance takes
+
+
+def of_guide(potential: Potential, x: np.ndarray, log_q: np.ndarray, climb: Climb) -> Diagnostics:
+    """For vectors drawn from a guide, and the guide's log density at the first of them."""
+    density, x = (
+        potential.density(),
+        x[: min(len(log_q), CHECKED) if any(potential.sizes[:2]) else 1],
+    )
+    log_p, slopes = map(np.array, zip(*map(density, x), strict=True))
+    possible, shared, problems = np.isfinite(log_p), slice(potential.sizes[0]), []
+    ratios = (log_p - log_q[: len(x)])[possible]
     # With ratios this even the guide is all but exact, and a fit to their tail is only noise.
-    even = log_ratios.std() < 0.25 or len(log_ratios) < 25
-    k = 0.0 if even else arviz_bridge.pareto_k(log_ratios)
-    if not converged:
-        problems.append(f"SVI had not converged after {len(elbo):,} steps. Raise `max_steps`.")
+    k = 0.0 if len(ratios) < 25 or ratios.std() < 0.25 else arviz_bridge.pareto_k(ratios)
+    width = _narrowest(x[possible, shared], slopes[possible, shared])
+    if not climb.converged:
+        problems.append(
+            f"SVI had not converged after {len(climb.values):,} steps. Raise `max_steps`."
+        )
+    if not possible.all():
+        problems.append("The guide draws values at which the data is impossible.")
+    if width < 0.75:
+        problems.append(
+            "The guide is too narrow: along some combination of the parameters it has about "
+            f"{width:.2f} of the posterior's standard deviation."
+        )
     if not k < 0.7:
         problems.append(
             f"The guide is a poor match for the posterior (Pareto k {k:.2f}; it should be under "
-            "0.7), so intervals are probably too narrow. Use `method='nuts'` or a richer guide."
+            "0.7)."
         )
-    last = elbo[-100:][np.isfinite(elbo[-100:])]
-    figures = {
-        "pareto_k": k,
-        "elbo": float(last.mean()) if len(last) else np.nan,
-        "steps": len(elbo),
-    }
+    problems += ["Use `method='nuts'` or a richer guide."] * (len(problems) > (not climb.converged))
+    last = climb.values[-100:][np.isfinite(climb.values[-100:])]
+    elbo = float(last.mean()) if len(last) else np.nan
+    figures = {"pareto_k": k, "sd_ratio": width, "elbo": elbo, "steps": len(climb.values)}
     return Diagnostics("svi", tuple(problems), figures)

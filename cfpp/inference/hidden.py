@@ -1,6 +1,7 @@
 """The hidden cells of a world, drawn exactly when a tile is needed."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,27 +25,51 @@ class HiddenCells:
             if v.kind == "sample"
         }
         self.cells = {name: mask for name, mask in cells.items() if mask.any()}
-        self._joint: tuple[slice, Joint] | None = None
+        self._joints: dict[tuple[int, int], Joint] = {}
+        self._tables: tuple[object, list[Any]] = (None, [])
         self._last: tuple[object, Mapping[str, Tensor]] = (None, {})
 
     def fill(self, facts: Facts, draws: slice, rows: slice) -> Mapping[str, Tensor]:
         # Worlds that are compared ask for the same tile in turn.
         if self._last[0] != (facts.identity, draws, rows):
-            if self._joint is None or self._joint[0] != rows:
-                self._joint = rows, Joint(self.unknowns, torch.arange(rows.start, rows.stop))
-            joint = self._joint[1]
-            parts = [self._draw(facts, joint, part, rows) for part in spans(draws, joint.width)]
+            if (rows.start, rows.stop) not in self._joints:
+                joint = Joint(self.unknowns, torch.arange(rows.start, rows.stop))
+                self._joints = {(rows.start, rows.stop): joint}
+            joint = self._joints[rows.start, rows.stop]
+            # Few distinct rows make small tables, which are worked out for many tiles at once.
+            runs = spans(slice(0, facts.size[0]), joint.width)
+            parts = [
+                self._draw(
+                    facts,
+                    joint,
+                    run,
+                    slice(max(run.start, draws.start), min(run.stop, draws.stop)),
+                    rows,
+                )
+                for run in runs
+                if run.start < draws.stop and draws.start < run.stop
+            ]
             drawn = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
             self._last = (facts.identity, draws, rows), drawn
         return self._last[1]
 
-    def _draw(self, facts: Facts, joint: Joint, draws: slice, rows: slice) -> dict[str, Tensor]:
+    def _state(self, facts: Facts, draws: slice, rows: slice) -> State:
+        shared = {name: cut(values, draws) for name, values in facts.shared.items()}
+        return State(shared, facts.points, {name: a[draws, rows] for name, a in self.free.items()})
+
+    def _draw(
+        self, facts: Facts, joint: Joint, run: slice, draws: slice, rows: slice
+    ) -> dict[str, Tensor]:
+        if self._tables[0] != (run, rows):
+            self._tables = (run, rows), joint.tables(self._state(facts, run, rows))
+        within = slice(draws.start - run.start, draws.stop - run.start)
+        tables = [
+            [(*step[:2], cut(step[2], within)) for step in steps] for steps in self._tables[1]
+        ]
         positions = torch.arange(draws.start, draws.stop)[:, None]
 
         def uniform(purpose: str, units: Tensor, shape: tuple[int, ...]) -> Tensor:
             return keyed.uniform(facts.key("hidden", purpose), positions, units, shape)
 
-        shared = {name: cut(values, draws) for name, values in facts.shared.items()}
-        free = {name: values[draws, rows] for name, values in self.free.items()}
-        drawn = joint.draw(State(shared, facts.points, free), uniform)  # type: ignore[arg-type]
+        drawn = joint.draw(self._state(facts, draws, rows), tables, uniform)
         return {name: a.expand(len(positions), *a.shape[1:]) for name, a in drawn.items()}

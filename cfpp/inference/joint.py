@@ -11,7 +11,7 @@ from cfpp.errors import DataError, ModelError
 from cfpp.inference import blocks
 from cfpp.inference.equations import Equations
 from cfpp.inference.roles import in_rows
-from cfpp.inference.terms import NEVER, Key, Passes, Request, free_shape
+from cfpp.inference.terms import NEVER, Key, Passes, Request
 from cfpp.inference.unknowns import Unknowns
 from cfpp.program.replay import IMPOSSIBLE
 from cfpp.program.tiles import Arrays
@@ -23,7 +23,7 @@ Values = Mapping[str, Tensor]
 class State:
     """A batch of parameter values. Every array has draws, or 1, on its first axis."""
 
-    shared: Mapping[Hashable, Tensor]  # by name, or unconstrained under `Key("free", name)`
+    shared: Mapping[Any, Tensor]  # by name, or unconstrained under `Key("free", name)`
     points: Values
     free: Values  # unconstrained, over (draws, the joint's rows, ...)
 
@@ -217,12 +217,23 @@ class Joint:
             tables.append(steps)
         return torch.cat(totals, 1)[:, self._back], tables
 
-    def draw_summed(
-        self, evaluation: Evaluation, uniform: Callable[[int, Tensor], Tensor]
+    def tables(self, state: State) -> list[Any]:
+        """For each block, the conditional probabilities from which its discrete unknowns are drawn."""
+        if not self.unknowns.summed:
+            return []
+        evaluation = self(state)
+        self.check(evaluation)
+        return [
+            [(v, others, table.softmax(-1).cumsum(-1)[..., :-1]) for v, others, table in steps]
+            for steps in evaluation.tables
+        ]
+
+    def _draw_summed(
+        self, tables: list[Any], uniform: Callable[[int, Tensor], Tensor]
     ) -> dict[str, Tensor]:
         """The discrete unknowns over (draws, rows, ...). `uniform(i, rows)` gives (draws, rows)."""
         drawn: dict[str, Tensor] = {}
-        for block, steps in zip(self.blocks, evaluation.tables, strict=False):
+        for block, steps in zip(self.blocks, tables, strict=False):
             place = torch.full((len(self.first),), -1).index_put(
                 (block.rows,), torch.arange(len(block.rows))
             )
@@ -253,17 +264,17 @@ class Joint:
         return drawn
 
     def draw(
-        self, state: State, uniform: Callable[[str, Tensor, tuple[int, ...]], Tensor]
+        self,
+        state: State,
+        tables: list[Any],
+        uniform: Callable[[str, Tensor, tuple[int, ...]], Tensor],
     ) -> dict[str, Tensor]:
         """Every hidden cell, from its conditional given the evidence and the free coordinates.
 
         `uniform(purpose, rows, shape)` gives an array over (draws, rows, *shape).
         """
-        unknowns, variables, drawn = self.unknowns, self.program.variables, {}
-        if unknowns.summed:
-            evaluation = self(state)
-            self.check(evaluation)
-            drawn = self.draw_summed(evaluation, lambda i, rows: uniform(f"sum {i}", rows, ()))
+        unknowns, variables = self.unknowns, self.program.variables
+        drawn = self._draw_summed(tables, lambda i, rows: uniform(f"sum {i}", rows, ()))
         cut = {*unknowns.bounded, *(k.u.name for k in unknowns.links if not k.solves)}
         wanted = {*cut, *unknowns.free, *(k.u.name for k in unknowns.links)}
         if not wanted:
@@ -308,13 +319,6 @@ class Joint:
             )
             drawn[name] = torch.where(plain[self.rows] & made.isfinite(), made, noise)
         return drawn
-
-    def zeros(self, draws: int = 1) -> dict[str, Tensor]:
-        variables = self.program.variables
-        return {
-            k: torch.zeros(draws, len(self.rows), *free_shape(variables[k]))
-            for k in self.unknowns.free
-        }
 
     def _impossible(self, name: str, rows: Tensor) -> DataError:
         mask = torch.zeros(self.unknowns.roles.n, dtype=torch.bool).index_fill(0, rows, True)

@@ -56,6 +56,11 @@ def quasi_newton(
     return (x + scale * found.x, -found.fun) if found.fun < 0 else (x, 0.0)
 
 
+def tolerance(has_network: bool, rows: int) -> float:
+    """A gain in the ELBO too small to wait for. A network can gain a little for ever."""
+    return 0.05 + 2e-3 * rows * has_network
+
+
 @dataclass(frozen=True)
 class Climb:
     x: np.ndarray
@@ -104,7 +109,8 @@ def adam(
             steady > 0.5, boost * 4, np.where(steady < 0.1, np.maximum(boost / 4, 1), boost)
         )
         now, error = np.mean(values), np.std(np.diff(values)) / np.sqrt(len(values))
-        drifting = np.mean(pull**2 / (power + 1e-4 * len(values))) > 2.5
+        evidence = pull**2 / (power + 1e-4 * len(values))  # squared t statistics of the gradient
+        drifting = evidence.mean() > 2.5 or evidence.max() > 4 + 2 * np.log(len(x))
         stalled = now - before < 2 * error + tolerance and (boost < 16).all()
         waited = waited + 1 if stalled else 0
         if stalled and (not drifting or error < tolerance or waited >= 8):

@@ -1,5 +1,176 @@
-def sample(facts, unknowns, method, progress, encoder):
-    import pandas as pd
+"""Draws of each unit's free cells within each draw of what is shared, with their quality."""
 
-    assert not unknowns.free
-    return {}, pd.DataFrame()
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from cfpp.errors import DataError, FitError, FitWarning, listing
+from cfpp.inference import approximate, laplace, tempering
+from cfpp.inference.conditional import Conditional
+from cfpp.inference.roles import in_rows
+from cfpp.inference.unknowns import Unknowns
+from cfpp.program.facts import Facts
+from cfpp.program.isolation import isolated
+from cfpp.program.tiles import allocate
+
+_BATCH = 2**17  # particles times rows times slots, in one pass
+COLUMNS = ["route", "error", "memory", "r_hat", "ess_share"]
+
+
+class _Run:
+    """Takes rows through ever more general routes, until each has passed the check of one."""
+
+    def __init__(self, facts: Facts, unknowns: Unknowns, tick: Callable[[int], object]) -> None:
+        self.facts, self.unknowns, self.tick, self.draws = facts, unknowns, tick, facts.size[0]
+        self.free = {
+            k: allocate((self.draws, *mask.shape), f"The draws of {k!r}").zero_()
+            for k, mask in unknowns.free.items()
+        }
+        self.cells = torch.cat([mask.reshape(len(mask), -1) for mask in unknowns.free.values()], 1)
+        self.left = self.cells.any(1)
+        self.records: list[pd.DataFrame] = []
+
+    def _batches(self, rows: Tensor, particles: int) -> list[Conditional]:
+        """Rows with the same number of free cells go together."""
+        facts, counts, found = self.facts, self.cells.sum(1), []
+        spread = max([1, *(len(domain) for domain in self.unknowns.domains.values())])
+        for count in counts[rows].unique().tolist():
+            alike = (rows & (counts == count)).nonzero()[:, 0]
+            size = max(_BATCH // (particles * count * spread), 1)
+            found += [
+                Conditional.of(self.unknowns, part, facts.shared, facts.points)
+                for part in alike.split(size)
+            ]
+        return found
+
+    def _keep(
+        self, target: Conditional, x: Tensor, passed: Tensor, route: str, **figures: Tensor
+    ) -> None:
+        rows = target.joint.rows[passed]
+        for name, values in target.unpack(x).items():
+            self.free[name][:, rows] = values[:, passed]
+        shown = {name: values[passed].numpy() for name, values in figures.items()}
+        self.records.append(pd.DataFrame({"route": route, **shown}, index=rows.numpy()))
+        self.left[rows] = False
+        self.tick(len(rows))
+
+    def _where(self, target: Conditional, rows: Tensor) -> str:
+        return self.facts.units.where(
+            torch.zeros_like(self.left).index_fill(0, target.joint.rows[rows], True)
+        )
+
+    def _smooth(self) -> Tensor:
+        rough = [in_rows(self.unknowns.tested[name]) for name in self.unknowns.rough]
+        return self.left & ~torch.stack([torch.zeros_like(self.left), *rough]).any(0)
+
+    def _single_modes(self) -> tuple[Tensor, Tensor]:
+        starts, single = torch.zeros(self.cells.shape), torch.zeros_like(self.left)
+        for target in self._batches(self._smooth(), 72):
+            start, single[target.joint.rows] = laplace.single_mode(target, self.draws)
+            starts[target.joint.rows, : start.shape[2]] = start[0]
+        return starts, single
+
+    def auto(self) -> None:
+        quadratic, probes = (
+            torch.zeros_like(self.left),
+            torch.linspace(0, self.draws - 1, 16).long(),
+        )
+        for target in self._batches(self._smooth(), len(probes)):
+            quadratic[target.joint.rows] = laplace.gaussian(
+                target.at(probes), len(probes), thorough=True
+            )[1]
+        for target in self._batches(quadratic, self.draws):
+            self._keep(target, *laplace.gaussian(target, self.draws, thorough=False), "closed form")
+        starts, single = self._single_modes()
+        for target in self._batches(single, self.draws):
+            x, error = laplace.corrected(
+                target, starts[None, target.joint.rows, : target.used.shape[1]], self.draws
+            )
+            self._keep(target, x, error.isfinite(), "metropolis", error=error)
+        for target in self._batches(self.left.clone(), max(self.draws, 1024)):
+            found = tempering.sample(target, self.draws)
+            if not found.possible.all():
+                raise DataError(
+                    f"The evidence is impossible {self._where(target, ~found.possible)}, or too "
+                    f"rare to find: no values of {listing(self.unknowns.free)} were found that "
+                    f"give {listing(self.unknowns.tested) or 'the observed sites'} their values. "
+                    "Check the data."
+                )
+            if not found.passed.all():
+                raise FitError(
+                    f"The sampler for {listing(self.unknowns.free)} did not settle "
+                    f"{self._where(target, ~found.passed)}: the evidence confines them to narrow "
+                    "or separate regions. Give the observed sites more noise, write a sharp "
+                    "observation as a deterministic site so that it is solved exactly, or leave "
+                    "these units out."
+                )
+            self._keep(target, found.x, found.passed, "smc", memory=found.memory, r_hat=found.r_hat)
+
+    def forced(self, method: str) -> None:
+        starts, single = self._single_modes()
+        if (self.left & ~single).any():
+            raise FitError(
+                f"The posterior of {listing(self.unknowns.free)} has several modes or a wall "
+                f"{self.facts.units.where(self.left & ~single)}, which `method={method!r}` would "
+                "miss. Use `method='auto'`."
+            )
+        for target in self._batches(single, self.draws):
+            start = starts[None, target.joint.rows, : target.used.shape[1]]
+            mode = laplace.find_mode(
+                target, start.expand(self.draws if target.varies else 1, -1, -1), 25
+            )
+            if method == "svi":
+                x, share = approximate.svi(target, mode, self.draws)
+                self._keep(
+                    target, x, torch.ones_like(share, dtype=torch.bool), "svi", ess_share=share
+                )
+            else:
+                x, r_hat = approximate.nuts(target, mode, self.draws)
+                self._keep(target, x, torch.ones_like(r_hat, dtype=torch.bool), "nuts", r_hat=r_hat)
+
+    def encoded(self, encoder: Any) -> None:
+        for target in self._batches(self.left.clone(), self.draws):
+            x, share = approximate.encoded(target, encoder, self.draws)
+            self._keep(
+                target, x, torch.ones_like(share, dtype=torch.bool), "amortised", ess_share=share
+            )
+
+
+def sample(
+    facts: Facts, unknowns: Unknowns, method: str, progress: bool, encoder: Any = None
+) -> tuple[dict[str, Tensor], pd.DataFrame]:
+    """The free cells over (draws, rows, ...), and a record for each row that has any."""
+    if not unknowns.free:
+        return {}, pd.DataFrame()
+    with (
+        isolated(facts.key("free")),
+        torch.no_grad(),
+        tqdm(desc="Abducting", unit=" units", disable=not progress) as bar,
+    ):
+        run = _Run(facts, unknowns, bar.update)
+        bar.total = int(run.left.sum())
+        if method == "auto":
+            run.auto()
+        elif method == "svi" and encoder is not None:
+            run.encoded(encoder)
+        else:
+            run.forced(method)
+    record = pd.concat([part for part in run.records if len(part)]).sort_index()
+    record = record[[column for column in COLUMNS if column in record]]
+    poor = record.get("ess_share", np.inf) < 0.3
+    poor = poor | ((record["route"] == "nuts") & (record.get("r_hat", 1.0) > 1.05))
+    if poor.any():
+        where = facts.units.where(np.isin(np.arange(len(facts.units)), record.index[poor]))
+        warnings.warn(
+            f"`method={method!r}` matches the posterior poorly {where} (see `world.routes`). Use "
+            "`method='auto'`.",
+            FitWarning,
+            stacklevel=4,
+        )
+    return run.free, record

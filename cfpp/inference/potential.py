@@ -18,7 +18,9 @@ from cfpp.inference.equations import newton, reach_of
 from cfpp.inference.joint import Evaluation, Joint, State
 from cfpp.inference.terms import NEVER, Key, free_shape
 from cfpp.inference.unknowns import Unknowns, domain
+from cfpp.noise import keyed
 from cfpp.program.isolation import isolated
+from cfpp.program.tiles import spans
 
 Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -26,10 +28,20 @@ Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
 class Potential:
     """The vector holds the shared latents, then the units' free cells, then any learned points."""
 
-    def __init__(self, unknowns: Unknowns, points: dict[str, Tensor], learn_points: bool) -> None:
+    def __init__(
+        self,
+        unknowns: Unknowns,
+        points: dict[str, Tensor],
+        learn_points: bool,
+        rows: Tensor | None = None,
+        weight: float = 1.0,
+    ) -> None:
+        """With `rows`, only those count, each `weight` times."""
         self.unknowns, self.program = unknowns, unknowns.program
         with isolated():
-            self.joint = Joint(unknowns)
+            self.joint = Joint(unknowns, rows)
+        self.free = {name: mask[self.joint.rows] for name, mask in unknowns.free.items()}
+        self.weights = self.joint.counts * weight
         latents = unknowns.roles.shared_latents
         self.shared = {v.name: free_shape(v) for v in latents if not v.discrete}
         self.points = points
@@ -39,7 +51,7 @@ class Potential:
         self._starts = {k: t.inv(points[k]) for k, t in self.transforms.items()}
         self.sizes = [
             sum(map(math.prod, self.shared.values())),
-            sum(int(mask.sum()) for mask in unknowns.free.values()),
+            sum(int(mask.sum()) for mask in self.free.values()),
             sum(start.numel() for start in self._starts.values()),
         ]
         self.dim = sum(self.sizes)
@@ -72,14 +84,14 @@ class Potential:
     def state(self, x: Tensor) -> State:
         """Unpack vectors over (draws, dim). Points are taken from the first."""
         lengths = [*map(math.prod, self.shared.values())]
-        lengths += [int(mask.sum()) for mask in self.unknowns.free.values()]
+        lengths += [int(mask.sum()) for mask in self.free.values()]
         parts = iter(x.split([*lengths, *(s.numel() for s in self._starts.values())], 1))
         shared: dict[Hashable, Tensor] = {
             Key("free", name): next(parts).reshape(len(x), *shape)
             for name, shape in self.shared.items()
         }
         free = {}
-        for name, mask in self.unknowns.free.items():
+        for name, mask in self.free.items():
             part = next(parts)
             if not mask.all():
                 blank = x.new_zeros(len(x), mask.numel())
@@ -94,12 +106,30 @@ class Potential:
         """The log density at one vector, for each choice of the discrete shared latents."""
         state = self.state(x[None])
         found = self.joint(State({**state.shared, **self.choices}, state.points, state.free), roots)
-        rows = (
-            found.rows
-            if len(self.joint.counts) == len(self.joint.rows)
-            else found.rows * self.joint.counts
-        )
-        return found.shared + rows.sum(1), found
+        return found.shared + (found.rows * self.weights).sum(1), found
+
+    def shared_values(self, state: State, count: int, seed: int) -> dict[str, Tensor]:
+        """The shared latents in each draw, with the discrete ones drawn from their conditional."""
+        names = tuple(v.name for v in self.unknowns.roles.shared_latents)
+        choices = max(map(len, self.choices.values()), default=1)
+        parts = []
+        with isolated(), torch.no_grad():
+            for part in spans(slice(0, count), self.joint.width * choices) if names else ():
+                draws = torch.arange(part.start, part.stop)
+                draw, choice = torch.cartesian_prod(draws, torch.arange(choices)).T
+                shared = {k: a[draw] for k, a in state.shared.items()}
+                shared |= {k: a[choice] for k, a in self.choices.items()}
+                each = State(shared, state.points, {k: a[draw] for k, a in state.free.items()})
+                if not self.choices:
+                    parts.append(self.joint.shared_values(each, names))
+                    continue
+                found = self.joint(each, values=names)
+                total = (found.shared + found.rows @ self.weights).nan_to_num(NEVER, NEVER, NEVER)
+                below = total.reshape(-1, choices).softmax(1).cumsum(1)[:, :-1]
+                u = keyed.uniform(keyed.key(seed, "choice"), draws, torch.tensor(0))
+                chosen = torch.arange(len(draws)) * choices + (below < u[:, None]).sum(1)
+                parts.append({name: found.found[name][chosen] for name in names})
+        return {name: torch.cat([part[name] for part in parts]) for name in names}
 
     def _with_gradient(self, x: Tensor, *roots: Tensor) -> tuple[Tensor, ...]:
         with torch.enable_grad():
@@ -109,7 +139,9 @@ class Potential:
             total = (
                 torch.where(total > NEVER, total, NEVER).logsumexp(0) if self.choices else total[0]
             )
-            gradient = torch.autograd.grad(total, x)[0] if total.requires_grad else x * 0
+            gradient = (
+                torch.autograd.grad(total, x)[0] if total.requires_grad else torch.zeros_like(x)
+            )
         return total.detach(), gradient, *(found.steps[key] for key in given or ())
 
     def eager(self, x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -130,7 +162,7 @@ class Potential:
             first = {name: values[:1] for name, values in self.choices.items()}
             drawn = self.joint.forward(State({**state.shared, **first}, state.points, state.free))
         parts = [drawn[name].flatten() for name in self.shared]
-        parts += [drawn[name][0][mask] for name, mask in self.unknowns.free.items()]
+        parts += [drawn[name][0][mask] for name, mask in self.free.items()]
         median = torch.cat([zeros[:0], *parts, *points]).nan_to_num(0, 0, 0).numpy()
         best = max(median, zeros.numpy(), key=lambda x: self.eager(x)[0])
         rng, tried = np.random.default_rng(0), best

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cfpp.errors import DataError
 from cfpp.program.evidence import Evidence
-from cfpp.program.variables import Program, Variable
+from cfpp.program.variables import Program, Variable, padded
 
 Reach = dict[str, dict[str, Tensor]]  # for each site: the unknowns behind it, and in which rows
 
@@ -18,7 +18,7 @@ def in_rows(cells: Tensor) -> Tensor:
 
 
 def in_cells(rows: Tensor, shape: Collection[int]) -> Tensor:
-    return rows.reshape(-1, *[1] * len(shape)).expand(len(rows), *shape)
+    return padded(rows, 1 + len(shape)).expand(len(rows), *shape)
 
 
 class Roles:

@@ -12,10 +12,10 @@ from cfpp.inference.equations import Readout
 from cfpp.inference.roles import Roles, in_cells
 from cfpp.inference.terms import Key, Passes, Request, free_shape
 from cfpp.noise.families import limits
-from cfpp.program.tiles import Arrays
-from cfpp.program.variables import Variable
+from cfpp.program.tiles import Arrays, cut
+from cfpp.program.variables import Variable, padded
 
-_ROWS = 211  # a prime, so that no other axis is mistaken for the rows
+_ROWS = (13, 211)  # primes, so that no other axis is mistaken for the rows
 _MAX_VALUES = 128
 _SIDE = [0.013, *(0.11 + 0.23 * i for i in range(14)), 3.7, 4.4, 5.3, 6.5, 8.1]
 _GRID = torch.tensor(sorted([*_SIDE, *(-s * 1.01 for s in _SIDE)]), dtype=torch.float64)
@@ -60,10 +60,13 @@ class Prober:
     def _draws(self) -> int:
         return max([4, *(len(a) for a in self.shared.values())])
 
-    def _setup(self, rows: Tensor) -> tuple[Passes, dict[Hashable, Tensor], Tensor]:
+    def _setup(
+        self, rows: Tensor, many: bool = False
+    ) -> tuple[Passes, dict[Hashable, Tensor], Tensor]:
         """A table made of these rows, and which of its rows they are."""
         roles, chosen = self.roles, rows.nonzero()[:, 0]
-        source = chosen[torch.linspace(0, len(chosen) - 1, _ROWS).round().long()]
+        count = _ROWS[many or len(chosen) > _ROWS[0]]
+        source = chosen[torch.linspace(0, len(chosen) - 1, count).round().long()]
         source = source if self.program.tileable else torch.arange(roles.n)
         unit: dict[Hashable, Tensor] = {
             k: a[source][None]
@@ -136,7 +139,7 @@ class Prober:
             if not self.pinned:
                 return
             names, grown = list(self.pinned), False
-            passes, unit, _ = self._setup(torch.stack(list(self.pinned.values())).any(0))
+            passes, unit, _ = self._setup(torch.stack(list(self.pinned.values())).any(0), many=True)
             for v in (v for v in self.roles.sites if v.kind == "sample" and not v.discrete):
                 if not v.support.event_dim:  # far out too, where rare classes are
                     wide = biject_to(v.support)(torch.randn(unit[v.name].shape) * 6)
@@ -164,26 +167,25 @@ class Prober:
         passes, unit, mine = self._setup(rows)
         grid, size = self._grid(u), unit[u.name].shape
 
-        def at(value: Tensor) -> Arrays:
-            return self._run(
-                passes,
-                unit | {u.name: value.expand(size)},
-                [y.name],
-                comparisons=by == "comparison",
+        def at(values: Tensor) -> Arrays:
+            """Results over (values, draws, rows of interest, ...)."""
+            draws = torch.arange(size[0]).repeat(len(values))
+            each = {k: cut(a, draws) for k, a in unit.items()}
+            each[u.name] = values.repeat_interleave(size[0], 0)[:, None].expand(
+                len(draws), *size[1:]
             )
+            shared = {k: cut(a, draws) for k, a in self.shared.items()}
+            found = self._run(passes, each, [y.name], shared, comparisons=by == "comparison")
+            return {k: a.unflatten(0, (len(values), -1))[:, :, mine] for k, a in found.items()}
 
-        runs = [at(value) for value in grid]
-
-        def along(key: Key) -> Tensor:
-            return torch.stack([run[key] for run in runs])[:, :, mine]
-
-        values = along(Key("computed", y.name))
+        found = at(padded(grid, 1 + len(u.shape)))
+        values = found[Key("computed", y.name)]
         readouts: list[Readout] = [Readout(by, y.name, i) for i in range(1 + (by == "bound"))]
         curves = [values]
         if by == "comparison":
             readouts, curves = [], []
-            for key in (k for k in runs[0] if isinstance(k, Key) and k.what == by):
-                curve = along(key)
+            for key in (k for k in found if isinstance(k, Key) and k.what == by):
+                curve = found[key]
                 parts = [curve] if u.shape else curve.reshape(*curve.shape[:3], -1).unbind(-1)
                 for element, part in enumerate(parts):
                     if (part != part[0]).any() and part.shape[3:] == u.shape:
@@ -197,7 +199,7 @@ class Prober:
             return Shape(problem=f"it is not monotone in {u.name!r}")
         if u.example.numel() > 1:  # each element must follow its own element of u, and no other
             mixed = torch.rand(u.shape).argsort(-1) % 2 == 0
-            crossed = at(torch.where(mixed, grid[12], grid[-12]))[Key("computed", y.name)][:, mine]
+            crossed = at(torch.where(mixed, grid[12], grid[-12])[None])[Key("computed", y.name)][0]
             if not torch.allclose(crossed, torch.where(mixed, values[12], values[-12])):
                 return Shape(problem=f"its elements each depend on several elements of {u.name!r}")
         rising = bool((curves[0].diff(dim=0).nan_to_num().sign().sum()) >= 0)
@@ -209,9 +211,7 @@ class Prober:
             return False
         passes, unit, _ = self._setup(torch.ones(self.roles.n, dtype=torch.bool))
         kept = torch.rand(unit[u.name].shape[:2]) < 0.5
-        moved = torch.where(
-            kept.reshape(*kept.shape, *[1] * len(u.shape)), unit[u.name], _spread(u, kept.shape)
-        )
+        moved = torch.where(padded(kept, 2 + len(u.shape)), unit[u.name], _spread(u, kept.shape))
         before, after = (
             self._run(passes, unit | {u.name: x}, sites) for x in (unit[u.name], moved)
         )
@@ -255,7 +255,7 @@ def _monotone(curve: Tensor) -> bool:
 
 
 def _affine(grid: Tensor, curve: Tensor) -> bool:
-    share = ((grid - grid[0]) / (grid[-1] - grid[0])).reshape(-1, *[1] * (curve.dim() - 1))
+    share = padded((grid - grid[0]) / (grid[-1] - grid[0]), curve.dim())
     line = curve[0] + share * (curve[-1] - curve[0])
     return bool(((curve - line).abs() <= 1e-12 * (1 + curve.abs().amax(0))).all())
 

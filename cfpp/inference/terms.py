@@ -18,7 +18,7 @@ from cfpp.noise.scalar import law
 from cfpp.program import validity
 from cfpp.program.sweep import Sweep, expression
 from cfpp.program.tiles import Arrays, Draw, Mapper, Results, Tile
-from cfpp.program.variables import Program, Variable
+from cfpp.program.variables import Program, Variable, padded
 
 # Stands in for log(0) where terms are summed over configurations: -inf would give NaN gradients.
 NEVER = -1e30
@@ -27,7 +27,8 @@ NEVER = -1e30
 class Key(NamedTuple):
     """An array that goes into a pass or comes out of it. A bare name is the variable's value.
 
-    In:  "counted" (cells whose density counts), "used" (cells whose mechanism matters), "free" and "is_free" (unconstrained coordinates,
+    In:  "counted" (cells whose density counts), "used" (cells whose mechanism matters), "free" and
+    "is_free" (unconstrained coordinates,
          and their cells), "given" (cells of a deterministic site that take the value passed in),
          "tested" and "bounds" (cells that must equal that value or lie within bounds), and for
          each restriction `i`: "cut", "edges" and "inside".
@@ -73,7 +74,7 @@ def _leading(mask: Tensor, like: Tensor) -> Tensor:
     """A mask over cells, cut or padded to the rank of an array with the same leading axes."""
     while mask.dim() > like.dim():
         mask = mask[..., 0]
-    return mask.reshape(*mask.shape, *[1] * (like.dim() - mask.dim()))
+    return padded(mask, like.dim())
 
 
 class _Pass:
@@ -176,7 +177,7 @@ class _Pass:
     ) -> list[Tensor]:
         counted, used = self._get("counted", v), self._get("used", v)
         if isinstance(mask, Tensor):
-            cells = mask.reshape(*mask.shape, *[1] * dist.event_dim).expand(value.shape)
+            cells = padded(mask, mask.dim() + dist.event_dim).expand(value.shape)
             counted = cells if counted is None else counted & cells
             value = torch.where(cells, value, v.to_model(v.filler(self.draw.n)))
         density = validity.log_density(dist, value)

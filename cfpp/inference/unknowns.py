@@ -221,10 +221,10 @@ class Unknowns:
 
     def _no_density(self, y: Variable, rows: Tensor, why: str) -> DataError:
         return DataError(
-            f"Cannot condition on the deterministic site {y.name!r} {self.evidence.units.where(rows)}"
-            f": {why}. Give it noise of its own, as in `pyro.sample({y.name!r}, dist.Normal(value, "
-            "sd))`; or give the evidence as a `pandas.Interval`, which also expresses censoring; "
-            "or drop its column."
+            f"Cannot condition on the deterministic site {y.name!r} "
+            f"{self.evidence.units.where(rows)}: {why}. Give it noise of its own, as in "
+            f"`pyro.sample({y.name!r}, dist.Normal(value, sd))`; or give the evidence as a "
+            "`pandas.Interval`, which also expresses censoring; or drop its column."
         )
 
     def _sample_site(self, v: Variable, top: int | None) -> None:

@@ -1,6 +1,7 @@
 """What a distribution object is: its family, its wrappers and its exact probabilities."""
 
 from collections.abc import Container
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ def _is_builtin(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("torch", "pyro")
 
 
+@cache
 def _redefines(cls: type) -> bool:
     return not _is_builtin(cls) and any(method in vars(cls) for method in _DEFINING)
 
@@ -70,6 +72,17 @@ def widened(held: Any) -> Any:
     return copy
 
 
+def is_self_contained(held: Any) -> bool:
+    """Whether a distribution's methods run only library code, on tensors that it holds already."""
+    if isinstance(held, list | tuple):
+        return all(map(is_self_contained, held))
+    if not isinstance(held, td.Distribution | td.Transform):
+        return not callable(held)
+    parts = [part for name, part in vars(held).items() if name != "_inv"]
+    plain = _is_builtin(type(held)) and not isinstance(held, torch.nn.Module)
+    return plain and not type(held).__name__.startswith("_Inverse") and is_self_contained(parts)
+
+
 def support_of(dist: Distribution) -> Any:
     """The support, or the real line for a user's family that declares none."""
     try:
@@ -104,7 +117,10 @@ def log_probs(dist: Distribution) -> Tensor:
         return pad(logsigmoid(edges), (0, 1)) + pad(logsigmoid(-edges), (1, 0)) + pad(gaps, (1, 1))
     dist = getattr(dist, "_categorical", dist)
     probs = given_probs(dist)
-    return (dist.logits.double() if probs is None else probs.log()).log_softmax(-1)
+    if probs is None:
+        return dist.logits.double().log_softmax(-1)
+    none = probs == 0  # whose logarithm would make every gradient NaN
+    return torch.where(none, -torch.inf, torch.where(none, 1.0, probs).log()).log_softmax(-1)
 
 
 def limits(support: Any) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """One execution of a model, with every value supplied from outside."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 

@@ -69,6 +69,11 @@ class Facts:
         return {*self.stored, *self._hidden_cells}
 
     @cached_property
+    def observed(self) -> set[str]:
+        """The variables with every cell observed."""
+        return {name for name, value in self.evidence.values.items() if not value.isnan().any()}
+
+    @cached_property
     def complete(self) -> set[str]:
         """The variables with no cell that is left to the noise."""
         none = torch.tensor(False)

@@ -1,5 +1,6 @@
 """Whether one row's values reach another row, found by changing rows and watching the rest."""
 
+import warnings
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from cfpp.program import validity
 from cfpp.program.survey import Survey
 from cfpp.program.sweep import Sweep, expression
 from cfpp.program.tiles import Draw, Mapper, Results, Tile
-from cfpp.program.variables import Program, Variable
+from cfpp.program.variables import Program, Variable, padded
 
 Values = dict[str, Tensor]
 
@@ -110,7 +111,7 @@ def _watch(
     pooled = set()
     for kept in _halves(n, thorough=not program.tileable):
         mixed = {
-            name: torch.where(kept.reshape(-1, *[1] * (new.dim() - 1)), values[name], new)
+            name: torch.where(padded(kept, new.dim()), values[name], new)
             for name, new in change.items()
         }
         for name, after in _mechanisms(replace(program, tileable=True), values | mixed, n).items():
@@ -143,6 +144,12 @@ def _on_parts(
 
 def probe(program: Program, runs: list[Survey]) -> Program:
     """Refuse hidden noise and undeclared interference, and say what can be run in tiles."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # what made-up rows cause is not the user's concern
+        return _probe(program, runs)
+
+
+def _probe(program: Program, runs: list[Survey]) -> Program:
     n, values = runs[0].rows or 1, _values(program, runs[0])
     base = _mechanisms(program, values, n)
     for name, again in _mechanisms(program, values, n).items():

@@ -7,9 +7,21 @@ from contextlib import contextmanager
 import pyro
 import torch
 from pyro import poutine
+from pyro.poutine.runtime import _DIM_ALLOCATOR
 
 # Pyro's handler stack is one global list, so two threads running models would mix their sites.
 _LOCK = threading.RLock()
+
+
+@contextmanager
+def _emptied(owner: object, *names: str) -> Iterator[None]:
+    """The param store's own `scope` would strip the user's parameters of `.unconstrained`."""
+    saved = {name: getattr(owner, name) for name in names}
+    vars(owner).update({name: type(value)() for name, value in saved.items()})
+    try:
+        yield
+    finally:
+        vars(owner).update(saved)
 
 
 @contextmanager
@@ -25,7 +37,8 @@ def isolated(seed: int = 0) -> Iterator[None]:
             torch.set_default_dtype(torch.float64)
             with (
                 torch.random.fork_rng(devices=[]),
-                pyro.get_param_store().scope(),
+                _emptied(pyro.get_param_store(), "_params", "_param_to_name", "_constraints"),
+                _emptied(_DIM_ALLOCATOR, "_stack"),
                 pyro.validation_enabled(False),
                 poutine.block(),
             ):

@@ -15,8 +15,8 @@ from cfpp.program.variables import Program, Variable, closure
 class Ask(NamedTuple):
     """A variable's "value", "natural" value or "noise", or a function of its mechanism.
 
-    The function gets the distribution and the value, as the model lays them out, and returns
-    an array whose leading axes are those of the value.
+    The function gets the distribution, and a tensor in the shape that the model gives the value.
+    It returns an array with those leading axes.
     """
 
     variable: str
@@ -90,7 +90,12 @@ class Plan:
             k for k, own in self.settings.items() if any(isinstance(s.value, Factual) for s in own)
         }
         natural = needed - self.replayed - (self.preset - examined)
-        abducted = {k for k in self.replayed if k in facts.known}
+        # Sites of which only the new mechanism is wanted, so that their noise is not.
+        valued = {a.variable for a in asks if not callable(a.what)}.union(*self.changed.values())
+        self.unvalued = {
+            k for k in self.replayed - valued - set(by_variable) if variables[k].kind == "sample"
+        }
+        abducted = {k for k in self.replayed - self.unvalued if k in facts.known}
         abducted |= {a.variable for a in asks if a.what == "noise"}
         inspected = {a.variable for a in asks if callable(a.what)}
         inspected |= {k for k in examined if variables[k].kind == "deterministic"}
@@ -101,6 +106,8 @@ class Plan:
             return frozenset() if idle else variables[name].parents
 
         self.factual = closure(natural | held | visited, factual_inputs)
+        # Arguments cost nothing, and a model may take a count of groups from any of them.
+        self.factual |= {v.name for v in program.carried.values()} & facts.observed
         self.visited = {
             k: variables[k].parents
             for k in self.factual
@@ -109,7 +116,9 @@ class Plan:
         self.factual_passes = _passes(program, self.visited, facts.complete)
         self.passes = _passes(program, self.changed, self.preset)
 
-        for name in self.replayed | {a.variable for a in asks if a.what == "noise"}:
+        for name in (self.replayed - self.unvalued) | {
+            a.variable for a in asks if a.what == "noise"
+        }:
             if variables[name].noise_problem:
                 raise no_noise(variables[name])
         for ask in asks:

@@ -17,6 +17,7 @@ from cfpp.noise import Default, Quantile
 from cfpp.noise.families import unwrap
 from cfpp.program import coding, independence, trials, validity
 from cfpp.program.dependence import NOTHING, Source, Sources
+from cfpp.program.evidence import Evidence, bind
 from cfpp.program.execution import NeedsPlate
 from cfpp.program.isolation import isolated
 from cfpp.program.spec import Spec, each, labels_in
@@ -60,6 +61,23 @@ def read(spec: Spec, table: Table, *, fresh_points: bool) -> Program:
         raise errors[0]
 
 
+def read_evidence(spec: Spec, data: object) -> tuple[Program, Evidence]:
+    """The program and the evidence, by the first reading of the data that suits the model."""
+    first, *others = spec.readings(data)
+    try:
+        program = read(spec, first, fresh_points=False)
+        return program, bind(program, first)
+    except Exception as error:
+        # Arrays that interact are one unit's vectors only if a site's scalar says so.
+        scalar = any(not first.shape(k) for k in first.entries if k not in spec.parameters)
+        scalar = scalar or not any(spec.locate(first, name) for name in spec.parameters)
+        for table in others if scalar or not isinstance(error, independence.RowsInteract) else ():
+            with suppress(Exception):
+                program = read(spec, table, fresh_points=False)
+                return program, bind(program, table)
+        raise
+
+
 def _cell_shape(trial: Trial, name: str) -> tuple[int, ...] | None:
     columns = trial.spec.locate(trial.table, name)
     if columns is None or isinstance(columns, tuple):
@@ -89,6 +107,11 @@ def _as_rows(trial: Trial) -> Program:
         settled = trials.settle(trial, rows)
         runs, longer = trials.surveys(settled, rows), settled.survey(rows + 1)
     except Exception as error:  # a model with its size written in runs on that size only
+        if not trial.shared:
+            with suppress(Exception):  # or it has a parameter with the name of a column
+                program = _as_rows(replace(trial, shared=frozenset(trial.table.entries) | {""}))
+                if program.has_plate and not program.fixed_rows:
+                    return program
         try:
             settled = trials.settle(trial, n)
         except Exception as again:
@@ -259,7 +282,7 @@ def _arguments(
     for name, parameter in trial.spec.parameters.items():
         value: Any = trial.constants.get(name, parameter.default)
         if name in trial.arrays and name not in carriers:
-            columns = trial.spec.locate(trial.table, name) or trial.spec.columns.get(name, name)
+            columns = trial.spec.columns.get(name, name)
             example = trial.arrays[name][0].clone()
             found.append(
                 Variable(
@@ -312,7 +335,7 @@ def _site(
         columns = spec.locate(trial.table, argument, name)
         if columns and not labels:
             labels = labels_in(trial.table, columns)
-        columns = columns or spec.columns.get(argument or name, spec.columns.get(name))
+        columns = spec.columns.get(argument or name, spec.columns.get(name)) or columns
         columns = each(columns or argument or name)
     base = unwrap(seen.fn)
     while isinstance(base, td.TransformedDistribution):
@@ -334,6 +357,8 @@ def _site(
         observed_from=derived,
         columns=columns,
         labels=labels,
+        plates=tuple((plate.name, plate.dim) for plate in seen.plates),
+        event_dim=seen.fn.event_dim,
         family=type(unwrap(seen.fn)).__name__ if seen.kind == "sample" else "",
         support=seen.support if same_support else td.constraints.real,
         moving_support=seen.moving_support or not same_support,

@@ -21,7 +21,7 @@ from cfpp.program.plan import Ask, Plan
 from cfpp.program.settings import Factual, Readable, Setting
 from cfpp.program.sweep import Sweep, expression
 from cfpp.program.tiles import Draw, Mapper, Results, Tile
-from cfpp.program.variables import Variable
+from cfpp.program.variables import Variable, padded
 
 _INVALID = (
     "The distribution of {name} has an invalid parameter {where}, such as a scale below zero or "
@@ -70,7 +70,7 @@ class _Replay:
             if v.kind == "constant" and k in plan.settings
         }
         actions = {k: partial(self._set_site, k) for k in plan.settings if k in plan.changed}
-        for _ in range(plan.passes):
+        for _ in range(plan.passes if plan.replayed or actions.keys() - plan.preset else 0):
             sweep = Sweep(draw, points, self.values, plan.changed, self._predict)
             sweep.go(DoMessenger(actions), constants)
         for ask in plan.asks:
@@ -130,7 +130,7 @@ class _Replay:
         dist, mask = self.before[v.name]
         value = v.to_model(self.factual[v.name])
         if isinstance(mask, Tensor):
-            mask = mask.reshape(*mask.shape, *[1] * dist.event_dim)
+            mask = padded(mask, mask.dim() + dist.event_dim)
             value = torch.where(mask, value, self._generate(v, dist, "masked"))
         support = validity.support(dist)
         if support is not constraints.real:
@@ -156,6 +156,8 @@ class _Replay:
         else:
             dist = self.after[v.name] = site["fn"]
             self._check(v, dist, "changed")
+            if v.name in self.plan.unvalued:
+                return self.values.get(v.name, v.filler(self.draw.n))
             if v.name not in self.facts.known:
                 moved = self._generate(v, dist)
             else:
@@ -180,7 +182,7 @@ class _Replay:
                 touched = touched | (
                     differs.reshape(self.draw.n, -1).any(1) if own_row else differs.any()
                 )
-        touched = touched.reshape(*touched.shape, *[1] * (value.dim() - touched.dim()))
+        touched = padded(touched, value.dim())
         return torch.where(touched, value, self.factual[v.name])
 
     def _act(self, v: Variable) -> None:

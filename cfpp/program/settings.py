@@ -15,7 +15,7 @@ from cfpp.noise import Default, keyed
 from cfpp.noise.families import Distribution
 from cfpp.program.facts import Facts
 from cfpp.program.tiles import cut
-from cfpp.program.variables import Program, Target
+from cfpp.program.variables import Program, Target, padded
 
 
 class Factual:
@@ -78,7 +78,7 @@ class Setting:
         if self.target.column is None:
             return value.expand(into.shape)
         chosen = torch.arange(v.example.numel()).reshape(v.shape) == self.target.column
-        return torch.where(chosen, value.reshape(*value.shape, *[1] * len(v.shape)), into)
+        return torch.where(chosen, padded(value, into.dim()), into)
 
     def follow(self, so_far: "Readable", facts: Facts, draw: Tensor, rows: Tensor) -> Tensor:
         """What a rule gives, over (rows or 1, ...)."""

@@ -9,7 +9,7 @@ import pandas as pd
 
 from cfpp.data.cells import Numbers, to_numbers
 from cfpp.data.labels import Labels, find_labels
-from cfpp.data.table import Table
+from cfpp.data.table import Table, readings
 from cfpp.errors import DataError, listing, nearest
 from cfpp.handlers import sites
 from cfpp.handlers.sites import Model
@@ -35,6 +35,13 @@ class Spec:
         listed = sites.signature(self.model).parameters
         return {k: p for k, p in listed.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
+    def readings(self, data: object) -> list[Table]:
+        """The ways to read the data, given which of its entries are arguments."""
+        names = self.parameters
+        return readings(
+            data, {c for name in names for c in (name, *each(self.columns.get(name, name)))}
+        )
+
     def locate(self, table: Table, *names: str | None) -> Columns | None:
         """The columns of the variable that goes by these names, if the table has them."""
         known: Sequence[str] = [name for name in names if name]
@@ -49,7 +56,9 @@ class Spec:
                 )
         claimed = {column for columns in self.columns.values() for column in each(columns)}
         for name in known:
-            if name in table and not (name in self.columns and name in claimed):
+            mapped = self.columns.get(name)
+            vector = isinstance(mapped, tuple) and not table.is_mapping
+            if name in table and not (vector or (mapped and name in claimed)):
                 return name
         return None
 
@@ -60,7 +69,7 @@ def labels_in(table: Table, columns: Columns) -> dict[int | None, Labels]:
     for i, column in enumerate(each(columns)):
         cells = table.column(column)
         if not isinstance(cells, pd.Series):
-            index = table.units.index.repeat(cells[0].size)
+            index = table.units.index.repeat(cells.size // len(cells))
             cells = pd.Series(cells.ravel(), index=index)
         if labels := find_labels(cells, column):
             found[i if isinstance(columns, tuple) else None] = labels

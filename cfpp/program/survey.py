@@ -64,7 +64,7 @@ class Points(dict[str, Point]):
             if given is not None and not (
                 found and self.prefer_stored and not module and found.initial.shape == given.shape
             ):
-                found = Point(given, site["kwargs"]["constraint"], module)
+                found = Point(given, site["kwargs"]["constraint"], given if module else None)
             if found is None:
                 raise ModelError(f"`pyro.param({name!r})` needs an initial value.")
             with torch._C.DisableTorchFunction():
@@ -74,8 +74,8 @@ class Points(dict[str, Point]):
 
 def stored_points() -> dict[str, Point]:
     store = pyro.get_param_store()
-    rules = store.get_state()["constraints"]
-    return {name: Point(value.detach(), rules[name], False) for name, value in store.items()}
+    rules = store._constraints
+    return {name: Point(value.detach(), rules[name], None) for name, value in store.items()}
 
 
 def _plausible(fn: Distribution, shape: torch.Size, scale: float) -> Tensor:
@@ -177,7 +177,8 @@ class Survey(Execution):
         reads = tracer.sources(density, _parameters(fn)) | tracer.escaped
         seen = Sighting(name, "sample", fn, plates, value, reads, False, obs, tracer.sources(obs))
         seen.support, seen.spread = support, spread
-        seen.moving_support = bool(tracer.sources(limits(validity.support(fn))))
+        ends = limits(validity.support(fn))
+        seen.moving_support = bool(tracer.sources(ends)) or any(e.min() < e.max() for e in ends)
         seen.scaled = isinstance(site["scale"], Tensor) or site["scale"] != 1
         seen.masked = isinstance(sites.mask(site), Tensor)
         seen.finite = bool(density.isfinite().all())
@@ -203,4 +204,6 @@ class Survey(Execution):
             return constraints.integer_interval(low, high)
         if isinstance(support, constraints.greater_than):
             return constraints.greater_than(low)
-        return constraints.interval(low, high)
+        if high == torch.inf:
+            return constraints.real if low == -torch.inf else constraints.greater_than_eq(low)
+        return constraints.less_than(high) if low == -torch.inf else constraints.interval(low, high)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cfpp.errors import ModelError, listing
 from cfpp.handlers import sites
 from cfpp.handlers.sites import Site
+from cfpp.noise.families import is_self_contained
 from cfpp.program.execution import Execution, Halt
 from cfpp.program.tiles import Draw
 from cfpp.program.variables import Variable
@@ -59,6 +61,12 @@ class Sweep(Execution):
             raise different_sites(self._left)
 
     def visit(self, site: Site, kind: str) -> None:
+        if kind == "sample" and not is_self_contained(site["fn"]):
+            return self._visit(site, kind)  # a flow may run the user's modules
+        with torch._C.DisableTorchFunction():  # `Arithmetic` would only slow our own code down
+            return self._visit(site, kind)
+
+    def _visit(self, site: Site, kind: str) -> None:
         variable = self.program.variables.get(site["name"])
         if variable is None:
             raise different_sites([site["name"]])

@@ -1,21 +1,33 @@
 """Running a function of one draw over a tile of draws and units."""
 
+import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from cfpp.errors import CfppError, ModelError, SlowPathWarning
+from cfpp.errors import CfppError, ModelError, QueryError, SlowPathWarning
 from cfpp.noise import keyed
 from cfpp.program.arithmetic import Arithmetic, Diverged
 from cfpp.program.variables import Program, Variable
 
-_TILE = 2**17  # numbers in one array: large enough to hide Python, small enough for the cache
+_TILE = 2**19  # numbers in one array: large enough to hide Python, small enough for the cache
+MAX_BYTES = 4 * 2**30
 
 Arrays = dict[Hashable, Tensor]
 Results = tuple[Arrays, Arrays]  # those with a row axis, and those without
+
+
+def allocate(shape: Sequence[int], what: str) -> Tensor:
+    size = 8 * math.prod(shape)
+    if size > MAX_BYTES:
+        raise QueryError(
+            f"{what} would take {size / 2**30:.1f} GiB, and the limit is {MAX_BYTES / 2**30:g}. "
+            "Use fewer draws or abduct fewer units; `effect` and `contrast` have no such limit."
+        )
+    return torch.empty(tuple(shape), dtype=torch.float64)
 
 
 def tiles(draws: int, rows: int, width: int, whole: bool) -> Iterator[tuple[slice, slice]]:

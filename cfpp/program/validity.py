@@ -9,7 +9,16 @@ import torch.distributions as td
 from torch import Tensor
 from torch.distributions import constraints
 
-from cfpp.noise.families import Distribution, family, given_probs, limits, unwrap
+from cfpp.noise.families import (
+    Distribution,
+    family,
+    given_probs,
+    limits,
+    log_odds,
+    log_probs,
+    support_of,
+    unwrap,
+)
 
 _PARTS = ("base_dist", "_categorical", "mixture_distribution", "component_distribution")
 
@@ -66,10 +75,7 @@ def support(dist: Distribution) -> Any:
         if low.dim() or high.dim():  # the components' supports differ, and the density decides
             return constraints.nonnegative_integer if inner.is_discrete else constraints.real
         return inner
-    try:
-        return _scalar(base.support or constraints.real)
-    except NotImplementedError:
-        return constraints.real
+    return _scalar(support_of(base))
 
 
 def in_support(constraint: Any, value: Tensor) -> Tensor:
@@ -88,26 +94,21 @@ def log_density(dist: Distribution, value: Tensor) -> Tensor:
     """
     base = unwrap(dist)
     possible = in_support(support(base), value)
-    if family(base, (td.Multinomial,)):  # torch's own cannot be batched
-        classes = torch.xlogy(value, base.probs) - (value + 1).lgamma()
+    if family(base, (td.Multinomial, td.OneHotCategorical)):  # torch's own cannot be batched
+        classes = torch.where(value > 0, value * log_probs(base), 0.0) - (value + 1).lgamma()
         result = classes.sum(-1) + (value.sum(-1) + 1).lgamma()
-    elif isinstance(base, td.Categorical):
-        result = base.log_prob(torch.where(possible, value, 0).long())
+    elif family(base, (td.Categorical, pd.OrderedLogistic)):
+        index, masses = torch.where(possible, value, 0).long().unsqueeze(-1), log_probs(base)
+        result = torch.where(index == torch.arange(masses.shape[-1]), masses, 0.0).sum(-1)
     else:
         result = base.log_prob(value)
-    if isinstance(base, td.Bernoulli | td.Binomial) and given_probs(base) is not None:
-        count = getattr(base, "total_count", 1)
-        possible = possible & ((base.probs > 0) | (value == 0))
-        possible = possible & ((base.probs < 1) | (value == count))
-    classes = getattr(base, "_categorical", base)
-    if isinstance(classes, td.Categorical) and given_probs(classes) is not None:
-        chosen = value > 0
-        if classes is base:
-            chosen = value.unsqueeze(-1) == torch.arange(classes.probs.shape[-1])
-        possible = possible & ~(chosen & (classes.probs == 0)).any(-1)
-    return (
-        result if support(base) is constraints.real else torch.where(possible, result, -torch.inf)
-    )
+    if family(base, (td.Bernoulli, td.Binomial)) and given_probs(base) is not None:
+        odds, count = log_odds(base), getattr(base, "total_count", 1)
+        possible = possible & ((odds != -torch.inf) | (value == 0))
+        possible = possible & ((odds != torch.inf) | (value == count))
+    if support(base) is constraints.real:
+        return result
+    return torch.where(possible, result, -torch.inf)
 
 
 def describe(constraint: Any) -> str:

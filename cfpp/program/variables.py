@@ -34,6 +34,8 @@ class Variable:
     columns: tuple[str, ...] = ()  # its columns in the table
     labels: Mapping[int | None, Labels] = field(default_factory=dict)  # by column; None for all
     lookups: Mapping[int | None, Lookup] = field(default_factory=dict)
+    plates: tuple[tuple[str, int], ...] = ()  # their names and dims
+    event_dim: int = 0
     family: str = ""
     support: Any = None  # the part of it that is the same for every unit and draw
     moving_support: bool = False  # the rest of it depends on other variables
@@ -123,7 +125,7 @@ class Point(NamedTuple):
 
     initial: Tensor
     constraint: Any
-    in_module: bool
+    weight: torch.nn.Parameter | None  # the attribute of a module that it stands for
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,6 +216,10 @@ class Program:
         reads = (s for v in self.variables.values() for s in v.reads)
         return bool(self.branched) or any(s[:2] == ("argument", argument) for s in reads)
 
+    @property
+    def has_modules(self) -> bool:
+        return any(point.weight is not None for point in self.points.values())
+
     def initial_points(self) -> dict[str, Tensor]:
         return {name: point.initial for name, point in self.points.items()}
 
@@ -222,6 +228,11 @@ class Program:
         like = self.carriers[argument]
         value = value.reshape(len(value), *like.shape).to(like.dtype, copy=True)
         return value[0] if self.one_unit else value
+
+
+def padded(array: Tensor, rank: int) -> Tensor:
+    """With axes of length 1 added on the right, so that it broadcasts along its leading axes."""
+    return array[(..., *[None] * (rank - array.dim()))]
 
 
 def closure(start: Iterable[str], step: Any) -> set[str]:

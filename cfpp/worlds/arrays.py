@@ -18,18 +18,6 @@ from cfpp.errors import DataError, QueryError
 from cfpp.program.facts import Facts
 from cfpp.program.variables import Program, Target, Variable
 
-MAX_BYTES = 4 * 2**30
-
-
-def allocate(shape: Sequence[int], what: str) -> Tensor:
-    size = 8 * math.prod(shape)
-    if size > MAX_BYTES:
-        raise QueryError(
-            f"{what} would take {size / 2**30:.1f} GiB, and the limit is {MAX_BYTES / 2**30:g}. "
-            "Use fewer draws or abduct fewer units; `effect` and `contrast` have no such limit."
-        )
-    return torch.empty(tuple(shape), dtype=torch.float64)
-
 
 def own_coords(program: Program, v: Variable) -> dict[str, Any]:
     """Labels for a variable's own axes: its columns, or the groups that index it."""
@@ -148,7 +136,7 @@ def align(
     if values.shape == (n,) and math.prod(shape) == 1:
         return Aligned(values.reshape(1, n, *shape))
     raise QueryError(
-        f"{what} has shape {values.shape}. Give one value for all units{f', of shape {shape}' * bool(shape)}, "
-        f"or one for each, of shape {(n, *shape)}. For a grid of values, pass a DataArray with a "
-        "dimension of its own."
+        f"{what} has shape {values.shape}. Give one value for all "
+        f"units{f', of shape {shape}' * bool(shape)}, or one for each, of shape {(n, *shape)}. "
+        "For a grid of values, pass a DataArray with a dimension of its own."
     )

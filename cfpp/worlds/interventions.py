@@ -14,7 +14,7 @@ from cfpp.program.facts import Facts
 from cfpp.program.isolation import isolated
 from cfpp.program.settings import Factual, Readable, Setting
 from cfpp.program.staleness import check_products, check_sound
-from cfpp.program.variables import Target
+from cfpp.program.variables import Target, padded
 from cfpp.worlds.arrays import align
 
 
@@ -53,7 +53,7 @@ def _check_one_row_at_a_time(facts: Facts, setting: Setting) -> None:
     def follow(rows: Tensor) -> Tensor:
         def read(name: str) -> Tensor:
             v = program.variables[name]
-            steps = (rows % 2 if v.discrete else rows).reshape(-1, *[1] * len(v.shape))
+            steps = padded(rows % 2 if v.discrete else rows, 1 + len(v.shape))
             return v.filler(len(rows)) * (not v.discrete) + (steps if v.per_unit else 0)
 
         so_far = Readable(program, setting.target.variable.name, read)

@@ -14,8 +14,8 @@ from cfpp.errors import QueryError
 from cfpp.noise import keyed
 from cfpp.program.facts import Facts
 from cfpp.program.plan import Ask, Plan
-from cfpp.program.tiles import cut, tiles
-from cfpp.program.variables import Target
+from cfpp.program.tiles import allocate, cut, tiles
+from cfpp.program.variables import Target, padded
 from cfpp.worlds import arrays, streams
 from cfpp.worlds.streams import Stream
 
@@ -172,22 +172,17 @@ class Population:
             _add(mass[draws], group, weights)
             for i, quantity in enumerate(quantities):
                 values = quantity.read(draws, rows)
-                own = weights.reshape(*weights.shape, *[1] * (values.dim() - 2))
+                own = padded(weights, values.dim())
                 terms = own * values
                 if not terms.isfinite().all():
                     terms = self._finite(quantity.name, torch.where(own > 0, terms, 0.0), rows)
                 if i not in sums:
-                    sums[i] = arrays.allocate(
-                        (*mass.shape, *values.shape[2:]), "The result"
-                    ).zero_()
+                    sums[i] = allocate((*mass.shape, *values.shape[2:]), "The result").zero_()
                 _add(sums[i][draws], group, terms)
         if not mass.any():
             raise QueryError("The group is empty in every draw. Check `among` and `weights`.")
         return [
-            (s / mass.reshape(*mass.shape, *[1] * (s.dim() - 2))).reshape(
-                total, *sizes, *s.shape[2:]
-            )
-            for s in sums.values()
+            (s / padded(mass, s.dim())).reshape(total, *sizes, *s.shape[2:]) for s in sums.values()
         ]
 
     def _finite(self, name: str, terms: Tensor, rows: slice) -> Tensor:
@@ -220,5 +215,5 @@ def _add(sums: Tensor, group: Tensor, terms: Tensor) -> None:
     if sums.shape[1] == 1:
         sums += terms.sum(1, keepdim=True)
     else:
-        index = group.reshape(*group.shape, *[1] * (terms.dim() - 2)).expand(terms.shape)
+        index = padded(group, terms.dim()).expand(terms.shape)
         sums.scatter_add_(1, index, terms)

@@ -13,7 +13,7 @@ from cfpp.errors import QueryError
 from cfpp.program.facts import Facts
 from cfpp.program.plan import Ask, Plan
 from cfpp.program.replay import Replay
-from cfpp.program.tiles import cut, tiles
+from cfpp.program.tiles import allocate, cut, tiles
 from cfpp.program.variables import Target
 from cfpp.worlds import arrays
 
@@ -47,7 +47,7 @@ def gather(
             v = variables[plan.asks[i].variable]
             if results[i] is None:
                 shape = (stop - start, *[n] * v.per_unit, *part.shape[1 + v.per_unit :])
-                results[i] = arrays.allocate(shape, repr(v.name))  # type: ignore[call-overload]
+                results[i] = allocate(shape, repr(v.name))  # type: ignore[call-overload]
             results[i][(down, rows) if v.per_unit else down] = part  # type: ignore[index]
     return list(zip(results, reaching, strict=True))  # type: ignore[arg-type]
 

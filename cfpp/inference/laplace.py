@@ -1,0 +1,153 @@
+"""Draws of a unit's free cells from around their mode: exact if Gaussian, else corrected."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cfpp.inference.conditional import Conditional
+from cfpp.program.variables import padded
+
+_STARTS = 24
+_MAX_ERROR = 2e-3  # in total variation, as estimated for each unit
+_MAX_PROPOSALS = 48
+
+
+class Mode(NamedTuple):
+    x: Tensor
+    value: Tensor
+    root: Tensor  # R, with R @ R.T the covariance
+    reached: Tensor
+
+    def place(self, z: Tensor) -> Tensor:
+        return self.x + (self.root * z.unsqueeze(-2)).sum(-1)
+
+
+def _newton_step(slope: Tensor, curvature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The step, a root of the covariance, and whether the density is concave here."""
+    if slope.shape[-1] == 1:
+        concave, root = curvature[..., 0, 0] > 0, curvature.abs().clamp(min=1e-30).rsqrt()
+    else:
+        scale = curvature.diagonal(0, -2, -1).abs().clamp(min=1e-30).rsqrt()
+        scaled = curvature * scale.unsqueeze(-1) * scale.unsqueeze(-2)
+        factor, failed = torch.linalg.cholesky_ex(scaled)
+        concave, eye = failed == 0, torch.eye(slope.shape[-1])
+        root = torch.linalg.solve_triangular(
+            torch.where(concave[..., None, None], factor, eye).mT, eye, upper=True
+        )
+        if not concave.all():
+            values, vectors = torch.linalg.eigh(scaled[~concave].nan_to_num(0, 0, 0))
+            root[~concave] = vectors * values.abs().clamp(min=1e-6).rsqrt().unsqueeze(-2)
+        root = root * scale.unsqueeze(-1)
+    whitened = (root * slope.unsqueeze(-1)).sum(-2)
+    return (root * whitened.unsqueeze(-2)).sum(-1), root, concave
+
+
+def find_mode(target: Conditional, x: Tensor, iterations: int) -> Mode:
+    """Newton's method, in which a step that goes downhill is tried again shorter."""
+    value, slope, curvature = target.derivatives(x, 2)
+    length = torch.ones_like(value)
+    for i in range(iterations + 1):
+        step, root, concave = _newton_step(slope, curvature)
+        reached = concave & ((step * slope).sum(2) < 1e-3) & value.isfinite()
+        if i == iterations or (reached | (length < 1e-12) | value.isinf()).all():
+            break
+        tried = x + length.unsqueeze(2) * step
+        found = target.derivatives(tried, 2)
+        better = found[0] >= value
+        x, value, slope, curvature = (
+            torch.where(padded(better, new.dim()), new, old)
+            for new, old in zip([tried, *found], [x, value, slope, curvature], strict=True)
+        )
+        length = torch.where(better, (length * 4).clamp(max=1), length / 8)
+    return Mode(x, value, root, reached)
+
+
+def gaussian(target: Conditional, draws: int, thorough: bool) -> tuple[Tensor, Tensor]:
+    """Draws that are exact if the log density is quadratic, and the rows in which it is."""
+    x = torch.zeros(draws if target.varies else 1, *target.used.shape)
+    value, slope, curvature = target.derivatives(x, 2)
+    step, root, concave = _newton_step(slope, curvature)
+    mode = Mode(step, value, root, concave)
+
+    def is_quadratic(x: Tensor) -> Tensor:
+        linear, square = (
+            (slope * x).sum(2),
+            (x.unsqueeze(3) * curvature * x.unsqueeze(2)).sum((2, 3)) / 2,
+        )
+        miss = target.log_density(x) - (value + linear - square)
+        return (miss.abs() < 1e-7 + 1e-11 * (value.abs() + square)).all(0)
+
+    z = torch.randn(draws, *target.used.shape)
+    x = mode.place(z)
+    exact = concave.all(0) & is_quadratic(x)
+    if thorough and exact.any():  # a second mode or a wall may lie far from the first
+        exact &= is_quadratic(mode.place(-4 * z)) & is_quadratic(3 * target.prior(draws))
+    return x, exact
+
+
+def single_mode(target: Conditional, draws: int) -> tuple[Tensor, Tensor]:
+    """A mode of each row, and the rows in which widely spread starts find no other that matters."""
+    anchors = torch.linspace(0, draws - 1, 3 if target.varies else 1).long()
+    pilot = target.at(anchors.repeat_interleave(_STARTS))
+    starts = pilot.prior(len(anchors) * _STARTS)
+    middle = starts.median(0).values
+    starts = (
+        middle
+        + (starts - middle) * torch.tensor([1.0, 3.0]).repeat(len(starts) // 2)[:, None, None]
+    )
+    x, value, root, reached = (
+        a.unflatten(0, (len(anchors), _STARTS)) for a in find_mode(pilot, starts, 40)
+    )
+    best = value.argmax(1, keepdim=True)
+
+    def top(a: Tensor) -> Tensor:
+        return a.take_along_dim(padded(best, a.dim()), 1)
+
+    distance = torch.linalg.solve_ex(top(root), (x - top(x)).unsqueeze(-1))[0].norm(dim=(-2, -1))
+    mass = value + torch.linalg.slogdet(root)[1]
+    agrees = (
+        (distance < 0.5)
+        | (reached & (mass < top(mass) - 12))
+        | (~reached & (value < top(value) - 50))
+    )
+    possible = value.isfinite().double().mean(1, keepdim=True) > 0.9
+    return top(x)[0], (agrees & top(reached) & possible).all(1).all(0)
+
+
+def corrected(target: Conditional, start: Tensor, draws: int) -> tuple[Tensor, Tensor]:
+    """Independence Metropolis from a Student t at each draw's mode, and each row's likely error.
+
+    A point of importance weight `w`, relative to the mean, is reached at a rate of about `1 / w`,
+    which bounds the share of the posterior that a number of proposals still misses.
+    """
+    mode = find_mode(target, start.expand(draws if target.varies else 1, -1, -1), 25)
+    rows, slots = target.used.shape
+    df = 4.0 + 2 * slots
+    log_weights: list[Tensor] = []
+    x, current = mode.x, torch.full((draws, rows), -torch.inf)
+    while True:
+        for _ in range(4):
+            chi = torch.distributions.Chi2(df).sample((draws, rows, 1))
+            z = 1.1 * torch.randn(draws, rows, slots) * (df / chi).sqrt()
+            tried = mode.place(z)
+            log_q = -(df + slots) / 2 * ((z / 1.1).square().sum(2) / df).log1p()
+            weight = (target.log_density(tried) - mode.value - log_q).nan_to_num(
+                -torch.inf, -torch.inf, -torch.inf
+            )
+            take = torch.rand(draws, rows).log() < weight - current
+            x, current = (
+                torch.where(take.unsqueeze(2), tried, x),
+                torch.where(take, weight, current),
+            )
+            log_weights.append(weight)
+        shares = torch.cat(log_weights).softmax(0)
+        missed = (1 - 1 / (shares * len(shares))).clamp(min=0) ** len(log_weights)
+        error = ((shares * missed).sum(0) + (~mode.reached).double().mean(0)).nan_to_num(1.0)
+        settled = (error < _MAX_ERROR) | (error > 0.5)
+        if len(log_weights) >= _MAX_PROPOSALS or (
+            len(shares) >= min(400, 16 * draws) and settled.all()
+        ):
+            return x, torch.where(
+                (error < _MAX_ERROR) & current.isfinite().all(0), error, torch.nan
+            )

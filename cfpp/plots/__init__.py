@@ -1,0 +1,7 @@
+"""Pictures of answers. Each takes an optional matplotlib `ax`, and returns the axes that it drew on."""
+
+from cfpp.plots.canvas import panels
+from cfpp.plots.intervals import effects
+from cfpp.plots.units import unit
+
+__all__ = ["effects", "panels", "unit"]

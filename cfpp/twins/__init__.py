@@ -1,0 +1,1 @@
+"""Conditioning and twin worlds for stock Pyro inference."""

@@ -1,0 +1,214 @@
+"""`condition` and `twin_world`: Pyro models whose inference is that of the factual world alone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+
+from cfpp.errors import DataError, QueryError
+from cfpp.handlers import sites
+from cfpp.handlers.condition import ConditionMessenger
+from cfpp.handlers.sites import Model
+from cfpp.inference.latents import latents
+from cfpp.noise import Noise
+from cfpp.program.facts import Facts
+from cfpp.program.plan import Ask, Plan
+from cfpp.program.settings import Setting
+from cfpp.twins.binding import Binding, emit, outer_conditions
+from cfpp.worlds.interventions import intervene
+from cfpp.worlds.streams import gather
+
+_DEFAULTS: Mapping[str, Any] = {"batch_size": None, "noise": {}, "interference": False}
+
+
+def _same(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    return a.keys() == b.keys() and all(
+        a[k] is b[k]
+        or (isinstance(a[k], int | float | str) and type(a[k]) is type(b[k]) and a[k] == b[k])
+        for k in a
+    )
+
+
+class Conditioned:
+    """A model given evidence of any kind."""
+
+    def __init__(self, model: Model, data: Mapping[str, Any], **options: Any) -> None:
+        if isinstance(model, TwinWorld):
+            raise QueryError(
+                "Condition the model first: `twin_world(condition(model, data), do=...)`."
+            )
+        inner = model if isinstance(model, Conditioned) else None
+        self.model: Model = inner.model if inner else model
+        self.data: dict[str, Any] = {**(inner.data if inner else {}), **data}
+        self.options: dict[str, Any] = {
+            **(inner.options if inner else _DEFAULTS),
+            **{k: v for k, v in options.items() if v},
+        }
+        self.__signature__ = sites.signature(self.model)
+        self._bindings: dict[bool, tuple[Mapping[str, Any], list[int], Binding]] = {}
+
+    def _bound(self, arguments: Mapping[str, Any], extra: Mapping[str, Any]) -> Binding:
+        key = {**arguments, **{f"site {name}": value for name, value in extra.items()}}
+        versions = [
+            v._version for v in (*key.values(), *self.data.values()) if isinstance(v, Tensor)
+        ]
+        last = self._bindings.get(bool(extra))
+        if not (last and _same(last[0], key) and last[1] == versions):
+            earlier = last[2] if last and last[0].keys() == key.keys() else None
+            last = (
+                key,
+                versions,
+                Binding.of(self.model, arguments, {**self.data, **extra}, self.options, earlier),
+            )
+            self._bindings[bool(extra)] = last
+        return last[2]
+
+    def bind(self, *args: Any, **kwargs: Any) -> Binding:
+        """Reading the model takes a moment, so it is done again only when the arguments change."""
+        return self._bound(self.__signature__.bind(*args, **kwargs).arguments, {})
+
+    def _run(self, args: Any, kwargs: Any, twin: bool) -> tuple[Any, Facts | None, Binding]:
+        binding, outside = self.bind(*args, **kwargs), outer_conditions()
+        known = {site.name for site in latents(binding.collapsed.whole)} if outside else set()
+        variables = binding.program.variables
+        extra = {
+            k: v
+            for k, v in outside.items()
+            if k in variables and variables[k].is_site and k not in known
+        }
+        binding = self._bound(binding.arguments, extra) if extra else binding
+        # Pyro's samplers pass positions this way, and read nothing but the density.
+        sampling = any(isinstance(v, Tensor) and v.requires_grad for v in outside.values())
+        return *binding.run(derive=not sampling, twin=twin), binding
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(args, kwargs, twin=False)[0]
+
+
+class TwinWorld(Conditioned):
+    """A conditioned model that also records its counterfactual."""
+
+    def __init__(self, model: Model, do: Mapping[str, Any], suffix: str, **options: Any) -> None:
+        self.worlds = {suffix: dict(do)}
+        if isinstance(model, TwinWorld):
+            if suffix in model.worlds:
+                raise QueryError(f"The suffix {suffix!r} is taken. Give each twin world its own.")
+            self.worlds = model.worlds | self.worlds
+            model = Conditioned(model.model, model.data, **model.options)
+        super().__init__(model, {}, **options)
+        self._settings: tuple[Binding, dict[str, tuple[Setting, ...]]] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result, facts, binding = self._run(args, kwargs, twin=True)
+        if facts is None:
+            return result
+        if self._settings is None or self._settings[0] is not binding:
+            self._settings = (
+                binding,
+                {suffix: self._parse(facts, do) for suffix, do in self.worlds.items()},
+            )
+        variables, noises = facts.program.variables, dict[str, Tensor]()
+        for suffix, settings in self._settings[1].items():
+            reached = facts.program.descendants(s.target.variable.name for s in settings)
+            shown = [
+                v
+                for v in variables.values()
+                if v.name in reached or (v.is_site and v.per_unit and v.kind != "factor")
+            ]
+            asks = [Ask(v.name) for v in shown]
+            asks += [
+                Ask(v.name, "noise")
+                for v in shown
+                if v.kind == "sample" and v.name in reached and not v.noise_problem
+            ]
+            for ask, (values, _) in zip(asks, gather(Plan(facts, settings, asks)), strict=True):
+                if ask.what == "noise":
+                    noises[ask.variable] = values
+                elif ask.variable + suffix in variables:
+                    raise QueryError(
+                        f"The model already has {ask.variable + suffix!r}. Choose another `suffix`."
+                    )
+                else:
+                    emit(ask.variable + suffix, variables[ask.variable], values, len(facts.units))
+        for name in (name for name in noises if f"{name}_noise" not in variables):
+            emit(f"{name}_noise", variables[name], noises[name], len(facts.units))
+        return result
+
+    @staticmethod
+    def _parse(facts: Facts, do: Mapping[str, Any]) -> tuple[Setting, ...]:
+        settings, grid = intervene(facts, (), {}, do)
+        if grid:
+            raise QueryError(
+                "A twin world takes one value for each unit. For a grid, use `World.do`."
+            )
+        return settings
+
+
+class _Condition(ConditionMessenger):
+    def __init__(self, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        super().__init__(data)
+        self.options = options
+
+    def __call__(self, fn: Model) -> Model:
+        return Conditioned(fn, self.data, **self.options)
+
+
+def condition(
+    fn: Model | Mapping[str, Any] | None = None,
+    data: Mapping[str, Any] | None = None,
+    *,
+    batch_size: int | None = None,
+    interference: bool = False,
+) -> Any:
+    """Condition a Pyro model on any evidence: as a function, a decorator or a context manager.
+
+    Inference then sees only the continuous latents that the evidence bears on. Discrete ones are
+    summed out, equations are solved for their noise, and intervals are integrated. All of those
+    are recorded as deterministic sites, drawn from their exact conditional.
+
+    Parameters
+    ----------
+    data
+        Values by site name. They may have NaN or `pandas.Interval` cells, and may be for
+        deterministic sites. As a context manager it takes only exact values of sample sites.
+    batch_size
+        The rows in each minibatch, for `TwinWorldGuide(..., amortised=True)`.
+    interference
+        As in `SCM`.
+    """
+    if isinstance(fn, Mapping | pd.DataFrame):
+        fn, data = None, fn
+    if not isinstance(data, Mapping | pd.DataFrame):
+        raise DataError(
+            "`condition` needs evidence by name, as in `cfpp.condition(model, {'y': 3.0})`."
+        )
+    handler = _Condition(
+        dict(data.items()), {"batch_size": batch_size, "interference": interference}
+    )
+    return handler if fn is None else handler(fn)
+
+
+def twin_world(
+    model: Model,
+    do: Mapping[str, Any],
+    suffix: str = "_cf",
+    *,
+    noise: Mapping[str, Noise] | None = None,
+    interference: bool = False,
+) -> Model:
+    """A model that runs the factual world, then the world under `do` with the same noise.
+
+    The counterfactual of site `y` is the deterministic site `y_cf`, and its noise is `y_noise`.
+    They add no density, so inference on the twin model is inference on the factual one.
+
+    Parameters
+    ----------
+    model
+        A model, usually from `cfpp.condition`, though `obs=` works too.
+    do
+        As in `World.do`.
+    noise, interference
+        As in `SCM`.
+    """
+    return TwinWorld(model, do, suffix, noise=noise, interference=interference)

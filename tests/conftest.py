@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+torch.set_num_threads(1)  # the tests run side by side, and their arrays are small
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of public data sets, which is not part of the repository."""
+    folder = os.environ.get("CFPP_REFERENCE_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set CFPP_REFERENCE_DATA to the folder of reference data")
+    return Path(folder)
