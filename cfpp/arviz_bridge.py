@@ -19,7 +19,7 @@ def arviz() -> Any:
 def diagnostics(
     draws: np.ndarray, markov: bool = True, only: Collection[str] = ()
 ) -> dict[str, np.ndarray]:
-    """Diagnostics of an array over (chain, draw, item); NaN for items that are constant or empty."""
+    """Diagnostics of an array over (chain, draw, item); NaN for constant or empty items."""
     az = arviz()
     usable = np.isfinite(draws).all((0, 1)) & (np.ptp(draws, axis=(0, 1)) > 0)
     usable &= markov and draws.shape[1] >= 4

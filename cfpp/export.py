@@ -52,7 +52,7 @@ def _log_likelihood(facts: Facts, fitted: Posterior, names: dict[str, str]) -> x
             shared = {name: cut(a, part) for name, a in facts.shared.items()}
             evaluation = joint(
                 State(shared, facts.points, {k: a[part] for k, a in fitted.free.items()})
-            )  # type: ignore[arg-type]
+            )
             for name in kept:
                 values = (evaluation.rows if tied else evaluation.terms[name])[:, joint.kind]
                 seen = tied or in_rows(unknowns.roles.exact[name] | unknowns.roles.interval[name])

@@ -43,7 +43,7 @@ def grid_moments(grid, log_density):
 
 
 def linear_posterior(design, y, noise_sd, prior_sd):
-    """The exact posterior of regression coefficients with independent Normal(0, prior_sd) priors."""
+    """The exact posterior of regression coefficients with Normal(0, prior_sd) priors."""
     precision = design.T @ design / noise_sd**2 + np.diag(
         np.ones(design.shape[1]) / np.square(prior_sd)
     )

@@ -293,7 +293,7 @@ def test_an_outcome_with_no_column_is_pointed_out():
         with cfpp.units():
             pyro.sample("weight", dist.Normal(b * pyro.sample("t", dist.Bernoulli(p)), 1))
 
-    with pytest.warns(FitWarning, match="'weight' has no data.*'b' will stay at the prior"):
+    with pytest.warns(FitWarning, match=r"'weight' has no data.*'b' will stay at the prior"):
         cfpp.SCM(model).fit(DF, "svi", **QUICK)
 
 

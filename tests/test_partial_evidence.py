@@ -1,4 +1,4 @@
-"""Latents, missing cells, structural equations and intervals, against quadrature and closed forms."""
+"""Latents, missing cells, equations and intervals, against quadrature and closed forms."""
 
 import numpy as np
 import pandas as pd
@@ -259,7 +259,7 @@ def test_equations_solved_one_after_another():
     world = abduct(model, {"first": 10.0, "second": 3.0}, draws=3)
     assert_always(world["u"], 2)
     assert_always(world["v"], 1.5)
-    with pytest.raises(DataError, match="impossible.*'second'"):
+    with pytest.raises(DataError, match=r"impossible.*'second'"):
         abduct(model, {"first": 10.0, "second": -3.0})
 
 
@@ -292,7 +292,7 @@ def test_a_rounded_result_is_conditioned_by_rejection():
     assert_moments(abduct(model, {"y": 6})["u"], exact.mean(), exact.std())
     with pytest.raises(DataError, match="impossible"):
         abduct(model, {"y": 0.5}, draws=10)
-    with pytest.raises(DataError, match="pandas.Interval"):
+    with pytest.raises(DataError, match=r"pandas\.Interval"):
         abduct(model, {"y": 6}, method="nuts")
 
 

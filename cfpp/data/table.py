@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import torch
 from cfpp.data.units import Units
 from cfpp.errors import DataError, loosely
 
-Cells = pd.Series | np.ndarray
+Cells: TypeAlias = "pd.Series | np.ndarray"
 
 
 def as_cells(value: Any) -> Cells:
@@ -24,7 +24,7 @@ def as_cells(value: Any) -> Cells:
     if isinstance(value, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         return pd.Series(value)
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(object).filled(np.nan)
+        return np.ma.filled(value.astype(object), np.nan)
     return np.asarray(value, dtype=object if isinstance(value, list | tuple) else None)
 
 
@@ -100,7 +100,7 @@ def readings(data: Any, arguments: Collection[str] = ()) -> list[Table]:
     if not lengths:
         return [one]
     sure = [n for name, n in lengths.items() if name in arguments]
-    n = Counter(sure or reversed(lengths.values())).most_common(1)[0][0]
+    n = Counter(sure or list(lengths.values())[::-1]).most_common(1)[0][0]
     indexed = (v for v in data.values() if isinstance(v, pd.Series | pd.DataFrame) and len(v) == n)
     index = next((v.index for v in indexed), None)
     if index is not None:

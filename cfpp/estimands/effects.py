@@ -51,7 +51,7 @@ def _contrast(
     a: World, b: World, outcome: str, population: Population, scale: str, event: Any, name: str
 ) -> xr.DataArray:
     means = outcome_means([a, b], outcome, population, event)
-    result = compare(*means, scale, outcome).rename(name)  # type: ignore[call-arg]
+    result = compare(means[0], means[1], scale, outcome).rename(name)
     result.attrs = {**means[0].attrs, "outcome": outcome, "scale": scale}
     note_couplings(result, couplings([a, b], outcome, population))
     return result

@@ -96,7 +96,12 @@ def couplings(
         replayed = reached - fixed
         between = replayed & program.ancestors([program.target(outcome).variable.name], cut=fixed)
         held = {s.target.variable.name for s in world._settings if s not in moved}
-        if population is None or population.target == "sample" or population.opaque or any(s.opaque for s in moved):
+        if (
+            population is None
+            or population.target == "sample"
+            or population.opaque
+            or any(s.opaque for s in moved)
+        ):
             found |= between
         else:
             found |= between & program.ancestors(population.named | held)

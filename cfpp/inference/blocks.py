@@ -65,7 +65,7 @@ def _scopes(unknowns: Unknowns, row: int, cells: Sequence[Cell]) -> dict[str, Sc
 
     def passes_on(name: str) -> set[str]:
         """What a variable's value, as opposed to its density, is computed from."""
-        v, found = variables[name], set()
+        v, found = variables[name], set[str]()
         free = name in unknowns.free and unknowns.free[name][row].any()
         confined = name in unknowns.confined and unknowns.confined[name][row].any()
         unknown = name in unknowns.roles.hidden and unknowns.roles.hidden[name][row].any()

@@ -64,7 +64,7 @@ class Conditional:
         return x
 
     def state(self, x: Tensor) -> State:
-        return State(self.shared, self.points, self.unpack(x))  # type: ignore[arg-type]
+        return State(self.shared, self.points, self.unpack(x))
 
     def prior(self, particles: int) -> Tensor:
         """Points drawn from each cell's own mechanism, ignoring the evidence downstream."""

@@ -106,7 +106,7 @@ class Scheme:
         rows: Tensor,
         uniform: Callable[[int], Tensor],
     ) -> dict[int, Tensor]:
-        """Each variable's index over (draws, units), from cumulative tables. `rows` places each unit."""
+        """Each index over (draws, units), from cumulative tables at the units' `rows`."""
         drawn: dict[int, Tensor] = {}
         for v, others, below in reversed(steps):
             u = uniform(v)

@@ -74,7 +74,7 @@ def newton(
     A step says on which side the root lies, so each one also tightens a bracket, and bisection
     takes over wherever Newton's method would leave it.
     """
-    brackets = {key: (-torch.inf, torch.inf) for key in reach}
+    brackets: dict[Any, Any] = dict.fromkeys(reach, (-torch.inf, torch.inf))
     for _ in range(300):
         steps, result = evaluate(roots)
         settled = True
@@ -89,7 +89,7 @@ def newton(
             )
             moving = (step.abs() > _CLOSE * stride) & ((new - s).abs() > 1e-14 * stride)
             if moving.any():
-                roots[key], brackets[key], settled = torch.where(moving, new, s), (low, high), False  # type: ignore[assignment]
+                roots[key], brackets[key], settled = torch.where(moving, new, s), (low, high), False
         if settled:
             break
     return result
@@ -144,10 +144,10 @@ class Equations:
             misses = [
                 torch.where(self.cells[k], k.readouts[j](k.u, found, self.unit), 0.0) for k in at
             ]
-            total = sum(miss.sum() for miss in misses)
+            total = torch.stack([miss.sum() for miss in misses]).sum()
             slopes = torch.autograd.grad(
                 total, list(at.values()), create_graph=graph, materialize_grads=True
-            )  # type: ignore[arg-type]
+            )
         return {
             k: (m if graph else m.detach(), s) for k, m, s in zip(at, misses, slopes, strict=True)
         }

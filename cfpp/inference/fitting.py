@@ -67,7 +67,7 @@ def _default_svi(potential: Potential, options: Options) -> tuple[np.ndarray, Di
 
 
 def _sample(potential: Potential, options: Options) -> Posterior:
-    count, stats, guide = options.chains * options.draws, {}, None
+    count, stats, guide = options.chains * options.draws, dict[str, np.ndarray](), None
     potential.centre  # noqa: B018  (impossible evidence is refused here, before any sampling)
     diagnostics = Diagnostics("exact")
     if not potential.dim:
@@ -102,7 +102,7 @@ def refuse_rough(unknowns: Unknowns) -> None:
 
 
 def fit(program: Program, evidence: Evidence, learn: str, options: Options) -> Posterior:
-    """Sample, then look at the model again from the posterior, and resample if that changes the plan."""
+    """Sample, probe the model again at the posterior, and resample if that changes the plan."""
     points = program.initial_points()
     unknowns = Unknowns(program, evidence, learn, guesses(program, evidence), points)
     for _ in range(6):

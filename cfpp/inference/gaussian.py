@@ -151,7 +151,7 @@ class Whitening:
 
 
 class Gaussian:
-    """Its parameters are a shift, log scales and a unit triangle in whitened space, then the points."""
+    """Parameters: a shift, log scales and a unit triangle in whitened space, then the points."""
 
     def __init__(
         self, potential: Potential, density: Density, start: Start, rng: np.random.Generator
@@ -206,7 +206,11 @@ class Gaussian:
                     ]
                 )
             )
-        return (np.mean(values), np.mean(slopes, 0)) if values else (-np.inf, np.zeros_like(params))
+        return (
+            (float(np.mean(values)), np.mean(slopes, 0))
+            if values
+            else (-np.inf, np.zeros_like(params))
+        )
 
     def sample(self, params: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Vectors at which the data is possible, and their log density under the guide."""

@@ -57,7 +57,7 @@ def _is_factory(guide: Any) -> bool:
 def _as_guide(
     guide: Any, model: Collapsed, start: dict[str, Tensor]
 ) -> Iterator[Callable[[], Any]]:
-    """The user's guide as a function of no arguments, for the model that is conditioned on the data."""
+    """The user's guide as a function of no arguments, for the conditioned model."""
     program, evidence = model.program, model.unknowns.evidence
     guide = guide(model) if _is_factory(guide) else guide
     if not callable(guide):

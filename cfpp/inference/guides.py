@@ -40,7 +40,7 @@ class _Whiten(torch.autograd.Function):
         return torch.from_numpy(np.stack([whitening.forward(row) for row in z.detach().numpy()]))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return torch.from_numpy(
             np.stack([ctx.whitening.backward(row) for row in grad.numpy()])
         ), None
@@ -62,7 +62,7 @@ class Correlated(nn.Module):
         k = self.whitening.learned if d else 0
         self.shift, self.log_sd, self.triangle = _zeros(d), _zeros(d), _zeros(k, k)
         with torch.no_grad():
-            self.log_sd += math.log(len(pilot.joint.rows) / model.n) / 2
+            self.log_sd.fill_(math.log(len(pilot.joint.rows) / model.n) / 2)
 
     def _correlated(self, particles: int) -> tuple[Tensor, Tensor, Tensor]:
         """Draws of the leading coordinates, their log density, and their whitened values."""
@@ -214,7 +214,7 @@ class Amortised(Correlated):
     def encode(
         self, unknowns: Unknowns, rows: Tensor, context: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """The free cells over (particles, rows, ...), and their log density over (particles, rows)."""
+        """The free cells over (particles, rows, ...), and the log density of each row."""
         cells, features = (
             self._cells(unknowns, rows),
             self._features(self._evidence(unknowns, rows)),

@@ -24,7 +24,9 @@ class HiddenCells:
             for v in roles.sites
             if v.kind == "sample"
         }
-        self.cells = {name: mask for name, mask in cells.items() if mask.any()}
+        self.cells: Mapping[str, Tensor] = {
+            name: mask for name, mask in cells.items() if mask.any()
+        }
         self._joints: dict[tuple[int, int], Joint] = {}
         self._tables: tuple[object, list[Any]] = (None, [])
         self._last: tuple[object, Mapping[str, Tensor]] = (None, {})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from cfpp.errors import DataError, ModelError
 from cfpp.inference import blocks
+from cfpp.inference.elimination import Scope
 from cfpp.inference.equations import Equations
 from cfpp.inference.roles import in_rows
 from cfpp.inference.terms import NEVER, Key, Passes, Request
@@ -199,7 +201,7 @@ class Joint:
         totals, tables, start = [], [], 0
         for block in self.blocks:
             own = slice(start, start := start + len(block.rows) * block.width)
-            groups = (
+            groups: dict[Scope, list[Tensor]] = (
                 {(0,): [everything]}
                 if block.scopes is None
                 else {s: [] for s in block.scopes.values()}
@@ -218,7 +220,7 @@ class Joint:
         return torch.cat(totals, 1)[:, self._back], tables
 
     def tables(self, state: State) -> list[Any]:
-        """For each block, the conditional probabilities from which its discrete unknowns are drawn."""
+        """For each block, the cumulative probabilities of its discrete unknowns."""
         if not self.unknowns.summed:
             return []
         evaluation = self(state)
@@ -229,9 +231,9 @@ class Joint:
         ]
 
     def _draw_summed(
-        self, tables: list[Any], uniform: Callable[[int, Tensor], Tensor]
+        self, tables: list[Any], uniform: Callable[[Tensor, int], Tensor]
     ) -> dict[str, Tensor]:
-        """The discrete unknowns over (draws, rows, ...). `uniform(i, rows)` gives (draws, rows)."""
+        """The discrete unknowns over (draws, rows, ...). `uniform(rows, i)` gives (draws, rows)."""
         drawn: dict[str, Tensor] = {}
         for block, steps in zip(self.blocks, tables, strict=False):
             place = torch.full((len(self.first),), -1).index_put(
@@ -241,9 +243,7 @@ class Joint:
             rows = place[self.kind[units]]
             if not block.values:
                 continue
-            indices = block.scheme.draw(
-                steps, rows, lambda i, units=units: uniform(i, self.rows[units])
-            )  # type: ignore[misc]
+            indices = block.scheme.draw(steps, rows, partial(uniform, self.rows[units]))
             if block.scopes is None:
                 values = {name: table[rows, indices[0]] for name, table in block.values.items()}
             else:
@@ -274,7 +274,7 @@ class Joint:
         `uniform(purpose, rows, shape)` gives an array over (draws, rows, *shape).
         """
         unknowns, variables = self.unknowns, self.program.variables
-        drawn = self._draw_summed(tables, lambda i, rows: uniform(f"sum {i}", rows, ()))
+        drawn = self._draw_summed(tables, lambda rows, i: uniform(f"sum {i}", rows, ()))
         cut = {*unknowns.bounded, *(k.u.name for k in unknowns.links if not k.solves)}
         wanted = {*cut, *unknowns.free, *(k.u.name for k in unknowns.links)}
         if not wanted:

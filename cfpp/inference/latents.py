@@ -165,7 +165,7 @@ class _Compiled(torch.autograd.Function):
         return x.new_tensor(value)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad * ctx.slope, None
 
 
@@ -199,7 +199,7 @@ class Collapsed:
 
     def rows(self) -> Tensor | None:
         """A minibatch, which Pyro shares between guide and model."""
-        return self.batch_size and pyro.plate(BATCH, self.n, self.batch_size).indices  # type: ignore[return-value]
+        return pyro.plate(BATCH, self.n, self.batch_size).indices if self.batch_size else None
 
     def points(self) -> Tensor:
         """The learned points from the param store, unconstrained and flat."""

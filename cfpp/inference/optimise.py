@@ -108,7 +108,7 @@ def adam(
         boost = np.where(
             steady > 0.5, boost * 4, np.where(steady < 0.1, np.maximum(boost / 4, 1), boost)
         )
-        now, error = np.mean(values), np.std(np.diff(values)) / np.sqrt(len(values))
+        now, error = float(np.mean(values)), np.std(np.diff(values)) / np.sqrt(len(values))
         evidence = pull**2 / (power + 1e-4 * len(values))  # squared t statistics of the gradient
         drifting = evidence.mean() > 2.5 or evidence.max() > 4 + 2 * np.log(len(x))
         stalled = now - before < 2 * error + tolerance and (boost < 16).all()

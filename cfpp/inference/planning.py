@@ -58,7 +58,7 @@ def replanned(
 ) -> Unknowns | None:
     """A better plan, if these draws show the old one to be wrong."""
     program, evidence, tops = unknowns.program, unknowns.evidence, dict(unknowns.tops)
-    state = State(few(shared), points, few(free))  # type: ignore[arg-type]
+    state = State(few(shared), points, few(free))
     for name in _crowded(unknowns, state) if tops else ():
         if tops[name] >= MAX_COUNT:
             raise DataError(

@@ -199,7 +199,8 @@ class Potential:
             if s.origin != "argument" and s.name not in observed
         ]
         if steering:
-            return f"Python reads the value of {listing(sorted(set(steering)))}, as in `if` or `.item()`"
+            names = listing(sorted(set(steering)))
+            return f"Python reads the value of {names}, as in `if` or `.item()`"
         try:
             with isolated():
                 return tracing.trace(

@@ -1,4 +1,4 @@
-"""One pass of a model over rows whose unknowns have been filled in, giving each site's log density."""
+"""One pass of a model over rows with their unknowns filled in, giving each site's log density."""
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass

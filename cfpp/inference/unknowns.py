@@ -75,6 +75,7 @@ class Unknowns:
         self.confined: dict[str, Tensor] = {}
         self.tested: dict[str, Tensor] = {}
         self.rough: dict[str, str] = {}  # tested sites that jump with a free cell, and why
+        self._shapes: dict[tuple[str, str, str], Shape] = {}
         self._prober = Prober(roles, shared, points)
         with isolated(), torch.no_grad():
             self._enumerate_deterministic()
@@ -141,26 +142,18 @@ class Unknowns:
         the reverse of that order makes the Jacobian triangular.
         """
         reach = self.roles.reach(self._prober.pinned, self._seen_parents)
-        tasks, shapes, problems = self._tasks(), {}, {}
-
-        def shape(task: _Task, u: Variable) -> Shape:
-            key = task.y.name, u.name, task.by
-            if key not in shapes:
-                rows = in_rows(task.cells) & reach[task.y.name][u.name]
-                shapes[key] = self._prober.shape(task.y, u, rows, task.by)
-            if shapes[key].problem:
-                problems.setdefault(task.y.name, shapes[key].problem)
-            return shapes[key]
-
-        stage = 0
-        while self._claim(tasks, reach, shape, stage, together=False) or self._claim(
-            tasks, reach, shape, stage, together=True
+        tasks, stage = self._tasks(), 0
+        while self._claim(tasks, reach, stage, together=False) or self._claim(
+            tasks, reach, stage, together=True
         ):
             stage -= 1
         for y, cells, by in (task for task in tasks if task.cells.any()):
             rows = in_rows(cells)
             loose = [k for k, r in self._continuous(reach[y.name]).items() if (r & rows).any()]
-            why = problems.get(y.name, f"it shares {listing(loose)} with another observed site")
+            problems = (
+                s.problem for key, s in self._shapes.items() if key[0] == y.name and s.problem
+            )
+            why = next(problems, f"it shares {listing(loose)} with another observed site")
             # With nothing unknown behind it in these rows, it may be a known number after all.
             if by == "value" and self._prober.is_continuous(y, rows):
                 raise self._no_density(y, rows, why if loose else "it has no noise of its own")
@@ -168,7 +161,14 @@ class Unknowns:
             if loose:
                 self.rough[y.name] = why
 
-    def _claim(self, tasks: list[_Task], reach: Reach, shape, stage: int, together: bool) -> bool:  # type: ignore[no-untyped-def]
+    def _shape(self, task: _Task, u: Variable, reach: Reach) -> Shape:
+        key = task.y.name, u.name, task.by
+        if key not in self._shapes:
+            rows = in_rows(task.cells) & reach[task.y.name][u.name]
+            self._shapes[key] = self._prober.shape(task.y, u, rows, task.by)
+        return self._shapes[key]
+
+    def _claim(self, tasks: list[_Task], reach: Reach, stage: int, together: bool) -> bool:
         """Link every task that has an unknown to itself, or `together`, all that share one."""
         before, waiting = len(self.links), [in_rows(task.cells) for task in tasks]
         candidates = [
@@ -193,14 +193,20 @@ class Unknowns:
                 ):
                     continue
                 for part in [group] if shared else [[i] for i in group]:
-                    self._link(tasks, part, u, rows, shape, stage)
+                    self._link(tasks, part, u, rows, reach, stage)
             if together and len(self.links) > before:
                 break
         return len(self.links) > before
 
     def _link(
-        self, tasks: list[_Task], part: list[int], u: Variable, rows: Tensor, shape, stage: int
-    ) -> None:  # type: ignore[no-untyped-def]
+        self,
+        tasks: list[_Task],
+        part: list[int],
+        u: Variable,
+        rows: Tensor,
+        reach: Reach,
+        stage: int,
+    ) -> None:
         for i in part:
             rows = rows & in_rows(tasks[i].cells)
         cells = tasks[part[0]].cells & in_cells(rows, u.shape) if u.shape else rows
@@ -208,7 +214,7 @@ class Unknowns:
             cells = cells & ~link.cells
         if not cells.any():
             return
-        shapes = [shape(tasks[i], u) for i in part]
+        shapes = [self._shape(tasks[i], u, reach) for i in part]
         if any(s.problem for s in shapes):
             return
         readouts = tuple(dict.fromkeys(r for s in shapes for r in s.readouts))

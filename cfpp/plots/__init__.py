@@ -1,4 +1,4 @@
-"""Pictures of answers. Each takes an optional matplotlib `ax`, and returns the axes that it drew on."""
+"""Pictures of answers. Each takes an optional matplotlib `ax`, and returns its axes."""
 
 from cfpp.plots.canvas import panels
 from cfpp.plots.intervals import effects

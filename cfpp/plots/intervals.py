@@ -23,12 +23,11 @@ def effects(x: xr.DataArray | xr.Dataset, prob: float = 0.9, ax: Axes | None = N
         ax.hist(draws[~np.isnan(draws)], 35, density=True, color=colour(0), alpha=0.7)
         ax.plot([low[0], high[0]], [0, 0], color="k", lw=4, clip_on=False, zorder=3)
         ax.text(
-            0.02,
+            0.07,
             0.97,
             f"mean {mean[0]:.3g}\n{prob:.0%}: {low[0]:.3g} to {high[0]:.3g}",
             va="top",
             transform=ax.transAxes,
-            backgroundcolor="w",
         )
         ax.set(xlabel=effect_label(x), ylabel="posterior density")
     elif len(names) <= _MAX_NAMED:

@@ -40,7 +40,7 @@ def unit(
     everything = np.concatenate([draws for draws, _ in found.values()])
     levels = np.unique(everything)
     discrete = not (levels % 1).any() and np.ptp(levels) <= 60
-    marks = []
+    marks: list[Any] = []
     for i, (draws, categories) in enumerate(found.values()):
         if discrete:
             width, shares = 0.8 / len(found), [(draws == level).mean() for level in levels]
@@ -52,7 +52,9 @@ def unit(
             marks.append(ax.axvline(draws[0], color=colour(i), lw=2.5))
         else:
             span = tuple(np.quantile(draws, [0.001, 0.999]))
-            marks.append(ax.hist(draws, 35, span, density=True, color=colour(i), alpha=0.7)[2])
+            marks.append(
+                ax.hist(draws, 35, range=span, density=True, color=colour(i), alpha=0.7)[2]
+            )
     ax.legend(marks, list(map(text, found)), frameon=False)
     ax.set(xlabel=text(outcome), ylabel="probability" if discrete else "posterior density")
     ax.set_title("" if unit is None else text(f"unit {unit}"))

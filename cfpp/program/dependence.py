@@ -151,7 +151,7 @@ class Tracer(Arithmetic):
                         self._lookup(key, tensor.shape[axis], table)
                 elif isinstance(key, Tensor) and key.dtype == torch.bool and key.dim():
                     self.escaped |= self.sources(key)
-        if name is not None and tensor is self._arguments.get(name):
+        if name in self._arguments and id(tensor) == id(self._arguments[name]):
             own = self._marks[tensor]
             if len(own) > 1:  # the same operation on column numbers says which columns are taken
                 columns = torch.arange(tensor.shape[-1]).expand(tensor.shape)

@@ -81,7 +81,7 @@ def read_evidence(spec: Spec, data: object) -> tuple[Program, Evidence]:
 def _cell_shape(trial: Trial, name: str) -> tuple[int, ...] | None:
     columns = trial.spec.locate(trial.table, name)
     if columns is None or isinstance(columns, tuple):
-        return columns and (len(columns),)
+        return (len(columns),) if columns else None
     return trial.table.shape(columns)[0 if trial.table.units.single else 1 :]
 
 

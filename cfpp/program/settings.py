@@ -119,7 +119,7 @@ class Readable(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         if not self._is_visible(name):
-            return SoFar.fromkeys(self)[name]
+            return SoFar(dict.fromkeys(self))[name]
         target = self._program.target(name)
         return target.select(self._read(target.variable.name)).clone()
 

@@ -21,7 +21,7 @@ def _sources(target: Target) -> set[Source]:
 
 
 def copies(program: Program, site: Variable) -> set[Source]:
-    """The arguments that hold a site's factual value, or the raw form of it, and do not follow it."""
+    """The arguments that hold a site's factual value, or its raw form, and do not follow it."""
     found = set(site.observed_from or ())
     for column in site.columns:
         sharing = (t for t in program.targets(column) if column in t.variable.columns)

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from cfpp.program.variables import Program, Variable
 _TILE = 2**19  # numbers in one array: large enough to hide Python, small enough for the cache
 MAX_BYTES = 4 * 2**30
 
-Arrays = dict[Hashable, Tensor]
+Arrays = dict[Any, Tensor]
 Results = tuple[Arrays, Arrays]  # those with a row axis, and those without
 
 
@@ -57,8 +58,8 @@ class Tile:
 
     draws: Tensor  # positions in the whole, by which noise is keyed: (draws,)
     rows: Tensor  # (draws or 1, rows)
-    unit: Mapping[Hashable, Tensor]
-    shared: Mapping[Hashable, Tensor] = field(default_factory=dict)
+    unit: Mapping[Any, Tensor]
+    shared: Mapping[Any, Tensor] = field(default_factory=dict)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -93,7 +94,7 @@ class Draw:
     program: Program
     position: Tensor
     rows: Tensor
-    arrays: Mapping[Hashable, Tensor]
+    arrays: Mapping[Any, Tensor]
     batched_zero: Tensor | None = None
 
     @property
@@ -215,5 +216,5 @@ class Mapper:
             )
 
 
-def _first(arrays: Mapping[Hashable, Tensor]) -> Arrays:
+def _first(arrays: Mapping[Any, Tensor]) -> Arrays:
     return {k: v[0] for k, v in arrays.items()}

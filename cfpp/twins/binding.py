@@ -120,7 +120,7 @@ class Binding:
             k: v for k, v in arguments.items() if isinstance(v, Tensor | np.ndarray | pd.Series)
         }
         n = next((len(v) for v in arrays.values() if v.ndim), None)
-        table = {
+        table: dict[str, Any] = {
             k: v
             for k, v in arguments.items()
             if isinstance(v, int | float) and not isinstance(v, bool) and n is None
@@ -171,7 +171,7 @@ class Binding:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether Pyro's own reading of the observed model is right, so that it can run as it is."""
+        """Whether Pyro's own reading of the observed model is right, so it can run as it is."""
         u, program = self.unknowns, self.program
         special = u.summed or u.links or u.bounded or u.tested or self.collapsed.batch_size
         seen = self.evidence.values
@@ -247,7 +247,7 @@ class Binding:
 
 
 def _seed() -> int:
-    """From torch's generator, so that `pyro.set_rng_seed` governs a twin world as it does a model."""
+    """From torch's generator, so that `pyro.set_rng_seed` governs a twin world too."""
     return int(torch.randint(2**62, ()))
 
 

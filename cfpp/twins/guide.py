@@ -34,7 +34,7 @@ class TwinWorldGuide:
         return self._guide(self.model, args, kwargs)
 
     def on(self, model: Model) -> Callable[..., dict[str, Tensor]]:
-        """This guide, for the same model conditioned on other units, who do not update what is shared."""
+        """This guide, for the same model on other units, who do not update what is shared."""
         other = _conditioned(model)
         return lambda *args, **kwargs: self._guide(other, args, kwargs)
 

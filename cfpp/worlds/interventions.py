@@ -76,7 +76,7 @@ def intervene(
     facts: Facts, settings: Sequence[Setting], grid: Mapping[str, Any], values: Mapping[str, Any]
 ) -> tuple[tuple[Setting, ...], dict[str, Any]]:
     """The settings and the grid after one more `do`."""
-    kept, grids, added = list(settings), [], []
+    kept, grids, added = list(settings), [], list[Setting]()
     for name, value in values.items():
         for target in facts.program.targets(name):
             setting, extra = _setting(facts, name, target, value)

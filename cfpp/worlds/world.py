@@ -57,7 +57,7 @@ class World:
 
     @property
     def diagnostics(self) -> Any:
-        """Those of the NUTS or SVI run behind this world, if there was one. See `Fit.diagnostics`."""
+        """Those of the NUTS or SVI run behind this world, if any. See `Fit.diagnostics`."""
         return self._facts.diagnostics
 
     @property
@@ -94,7 +94,7 @@ class World:
         return iter(self.names)
 
     def natural(self, name: str) -> xr.DataArray:
-        """What a variable's own mechanism gives in this world, even if it is set to something else."""
+        """What a variable's own mechanism gives in this world, even if the variable is set."""
         return self._arrays([name], "natural")[name]
 
     def noise(self, name: str) -> xr.DataArray:
