@@ -3,8 +3,8 @@
 from importlib import import_module
 from types import ModuleType
 
-from cfpp import errors, noise
-from cfpp.estimands.effects import contrast, effect
+from cfpp import bounds, errors, estimands, noise
+from cfpp.estimands import causation, contrast, effect, mediation, principal_strata
 from cfpp.estimands.summary import summary
 from cfpp.fit import Fit
 from cfpp.handlers.do import do
@@ -19,13 +19,18 @@ __all__ = [
     "Fit",
     "TwinWorldGuide",
     "World",
+    "bounds",
+    "causation",
     "condition",
     "contrast",
     "do",
     "effect",
     "errors",
+    "estimands",
+    "mediation",
     "noise",
     "plots",
+    "principal_strata",
     "summary",
     "twin_world",
     "units",

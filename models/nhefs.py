@@ -20,13 +20,19 @@ AMOUNTS = ["age", "smokeintensity", "smokeyrs", "wt71"]
 PERSON = 233
 
 
+def covariates(raw: pd.DataFrame) -> pd.DataFrame:
+    """Indicators of the factors, and the standardised amounts with their squares."""
+    z = (raw[AMOUNTS] - raw[AMOUNTS].mean()) / raw[AMOUNTS].std()
+    factors = pd.get_dummies(raw[FACTORS].astype("category"), drop_first=True)
+    return factors.join(z).join(z.add_suffix("²") ** 2)
+
+
 def load() -> tuple[pd.DataFrame, list[str]]:
     """The cohort, by each person's study number, and the names of its covariate columns."""
     raw = nhefs_complete.load_pandas().data
     raw = raw.set_index(raw["seqn"].astype(int))
-    z = (raw[AMOUNTS] - raw[AMOUNTS].mean()) / raw[AMOUNTS].std()
-    covariates = pd.get_dummies(raw[FACTORS], drop_first=True).join(z).join(z.add_suffix("²") ** 2)
-    return covariates.join(raw[["qsmk", "wt82_71"]]), list(covariates)
+    known = covariates(raw)
+    return known.join(raw[["qsmk", "wt82_71"]]), list(known)
 
 
 def model(covariates, smokeintensity):
@@ -44,8 +50,8 @@ def model(covariates, smokeintensity):
 
 
 def fit(**options) -> cfpp.Fit:
-    table, covariates = load()
-    columns = {"covariates": covariates, "quit": "qsmk", "weight change": "wt82_71"}
+    table, names = load()
+    columns = {"covariates": names, "quit": "qsmk", "weight change": "wt82_71"}
     return cfpp.SCM(model, columns).fit(table, **options)
 
 

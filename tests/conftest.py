@@ -1,10 +1,12 @@
 import os
 from pathlib import Path
 
+import matplotlib
 import pytest
 import torch
 
 torch.set_num_threads(1)  # the tests run side by side, and their arrays are small
+matplotlib.use("agg")
 
 
 @pytest.fixture(scope="session")

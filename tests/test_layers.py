@@ -15,7 +15,7 @@ LAYERS = [
     ["export", "requests"],
     ["fit", "twins"],
     ["scm"],
-    ["estimands"],
+    ["estimands", "bounds"],
     ["plots"],
     ["__init__"],
 ]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cfpp.errors import DataError, listing
+from cfpp.errors import DataError, QueryError, listing, nearest
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,17 @@ class Units:
         if self.single:
             return "for this unit"
         return f"in row{'s' * int(mask.sum() > 1)} {listing(self.index[mask].tolist())}"
+
+    def position(self, label: Any) -> int:
+        """The row of one unit, by its `unit` coordinate. With one unit, None will do."""
+        if label is None and len(self) == 1:
+            return 0
+        labels = pd.Index(self.labels)
+        if label not in labels:
+            raise QueryError(
+                f"There is no unit {label!r}. {nearest(label, labels[:5000].tolist())}"
+            )
+        return int(labels.get_loc(label))
 
     def positions(self, index: pd.Index, what: str) -> np.ndarray:
         """Where each unit stands in another index."""

@@ -1,1 +1,38 @@
 """Causal questions, as functions of worlds."""
+
+from cfpp.estimands.attribution import causation, fairness, what_if
+from cfpp.estimands.effects import contrast, effect, response
+from cfpp.estimands.interference import spillover
+from cfpp.estimands.pathways import mediation
+from cfpp.estimands.potential import (
+    ignorability,
+    potential_outcomes,
+    quantile_effect,
+    shares,
+    unit_effects,
+)
+from cfpp.estimands.sensitivity import coupling_sweep
+from cfpp.estimands.strata import principal_strata
+from cfpp.estimands.time import blip, restricted_mean, survival, trajectory
+
+__all__ = [
+    "blip",
+    "causation",
+    "contrast",
+    "coupling_sweep",
+    "effect",
+    "fairness",
+    "ignorability",
+    "mediation",
+    "potential_outcomes",
+    "principal_strata",
+    "quantile_effect",
+    "response",
+    "restricted_mean",
+    "shares",
+    "spillover",
+    "survival",
+    "trajectory",
+    "unit_effects",
+    "what_if",
+]

@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import xarray as xr
-from torch import Tensor
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.outcomes import couplings, note_couplings, outcome_means, same_units
-from cfpp.noise.families import Distribution
-from cfpp.program import validity
-from cfpp.program.plan import Ask
-from cfpp.program.settings import Factual
-from cfpp.worlds.population import Population, codes_of
+from cfpp.estimands.outcomes import (
+    add_note,
+    couplings,
+    event_codes,
+    note_couplings,
+    outcome_means,
+    same_units,
+)
+from cfpp.estimands.potential import ignorability
+from cfpp.estimands.treatments import arms, as_grid, doses, levels_of, treatment_group
+from cfpp.worlds.population import Population
 from cfpp.worlds.world import World
 
 _SCALES = ("difference", "ratio", "odds_ratio")
@@ -50,7 +53,7 @@ def compare(a: xr.DataArray, b: xr.DataArray, scale: str, outcome: str) -> xr.Da
 def _contrast(
     a: World, b: World, outcome: str, population: Population, scale: str, event: Any, name: str
 ) -> xr.DataArray:
-    means = outcome_means([a, b], outcome, population, event)
+    means = outcome_means([a, b], [outcome], population, event)
     result = compare(means[0], means[1], scale, outcome).rename(name)
     result.attrs = {**means[0].attrs, "outcome": outcome, "scale": scale}
     note_couplings(result, couplings([a, b], outcome, population))
@@ -93,68 +96,6 @@ def contrast(
     return _contrast(world_a, world_b, outcome, population, scale, event, "contrast")
 
 
-def two_values(world: World, treatment: str, values: Sequence[Any] | None) -> Sequence[Any]:
-    """The reference value of a treatment, and the one that is compared with it."""
-    same_units(world)
-    if values is not None:
-        if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != 2:
-            raise QueryError("`values` is a pair: the reference, then the treatment.")
-        return list(values)
-    facts, target = world._facts, world._facts.program.target(treatment)
-    v, labels = target.variable, target.labels
-    binary = v.classes == 2 or v.example.dtype == torch.bool
-    if not binary and v.kind != "sample":
-        seen = (facts.fitted or facts.evidence).values.get(v.name)
-        seen = seen if seen is not None else world.factual._compute([Ask(v.name)], slice(20))[0][0]
-        seen = target.select(seen)
-        binary = bool(((seen == 0) | (seen == 1) | seen.isnan()).all())
-    if labels and labels.numbers:
-        binary = sorted(labels.numbers) in ([0, 1], [0], [1])
-    if not binary or (labels and not labels.numbers):
-        example = labels.levels[:2] if labels else (0, 1)
-        raise QueryError(
-            f"{treatment!r} is not a 0/1 variable, so say what to compare: the reference, then "
-            f"the treatment, as in `values={example!r}`."
-        )
-    return 0, 1
-
-
-def _overlap_weights(world: World, treatment: str, values: Sequence[Any]) -> Tensor:
-    target = world._facts.program.target(treatment)
-    v = target.variable
-    if v.kind != "sample" or not v.discrete or target.shape:
-        raise QueryError(
-            f"`among='overlap'` needs the probability of treatment, so {treatment!r} must be a "
-            "discrete `pyro.sample` site."
-        )
-    codes = codes_of(target, list(values), "`values`")
-
-    def weight(dist: Distribution, value: Tensor) -> Tensor:
-        logs = [validity.log_density(dist, code.expand(value.shape)) for code in codes]
-        return (-torch.logaddexp(-logs[0], -logs[1])).exp()  # p (1 - p) for two levels
-
-    return target.select(world.factual._compute([Ask(v.name, weight)])[0][0])
-
-
-def treatment_group(
-    world: World, treatment: str, values: Sequence[Any], among: Any, **options: Any
-) -> Population:
-    """A population that may be given in terms of the treatment."""
-    if not isinstance(among, str):
-        return Population(world._facts, among, **options)
-    population = Population(world._facts, **options)
-    if among == "overlap":
-        population.weigh(_overlap_weights(world, treatment, values))
-        population.named |= world._facts.program.target(treatment).variable.parents
-    elif among in ("treated", "untreated"):
-        population.restrict({treatment: values[among == "treated"]})
-    else:
-        raise QueryError(
-            f"`among` is a mask, a dict, 'treated', 'untreated' or 'overlap', not {among!r}."
-        )
-    return population
-
-
 def effect(
     world: World,
     treatment: str,
@@ -176,22 +117,53 @@ def effect(
     ----------
     values
         The reference and the treatment. They may be left out for a Boolean or 0/1 treatment.
+        With more than two, each of the others is compared with the first, along a dimension.
     hold
         Variables kept at their factual values, which closes the paths through them.
     among
         As in `contrast`, or `"treated"` (factually `values[1]`), `"untreated"` (`values[0]`), or
         `"overlap"` (weighted towards the units that could have had either).
     """
-    values = two_values(world, treatment, values)
-    held = dict.fromkeys([hold] if isinstance(hold, str) else hold, Factual())
-    program = world._facts.program
-    for name in held:
-        if program.target(name) in (program.target(treatment), program.target(outcome)):
-            raise QueryError(f"{name!r} is the treatment or the outcome, so it cannot be held.")
-    reference, treated = (world.do({**held, treatment: value}) for value in values)
-    population = treatment_group(
-        world, treatment, values, among, by=by, weights=weights, target=target, cluster=cluster
-    )
+    values = levels_of(world, treatment, values, several=True)
+    others = values[1] if len(values) == 2 else as_grid(treatment, values[1:])
+    reference, treated = arms(world, treatment, outcome, (values[0], others), hold)
+    options = {"by": by, "weights": weights, "target": target, "cluster": cluster}
+    population = treatment_group(world, treatment, values, among, **options)
     result = _contrast(treated, reference, outcome, population, scale, event, "effect")
     result.attrs["treatment"] = treatment
+    if hold:
+        add_note(result, ignorability(world, treatment, outcome, hold).reason)
+    return result
+
+
+def response(
+    world: World,
+    treatment: str,
+    outcome: str,
+    values: Sequence[Any] | None = None,
+    *,
+    unit: Any = None,
+    hold: str | Sequence[str] = (),
+    event: Any = None,
+    **group: Any,
+) -> xr.DataArray:
+    """The dose-response curve: the mean outcome at each value of the treatment.
+
+    `values` defaults to the treatment's levels, or to 15 points across the middle 95% of its data.
+    With `unit`, it is that unit's own outcome. Other options are those of `World.mean`.
+    """
+    values = doses(world, treatment) if values is None else values
+    (curve,) = arms(world, treatment, outcome, [as_grid(treatment, values)], hold)
+    population = None
+    if unit is None:
+        population = Population(world._facts, **group)
+        (result,) = outcome_means([curve], [outcome], population, event)
+    else:
+        result = curve.unit(unit, outcome).astype(float)
+        codes = event_codes(world._facts.program.target(outcome), outcome, event)
+        result = result if codes is None else result.copy(data=np.isin(result, codes).astype(float))
+    if treatment not in result.dims:  # the treatment does not reach the outcome
+        result = result.expand_dims({treatment: list(values)}, axis=-1).copy()
+    result.attrs |= {"outcome": outcome, "treatment": treatment}
+    note_couplings(result, couplings([curve], outcome, population))
     return result

@@ -1,6 +1,7 @@
 """An outcome's mean in several worlds, by the most precise route that is still right."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from cfpp.errors import QueryError, listing
 from cfpp.noise.families import Distribution, unwrap
 from cfpp.program import validity
+from cfpp.program.plan import Ask
 from cfpp.program.settings import Factual
 from cfpp.program.variables import Target
 from cfpp.worlds import streams
@@ -37,6 +39,11 @@ def same_units(*worlds: World) -> None:
 def event_codes(target: Target, name: str, event: Any) -> Tensor | None:
     """The values that count as the event. An outcome with labels has no mean without one."""
     labels, v = target.labels, target.variable
+    if event is not None and v.kind == "sample" and not v.discrete:
+        raise QueryError(
+            f"{name!r} is continuous, so it equals `event` with probability 0. "
+            f"Average a comparison instead, as in `world.mean(world[{name!r}] > 0)`."
+        )
     if event is not None:
         return codes_of(target, event, "`event`")
     if (labels and not labels.are_codes) or (v.classes and v.classes > 2 and not v.ordered):
@@ -62,21 +69,45 @@ def _expectation(codes: Tensor | None) -> Callable[[Distribution, Tensor], Tenso
         try:
             return base.mean.expand(value.shape)
         except NotImplementedError:
-            raise NotFinite from None
+            return torch.full(value.shape, torch.nan)
 
     return expectation
 
 
-def _noise_averages_out(worlds: Sequence[World], target: Target, population: Population) -> bool:
+def _looks_unselected(world: World, target: Target, codes: Tensor | None) -> bool:
+    """Whether these units' outcomes centre on their mechanism's mean, as in a random sample."""
+    asks = [Ask(target.variable.name), Ask(target.variable.name, _expectation(codes))]
+    values, expected = (
+        streams.select(target, a) for a, _ in world.factual._compute(asks, slice(8))
+    )
+    residuals = ((values if codes is None else torch.isin(values, codes).double()) - expected).mean(
+        0
+    )
+    return len(residuals) >= 30 and bool(
+        (residuals.mean(0).abs() < 3 * residuals.std(0) / len(residuals) ** 0.5).all()
+    )
+
+
+def _noise_averages_out(
+    worlds: Sequence[World], target: Target, codes: Tensor | None, population: Population
+) -> bool:
     """Whether the outcome's own noise is unrelated to who is in the group and to what is set."""
-    v, program = target.variable, population.facts.program
-    after = program.descendants([v.name])
+    v, facts = target.variable, population.facts
+    after = facts.program.descendants([v.name])
     settings = [s for world in worlds for s in world._settings]
-    return (
-        population.target == "population"
-        and v.kind == "sample"
-        and not (population.opaque or population.named & after)
-        and not any(s.opaque or s.target.variable is v for s in settings)
+    if (
+        population.target != "population"
+        or v.kind != "sample"
+        or population.opaque
+        or population.named & after
+        or any(s.opaque or s.target.variable is v for s in settings)
+    ):
+        return False
+    # The units may have been chosen for their outcomes, unless the model was fitted to them.
+    if not after & {*facts.evidence.values, *facts.evidence.bounds}:
+        return True
+    return not facts.fitted and bool(
+        facts.shared or facts.points or _looks_unselected(worlds[0], target, codes)
     )
 
 
@@ -88,7 +119,7 @@ def couplings(
     A population mean under one intervention, in a group defined by its non-descendants, rests on
     none. Without a population, the answer is about units.
     """
-    program, found = worlds[0]._facts.program, set()
+    program, found = worlds[0]._facts.program, set[str]()
     for world in worlds:
         moved = [s for s in world._settings if not isinstance(s.value, Factual)]
         fixed = {s.target.variable.name for s in world._settings if not s.is_rule}
@@ -105,44 +136,76 @@ def couplings(
             found |= between
         else:
             found |= between & program.ancestors(population.named | held)
-    sites = (v for v in program.variables.values() if v.name in found and v.kind == "sample")
-    return {v.name: v.coupling for v in sites}
+    return described(worlds[0], found | (worlds[0]._facts.recoupled.keys() if found else set()))
+
+
+def described(world: World, names: Collection[str]) -> dict[str, str]:
+    """The coupling of each sample site among these."""
+    facts = world._facts
+    found = {
+        k: v.coupling
+        for k, v in facts.program.variables.items()
+        if k in names and v.kind == "sample"
+    }
+    return found | {
+        k: f"correlation {r.correlation:g}" for k, r in facts.recoupled.items() if k in found
+    }
 
 
 def note_couplings(result: Any, found: dict[str, str]) -> None:
     result.attrs["couplings"] = ", ".join(f"{name} ({how})" for name, how in found.items())
 
 
+def add_note(result: Any, note: str) -> None:
+    result.attrs["note"] = " ".join(filter(None, [result.attrs.get("note"), note]))
+
+
+def dataset(arrays: Mapping[str, xr.DataArray], found: dict[str, str], **attrs: Any) -> xr.Dataset:
+    """Several results as one, each of which says what they all rest on."""
+    common = {
+        k: v for k, v in next(iter(arrays.values())).attrs.items() if k != "categories"
+    } | attrs
+    result = xr.Dataset(
+        {name: a.drop_attrs().assign_attrs(common) for name, a in arrays.items()}, attrs=common
+    )
+    for part in (result, *(result[name].variable for name in arrays)):
+        note_couplings(part, found)
+    return result
+
+
+def outcome_values(world: World, outcome: str, event: Any = None, row: int | None = None) -> Tensor:
+    """Each unit's outcome, or whether it had the event, over (draws, units)."""
+    target = world._facts.program.target(outcome)
+    if target.shape or not target.variable.per_unit:
+        raise QueryError(f"{outcome!r} does not have one value for each unit.")
+    codes, values = event_codes(target, outcome, event), world._values(outcome, row)
+    return values if codes is None else torch.isin(values, codes).double()
+
+
 def outcome_means(
-    worlds: Sequence[World], outcome: str, population: Population, event: Any = None
+    worlds: Sequence[World], outcomes: Sequence[str], population: Population, event: Any = None
 ) -> list[xr.DataArray]:
-    """The mean of an outcome, or the probability of an event, in each world.
+    """The mean of each outcome, or the probability of an event, in each world in turn.
 
     Where it is safe, each unit contributes its mechanism's mean rather than its own value. That
     leaves out the luck of the few units in a small group, which is not part of a population mean.
     """
     same_units(*worlds)
-    target = worlds[0]._facts.program.target(outcome)
-    codes = event_codes(target, outcome, event)
+    targets = [worlds[0]._facts.program.target(name) for name in outcomes]
+    codes, *others = (
+        event_codes(t, name, event) for t, name in zip(targets, outcomes, strict=True)
+    )
+    if codes is not None and not all(own is not None and torch.equal(own, codes) for own in others):
+        raise QueryError(f"The outcomes code {event!r} differently. Give them the same categories.")
 
-    def means(what: Any, then: Callable[[Tensor], Tensor]) -> list[xr.DataArray]:
-        quantities = [
-            streams.of_variable(w._plan, w._readable(outcome), w._grid, outcome, what, then)
-            for w in worlds
-        ]
+    def means(*how: Any) -> list[xr.DataArray]:
+        quantities = [stream for world in worlds for stream in world._streams(outcomes, *how)]
         found = zip(population.averages(*quantities), quantities, strict=True)
         return [population.label(values, quantity) for values, quantity in found]
 
-    if codes is not None and target.variable.kind == "sample" and not target.variable.discrete:
-        raise QueryError(
-            f"{outcome!r} is continuous, so it equals `event` with probability 0. "
-            f"Average a comparison instead, as in `world.mean(world[{outcome!r}] > 0)`."
-        )
-    if _noise_averages_out(worlds, target, population):
-        try:
-            return means(_expectation(codes), lambda values: values)
-        except NotFinite:
-            pass  # the family has no mean, or does not say what it is
+    if all(_noise_averages_out(worlds, target, codes, population) for target in targets):
+        with suppress(NotFinite):  # the family has no mean
+            return means(_expectation(codes))
     return means(
         "value", lambda values: values if codes is None else torch.isin(values, codes).double()
     )

@@ -72,7 +72,8 @@ def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
     notes = []
     if pooled.isna().any(axis=None):
         columns["empty"] = pooled.isna().mean()
-        notes.append("'empty' is the share of draws with nobody in the group; the rest are shown.")
+        meaning = x.attrs.get("empty", "with nobody in the group")
+        notes.append(f"'empty' is the share of draws {meaning}; the other columns leave them out.")
     for rests_on in dict.fromkeys(part.attrs.get("couplings") for part in everything):
         if rests_on:
             notes.append(f"Rests on a coupling that data cannot identify, for: {rests_on}.")

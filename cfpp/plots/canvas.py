@@ -47,11 +47,13 @@ def band(draws: np.ndarray, prob: float) -> np.ndarray:
 
 def effect_label(x: xr.DataArray | xr.Dataset) -> str:
     outcome, treatment = x.attrs.get("outcome"), x.attrs.get("treatment")
-    scale = str(x.attrs.get("scale", "difference")).replace("_", " ")
-    if outcome is None:
-        return text(getattr(x, "name", None) or "")
+    if "scale" not in x.attrs:
+        return text(x.attrs.get("quantity") or outcome or getattr(x, "name", None) or "")
+    scale = "" if x.attrs["scale"] == "difference" else f" ({x.attrs['scale'].replace('_', ' ')})"
     return text(
-        f"effect of {treatment} on {outcome} ({scale})" if treatment else f"{outcome} ({scale})"
+        f"effect of {treatment} on {outcome}{scale}"
+        if treatment
+        else f"contrast in {outcome}{scale}"
     )
 
 

@@ -1,11 +1,13 @@
 """Estimates with their intervals."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
 from cfpp.estimands.summary import flattened
-from cfpp.plots.canvas import axes, band, colour, effect_label, no_effect, text
+from cfpp.plots.canvas import axes, band, colour, effect_label, no_effect, panels, text
 
 _MAX_NAMED = 30
 
@@ -14,6 +16,9 @@ def effects(x: xr.DataArray | xr.Dataset, prob: float = 0.9, ax: Axes | None = N
     """One estimate as a distribution, a few as a forest, or many as a caterpillar in rank order."""
     names, values = flattened(x)
     draws = values.reshape(-1, len(names))
+    if isinstance(x, xr.DataArray) and x.ndim > 2:  # the axis label has the name already
+        prefix = f"{x.dims[2]} = " * (x.ndim == 3 and x[x.dims[2]].dtype.kind in "biuf")
+        names = [prefix + name[len(str(x.name or "x")) + 1 : -1] for name in names]
     empty = np.isnan(draws).all(0)
     names = [f"{name} (empty)" if none else name for name, none in zip(names, empty, strict=True)]
     places, draws = np.flatnonzero(~empty), draws[:, ~empty]
@@ -52,4 +57,71 @@ def effects(x: xr.DataArray | xr.Dataset, prob: float = 0.9, ax: Axes | None = N
         ax.plot(ranks, mean[order], color=colour(0))
         ax.set(xlabel=f"rank by posterior mean, with {prob:.0%} intervals", ylabel=effect_label(x))
     no_effect(ax, x, vertical=len(names) <= _MAX_NAMED)
+    return ax
+
+
+def _renamed(ax: Axes, names: Sequence[str]) -> None:
+    ax.set_yticks(range(len(names)), [text(name.replace("_", " ")) for name in names])
+
+
+def strata(x: xr.Dataset, prob: float = 0.9, ax: Sequence[Axes] | None = None) -> Sequence[Axes]:
+    """The result of `principal_strata`: each stratum's share, beside its effect."""
+    left, right = panels(2, 2.8)[1] if ax is None else ax
+    effects(x["share"].drop_attrs().assign_attrs(quantity="share of units"), prob, left)
+    effects(x["effect"], prob, right)
+    if x["share"].ndim == 3:
+        names = x["stratum"].values.tolist()
+        empty, unknown = (
+            (x["share"] == 0).all(["chain", "draw"]),
+            x["effect"].isnull().all(["chain", "draw"]),
+        )
+        _renamed(left, names)
+        _renamed(
+            right,
+            [
+                name + (" (empty)" if e else " (not defined)" * bool(u))
+                for name, e, u in zip(names, empty, unknown, strict=True)
+            ],
+        )
+    return left, right
+
+
+def mediation(x: xr.Dataset, prob: float = 0.9, ax: Axes | None = None) -> Axes:
+    """The result of `mediation`: the total effect, and each way of splitting it."""
+    ax = effects(x, prob, ax)
+    if all(array.ndim == 2 for array in x.data_vars.values()):
+        _renamed(ax, list(map(str, x.data_vars)))
+        for row in (0.5, 2.5, 4.5, 5.5)[: 4 * (len(x.data_vars) == 8)]:
+            ax.axhline(row, color="0.88", lw=0.8, zorder=0)
+    return ax
+
+
+def bounds(x: xr.Dataset, prob: float = 0.9, ax: Axes | None = None) -> Axes:
+    """A result of `cfpp.bounds`: a bar between the bounds, and a line for their own uncertainty."""
+    found = {str(name): array for name, array in x.data_vars.items() if "bound" in array.dims}
+    ax = axes(ax, 1.4 + 0.5 * len(found))
+    for i, array in enumerate(found.values()):
+        draws = array.transpose(..., "bound").values.reshape(-1, 2)
+        draws = draws[~np.isnan(draws).any(1)]
+        if len(draws):
+            ax.plot(
+                [band(draws, prob)[0, 0], band(draws, prob)[1, 1]], [i, i], color=colour(0), lw=1
+            )
+            ax.plot(
+                draws.mean(0),
+                [i, i],
+                color=colour(0),
+                lw=9,
+                marker="|",
+                ms=16,
+                solid_capstyle="butt",
+            )
+    _renamed(ax, list(found))
+    ax.axvline(0, color="0.6", lw=0.8, zorder=0)
+    ax.set(
+        ylim=(len(found) - 0.5, -0.5),
+        xlabel=f"what the data allows, with {prob:.0%} intervals for the ends"
+        if "draw" in x.dims
+        else "what the data allows",
+    )
     return ax

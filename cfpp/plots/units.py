@@ -7,19 +7,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from cfpp.errors import QueryError, nearest
+from cfpp.errors import QueryError
 from cfpp.plots.canvas import axes, colour, pooled, text
 from cfpp.worlds.world import World
 
 
 def _draws(world: World, outcome: str, unit: Any) -> tuple[np.ndarray, list[Any] | None]:
-    x = world[outcome]
-    if "unit" in x.dims:
-        if unit not in x.indexes["unit"]:
-            raise QueryError(
-                f"There is no unit {unit!r}. {nearest(unit, x.indexes['unit'][:5000].tolist())}"
-            )
-        x = x.sel(unit=unit)
+    x = world.unit(unit, outcome)
     if x.ndim > 2:
         raise QueryError(
             f"{outcome!r} has the dimension {x.dims[2]!r} too. Plot it with `plots.curve`."

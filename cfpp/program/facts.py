@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +14,14 @@ from cfpp.errors import listing
 from cfpp.noise import keyed
 from cfpp.program.evidence import Evidence
 from cfpp.program.tiles import Tile, cut
-from cfpp.program.variables import Program
+from cfpp.program.variables import Program, Target
+
+
+class Recoupling(NamedTuple):
+    """Each level of `across` has its own score for a site's noise."""
+
+    correlation: float
+    across: Target
 
 
 class Hidden(Protocol):
@@ -41,6 +48,8 @@ class Facts:
     simulated: bool = False
     fitted: Evidence | None = None  # the table that the model was fitted to, if it is another
     method: str = "exact"  # how the shared draws were made, which decides if R-hat means anything
+    recoupled: Mapping[str, Recoupling] = field(default_factory=dict)
+    redrawn: frozenset[str] = frozenset()  # sites that get new noise in every changed world
     diagnostics: Any = None  # of the sampler that made them
     routes: Any = None  # how each unit was abducted
 
@@ -100,6 +109,33 @@ class Facts:
         return (
             f"Intervals omit the uncertainty of what SVI learned as points: {listing(self.points)}."
         )
+
+    def levels(self, target: Target, limit: int = 12) -> Tensor | None:
+        """The few whole values that a variable takes, by its family, its labels or its data."""
+        v = target.variable
+        count = v.classes or (len(target.labels.levels) if target.labels else 0)
+        if count or v.example.dtype == torch.bool:
+            return torch.arange(count or 2, dtype=torch.float64)
+        seen = self.seen(target).unique()
+        if (
+            (v.kind == "sample" and not v.discrete)
+            or not 0 < len(seen) <= limit
+            or (seen % 1).any()
+        ):
+            return None
+        binary = v.kind != "sample" and ((seen == 0) | (seen == 1)).all()
+        return torch.arange(2, dtype=torch.float64) if binary else seen
+
+    def seen(self, target: Target) -> Tensor:
+        """A variable's observed values, here and in the fit."""
+        tables = (e.values for e in (self.fitted, self.evidence) if e)
+        parts = [
+            target.select(t[target.variable.name]).flatten()
+            for t in tables
+            if target.variable.name in t
+        ]
+        values = torch.cat([torch.zeros(0, dtype=torch.float64), *parts])
+        return values[~values.isnan()]
 
     def key(self, *purpose: str) -> int:
         # Data simulated with one seed may be abducted with the same seed; their noise must differ.

@@ -1,6 +1,7 @@
 """Working out the least that must be computed to answer a question in a world."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from torch import Tensor
@@ -37,7 +38,10 @@ def _passes(
     """How often the model must run. An `obs=` argument gets its site's value only on the next."""
     place = {name: i for i, name in enumerate(program.variables)}
     depth: dict[str, int] = {}
-    for name in sorted(inputs, key=program.order.__getitem__):
+    waiting = {
+        name: [p for p in own if p in inputs and p not in preset] for name, own in inputs.items()
+    }
+    for name in TopologicalSorter(waiting).static_order():
         read = {s.name for s in program.variables[name].reads if s.origin == "argument"}
 
         def late(parent: str, name: str = name, read: set[str] = read) -> bool:
@@ -45,8 +49,7 @@ def _passes(
             by_argument = argument in read or bool(argument and program.branched)
             return by_argument or place[parent] > place[name]
 
-        waits = (p for p in inputs[name] if p in depth and p not in preset)
-        depth[name] = max((depth[p] + late(p) for p in waits), default=0)
+        depth[name] = max((depth[p] + late(p) for p in waiting[name]), default=0)
     return 1 + max(depth.values(), default=0)
 
 
@@ -57,7 +60,13 @@ class Plan:
         by_variable: dict[str, list[Setting]] = {}
         for setting in settings:
             by_variable.setdefault(setting.target.variable.name, []).append(setting)
-        reached = program.descendants(by_variable)
+        reached = program.descendants([*by_variable, *facts.redrawn])
+        across = {k: r.across.variable.name for k, r in facts.recoupled.items()}
+        for _ in across:  # a recoupled site follows the level, whether or not its mechanism does
+            reached |= program.descendants(k for k, level in across.items() if level in reached)
+        self.parents = {
+            k: v.parents | ({across[k]} if k in across else set()) for k, v in variables.items()
+        }
         ruled = {k for k, own in by_variable.items() if any(s.is_rule for s in own)}
         # Variables whose set value owes nothing to their mechanism.
         self.preset = {
@@ -69,7 +78,7 @@ class Plan:
             if name not in reached or (name in self.preset and name not in examined):
                 return set()
             if name not in ruled:
-                return set(variables[name].parents)
+                return set(self.parents[name])
             before = (k for k in variables if program.order[k] < program.order[name])
             arguments = (k for k, v in variables.items() if not v.is_site and k != name)
             return {k for k in (*before, *arguments) if variables[k].kind != "factor"}
@@ -80,7 +89,9 @@ class Plan:
         # Sites that the second half of the work visits, and those whose mechanism it changes.
         self.changed = {k: inputs(k) for k in needed & reached if variables[k].is_site}
         self.replayed = {
-            k for k in self.changed if self.changed[k] & reached & variables[k].parents
+            k
+            for k in self.changed
+            if self.changed[k] & reached & self.parents[k] or k in facts.redrawn
         }
         self.grid = list(
             dict.fromkeys(d for own in self.settings.values() for s in own for d in s.grid)
@@ -95,7 +106,7 @@ class Plan:
         self.unvalued = {
             k for k in self.replayed - valued - set(by_variable) if variables[k].kind == "sample"
         }
-        abducted = {k for k in self.replayed - self.unvalued if k in facts.known}
+        abducted = (self.replayed - self.unvalued - facts.redrawn) & facts.known
         abducted |= {a.variable for a in asks if a.what == "noise"}
         inspected = {a.variable for a in asks if callable(a.what)}
         inspected |= {k for k in examined if variables[k].kind == "deterministic"}
@@ -105,7 +116,8 @@ class Plan:
             idle = name in facts.complete and name not in visited
             return frozenset() if idle else variables[name].parents
 
-        self.factual = closure(natural | held | visited, factual_inputs)
+        levels = {across[k] for k in self.replayed & across.keys()}
+        self.factual = closure(natural | held | visited | levels, factual_inputs)
         # Arguments cost nothing, and a model may take a count of groups from any of them.
         self.factual |= {v.name for v in program.carried.values()} & facts.observed
         self.visited = {
@@ -138,6 +150,8 @@ class Plan:
 
     def grid_of(self, ask: Ask) -> list[str]:
         """The dimensions of the interventions that reach an answer."""
+        if not self.grid:
+            return []
         reaching = closure([ask.variable], self._inputs) if ask.what != "noise" else set()
         reaching -= {ask.variable} if ask.what == "natural" else set()
         dims = {

@@ -13,6 +13,7 @@ from cfpp.errors import DataError, QueryError
 from cfpp.handlers import sites
 from cfpp.handlers.do import DoMessenger
 from cfpp.handlers.sites import Site
+from cfpp.noise import keyed
 from cfpp.noise.families import Distribution
 from cfpp.program import validity
 from cfpp.program.evidence import violations
@@ -138,7 +139,7 @@ class _Replay:
         return value
 
     def _noise(self, v: Variable, value: Tensor | None = None) -> Tensor:
-        dist = self.before[v.name][0]
+        dist = self.before[v.name][0] if v.name in self.before else self.after[v.name]
         fresh = self._fresh(v, dist)
         if v.name not in self.facts.known:
             return fresh
@@ -158,7 +159,11 @@ class _Replay:
             self._check(v, dist, "changed")
             if v.name in self.plan.unvalued:
                 return self.values.get(v.name, v.filler(self.draw.n))
-            if v.name not in self.facts.known:
+            if v.name in self.facts.redrawn:
+                moved = self._generate(v, dist, "redrawn")
+            elif v.name in self.facts.recoupled:
+                moved = v.noise.to_value(dist, self._recoupled(v))
+            elif v.name not in self.facts.known:
                 moved = self._generate(v, dist)
             else:
                 seen = self._observed(v)
@@ -169,13 +174,31 @@ class _Replay:
         self.natural[v.name] = value
         return value
 
+    def _recoupled(self, v: Variable) -> Tensor:
+        """The score of this world's level, given the factual one, when all are equicorrelated."""
+        rho, across = self.facts.recoupled[v.name]
+        level, factual = (
+            across.select(own[across.variable.name]) for own in (self.values, self.factual)
+        )
+
+        def normal(purpose: str, stream: Tensor | int) -> Tensor:
+            key, rows = self.facts.key(purpose, v.name), self.draw.rows + stream * 2**40
+            return keyed.normal(key, self.draw.position, rows, v.shape)
+
+        kept, own = v.rows_first(self._noise(v)), normal("own level", level.long())
+        if rho < 0:  # possible only with two levels, so that no third needs a part in common
+            other = rho * kept + (1 - rho**2) ** 0.5 * own
+        else:
+            other = rho * kept + (1 - rho) ** 0.5 * (own + rho**0.5 * normal("other levels", 0))
+        return v.to_model(torch.where(padded(level == factual, kept.dim()), kept, other))
+
     def _unless_untouched(self, v: Variable, value: Tensor) -> Tensor:
         """Where no parent has changed, the factual value: exactly, not up to rounding."""
-        if v.name not in self.facts.known:
+        if v.name not in self.facts.known or v.name in self.facts.redrawn:
             return value
         by_row = v.per_unit and not self.facts.program.spec.interference
         touched = torch.zeros((), dtype=torch.bool)
-        for name in v.parents:
+        for name in self.plan.parents[v.name]:
             if self.values[name] is not self.factual[name]:
                 differs = self.values[name] != self.factual[name]
                 own_row = by_row and self.variables[name].per_unit

@@ -1,6 +1,5 @@
 """Refusing interventions under which a factual value would still reach a mechanism."""
 
-import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
@@ -147,7 +146,10 @@ def check_products(facts: Facts, settings: Sequence[Setting]) -> None:
         if not (left and changed):
             continue
         made = np.stack([values for _, _, values in left], 1)
-        for (_, name, a), (_, other, b) in itertools.product(changed, columns):
+        # In a long series, looking at every pair of steps would cost more than the answer.
+        thirds = [c for c in columns if len(columns) <= 60 or c[0].variable.kind == "argument"]
+        pairs = ((one, other) for one in changed for other in (one, *thirds))
+        for (_, name, a), (_, other, b) in pairs:
             for i in np.flatnonzero(_is_product(made, a, b)):
                 form = "the square of" if other == name else f"{other!r} times"
                 raise QueryError(

@@ -51,15 +51,38 @@ def labelled(
 
 
 def variable_array(
-    facts: Facts, target: Target, values: Tensor, name: str, grid: Mapping[str, Any]
+    facts: Facts,
+    target: Target,
+    values: Tensor,
+    name: str,
+    grid: Mapping[str, Any],
+    row: int | None = None,
 ) -> xr.DataArray:
     v = target.variable
-    dims = ("unit",) * v.per_unit + target.dims + tuple(grid)
+    values = values[:, 0] if v.per_unit and row is not None else values
+    dims = ("unit",) * (v.per_unit and row is None) + target.dims + tuple(grid)
     coords = own_coords(facts.program, v) if target.column is None else {}
+    coords |= {"unit": facts.units.labels[row]} if v.per_unit and row is not None else {}
     attrs = {"categories": list(target.labels.levels)} if target.labels else {}
     if v.example.dtype == torch.long and not (values % 1).any():
         values = values.long()
     return labelled(facts, values, name, dims, {**coords, **grid}, attrs)
+
+
+def columns(v: Variable, values: Tensor) -> dict[str, Any]:
+    """Values over (draws, rows, ...) as a table's columns, with labels rather than codes."""
+    cells = values.flatten(0, 1).reshape(-1, v.example.numel()).cpu().numpy()
+    places = [f"{v.name}{list(i) or ''}" for i in np.ndindex(v.shape)]
+    found: dict[str, Any] = {}
+    for i, name in enumerate(v.columns if len(v.columns) == len(places) else places):
+        column, labels = cells[:, i], v.labels.get(i, v.labels.get(None))
+        if labels and np.isin(column, range(len(labels.levels))).all():
+            found[name] = pd.Categorical.from_codes(
+                column.astype(int), labels.levels, labels.ordered
+            )
+        else:
+            found[name] = column.astype(int) if v.example.dtype == torch.long else column
+    return found
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from cfpp.errors import QueryError, listing
 from cfpp.program.arithmetic import Arithmetic
 from cfpp.program.evidence import check_values
-from cfpp.program.facts import Facts
+from cfpp.program.facts import Facts, Recoupling
 from cfpp.program.isolation import isolated
 from cfpp.program.settings import Factual, Readable, Setting
 from cfpp.program.staleness import check_products, check_sound
@@ -102,3 +102,31 @@ def intervene(
     check_sound(facts.program, kept)
     check_products(facts, kept)
     return tuple(kept), merged
+
+
+def recouple(facts: Facts, correlations: Mapping[str, float], across: str) -> dict[str, Recoupling]:
+    """The recouplings after one more call of `recouple`."""
+    program, level = facts.program, facts.program.target(across)
+    seen = facts.levels(level)
+    if level.shape or not (level.variable.discrete or seen is not None):
+        raise QueryError(f"`across` must be one discrete variable, and {across!r} is not.")
+    found = dict(facts.recoupled)
+    for name, rho in correlations.items():
+        v = program.target(name).variable
+        if v.kind != "sample" or not v.per_unit or v.noise_problem or v.noise_shape != v.shape:
+            raise QueryError(
+                f"{name!r} has no scalar noise of a unit's own to recouple. Name a `pyro.sample` "
+                "site: for an equation its noise site, and for a Categorical choose "
+                "`cfpp.noise.Quantile()`."
+            )
+        if level.variable.name in program.descendants([v.name]):
+            raise QueryError(
+                f"{name!r} causes {across!r}, so its noise cannot depend on that level."
+            )
+        lowest = -1 if seen is not None and len(seen) <= 2 else 0
+        if not lowest <= rho <= 1:
+            raise QueryError(
+                f"The correlation across {across!r} must be from {lowest} to 1, not {rho!r}."
+            )
+        found[v.name] = Recoupling(float(rho), level)
+    return found

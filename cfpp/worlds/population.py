@@ -1,7 +1,9 @@
 """Who is averaged over: the group, its subgroups, and the weight of each unit."""
 
+import copy
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,9 @@ class Population:
             self.restrict(among)
         if weights is not None:
             self.weigh(self._numbers(weights, "`weights`"))
+        if isinstance(by, Mapping):
+            self._splits += [self._bins(name, bins) for name, bins in by.items()]
+            by = None
         for key in by if isinstance(by, list | tuple) else [by] * (by is not None):
             self._splits.append(self._levels(key, "`by`", _MAX_LEVELS))
         self._clusters = torch.arange(len(facts.units))[None]
@@ -111,6 +116,54 @@ class Population:
             raise QueryError("`weights` must be finite and not negative for every unit.")
         self._factors.append(weights)
 
+    def copy(self) -> "Population":
+        other = copy.copy(self)
+        other.named, other._factors, other._splits = (
+            set(self.named),
+            [*self._factors],
+            [*self._splits],
+        )
+        return other
+
+    def split(
+        self, name: str, levels: Sequence[Any], codes: Tensor, depends_on: str
+    ) -> "Population":
+        """A copy with one more subgroup dimension, from codes over (draws or 1, units)."""
+        other = self.copy()
+        other._splits.append((name, np.array(levels), codes))
+        other.named.add(self.facts.program.target(depends_on).variable.name)
+        return other
+
+    def _bins(self, name: str, bins: Any) -> tuple[str, np.ndarray, Tensor]:
+        """A number of equally full bins, or their edges. None keeps each value apart."""
+        if bins is None:
+            return self._levels(name, "`by`", _MAX_LEVELS)
+        values = self.factual(name)
+        edges = np.asarray(bins, dtype=float)
+        if not edges.ndim:
+            edges = np.unique(
+                np.quantile(values[:50].cpu().numpy(), np.linspace(0, 1, int(bins) + 1))
+            )
+            edges[[0, -1]] = values.min(), values.max()
+        if len(edges) < 2 or (np.diff(edges) <= 0).any():
+            raise QueryError(f"The bins of {name!r} need at least two edges, in rising order.")
+        if values.min() < edges[0] or values.max() > edges[-1]:
+            raise QueryError(
+                f"The bins of {name!r} must cover its values, from {values.min():g} to "
+                f"{values.max():g}. Use infinite edges, or leave units out with `among`."
+            )
+        labels = [f"{low:.4g} to {high:.4g}" for low, high in itertools.pairwise(edges)]
+        labels = (
+            labels
+            if len(set(labels)) == len(labels)
+            else [f"{a!r} to {b!r}" for a, b in itertools.pairwise(edges.tolist())]
+        )
+        return (
+            name,
+            np.array(labels),
+            torch.bucketize(values.contiguous(), torch.tensor(edges[1:-1])),
+        )
+
     def _levels(self, key: Any, what: str, limit: float) -> tuple[str, np.ndarray, Tensor]:
         """The name of a grouping, its levels, and each unit's level over (draws or 1, units)."""
         order = None
@@ -137,7 +190,7 @@ class Population:
         if len(found) > limit:
             raise QueryError(
                 f"{what} splits {name!r} into {len(found):,} groups, and the limit is {limit:,}. "
-                "Bin it first, as with `by=pd.cut(df[column], 5)`."
+                f"Bin it, as with `by={{{name!r}: 5}}`."
             )
         if order is not None:
             found = order[found.astype(int)]
@@ -157,18 +210,44 @@ class Population:
             weights = weights * cut(factor, draws, rows)
         return weights.expand(shape)
 
+    def _groups(self, draws: slice, rows: slice) -> Tensor:
+        group = torch.zeros((), dtype=torch.long)
+        for _, levels, codes in self._splits:
+            group = group * len(levels) + cut(codes, draws, rows).long()
+        return group.expand(draws.stop - draws.start, rows.stop - rows.start)
+
+    def quantiles(self, quantity: Stream, shares: Tensor) -> Tensor:
+        """Weighted quantiles over (draws, *subgroups, shares); NaN where a subgroup is empty."""
+        (total, n), parts = self.facts.size, []
+        sizes = [len(levels) for _, levels, _ in self._splits]
+        for draws, rows in tiles(total, n, self.facts.program.width, whole=True):
+            values, order = quantity.read(draws, rows).sort(1)
+            weights, groups = (
+                a(draws, rows).gather(1, order) for a in (self._weights, self._groups)
+            )
+            self._finite(
+                quantity.name,
+                torch.where(weights > 0, values, 0.0).gather(1, order.argsort(1)),
+                rows,
+            )
+            found = []
+            for group in range(math.prod(sizes)):
+                below = (weights * (groups == group)).cumsum(1)
+                place = torch.searchsorted(below, below[:, -1:] * shares).clamp(max=n - 1)
+                found.append(torch.where(below[:, -1:] > 0, values.gather(1, place), torch.nan))
+            parts.append(torch.stack(found, 1))
+        return _unless_empty(torch.cat(parts).reshape(total, *sizes, len(shares)))
+
     def averages(self, *quantities: Stream) -> list[Tensor]:
         """Weighted means over (draws, *subgroups, *dims); NaN where a subgroup is empty."""
         total, n = self.facts.size
         sizes = [len(levels) for _, levels, _ in self._splits]
         mass = torch.zeros(total, math.prod(sizes), dtype=torch.float64)
         sums: dict[int, Tensor] = {}
+        width = self.facts.program.width * max(q.width for q in quantities)
         whole = any(q.whole_table for q in quantities)
-        for draws, rows in tiles(total, n, self.facts.program.width, whole):
-            weights, group = self._weights(draws, rows), torch.zeros((), dtype=torch.long)
-            for size, (_, _, codes) in zip(sizes, self._splits, strict=True):
-                group = group * size + cut(codes, draws, rows)
-            group = group.expand(weights.shape)
+        for draws, rows in tiles(total, n, width, whole):
+            weights, group = self._weights(draws, rows), self._groups(draws, rows)
             _add(mass[draws], group, weights)
             for i, quantity in enumerate(quantities):
                 values = quantity.read(draws, rows)
@@ -179,11 +258,8 @@ class Population:
                 if i not in sums:
                     sums[i] = allocate((*mass.shape, *values.shape[2:]), "The result").zero_()
                 _add(sums[i][draws], group, terms)
-        if not mass.any():
-            raise QueryError("The group is empty in every draw. Check `among` and `weights`.")
-        return [
-            (s / padded(mass, s.dim())).reshape(total, *sizes, *s.shape[2:]) for s in sums.values()
-        ]
+        means = (s / padded(mass, s.dim()) for s in sums.values())
+        return [_unless_empty(m.reshape(total, *sizes, *m.shape[2:])) for m in means]
 
     def _finite(self, name: str, terms: Tensor, rows: slice) -> Tensor:
         bad = torch.zeros(len(self.facts.units), dtype=torch.bool)
@@ -194,6 +270,11 @@ class Population:
                 "Leave those units out with `among`."
             )
         return terms
+
+    def mean_of(self, name: str, values: Tensor) -> xr.DataArray:
+        """The labelled average of an array over (draws or 1, units)."""
+        quantity = Stream(name, lambda draws, rows: cut(values, draws, rows).double())
+        return self.label(self.averages(quantity)[0], quantity)
 
     def label(self, means: Tensor, quantity: Stream) -> xr.DataArray:
         levels = {name: found for name, found, _ in self._splits}
@@ -209,6 +290,12 @@ class Population:
 
 class NotFinite(QueryError):
     """A quantity has no mean."""
+
+
+def _unless_empty(results: Tensor) -> Tensor:
+    if results.isnan().all():
+        raise QueryError("The group is empty in every draw. Check `among` and `weights`.")
+    return results
 
 
 def _add(sums: Tensor, group: Tensor, terms: Tensor) -> None:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -30,26 +31,42 @@ def _over_grid(
 
 
 def gather(
-    plan: Plan, grid: Mapping[str, Any] | None = None, draws: slice | None = None
+    plan: Plan,
+    grid: Mapping[str, Any] | None = None,
+    draws: slice | None = None,
+    row: int | None = None,
 ) -> list[tuple[Tensor, list[str]]]:
-    """Every answer in full, with the grid dimensions that reach it as its last axes."""
+    """Every answer in full, or for one `row`, with the grid dimensions that reach it last."""
     facts, variables = plan.facts, plan.facts.program.variables
-    total, n = facts.size
-    start, stop, _ = (draws or slice(None)).indices(total)
+    start, stop, _ = (draws or slice(None)).indices(facts.size[0])
+    if not any(variables[ask.variable].per_unit for ask in plan.asks):
+        row = 0
+    first, n = (0, facts.size[1]) if row is None or plan.whole_table else (row, 1)
     reaching = [plan.grid_of(ask) for ask in plan.asks]
-    by_unit = any(variables[ask.variable].per_unit for ask in plan.asks)
-    replay, results = Replay(plan), [None] * len(plan.asks)
-    across = n if by_unit or plan.whole_table else 1
-    for down, rows in tiles(stop - start, across, facts.program.width, plan.whole_table):
-        shifted = slice(start + down.start, start + down.stop)
-        for i, part in enumerate(_over_grid(replay, grid or {}, shifted, rows)):
+    replay, results = Replay(plan), dict[int, Tensor]()
+    for down, rows in tiles(stop - start, n, facts.program.width, plan.whole_table):
+        tile = (
+            slice(start + down.start, start + down.stop),
+            slice(first + rows.start, first + rows.stop),
+        )
+        for i, part in enumerate(_over_grid(replay, grid or {}, *tile)):
             part = part[(..., *(slice(None) if d in reaching[i] else 0 for d in plan.grid))]
             v = variables[plan.asks[i].variable]
-            if results[i] is None:
-                shape = (stop - start, *[n] * v.per_unit, *part.shape[1 + v.per_unit :])
-                results[i] = allocate(shape, repr(v.name))  # type: ignore[call-overload]
-            results[i][(down, rows) if v.per_unit else down] = part  # type: ignore[index]
-    return list(zip(results, reaching, strict=True))  # type: ignore[arg-type]
+            if v.per_unit and row is not None:
+                part, rows = part[:, row - first, None], slice(1)
+            if i not in results:
+                shape = [stop - start, *[n if row is None else 1] * v.per_unit]
+                results[i] = allocate((*shape, *part.shape[len(shape) :]), repr(v.name))
+            results[i][(down, rows) if v.per_unit else down] = part
+    return list(zip(results.values(), reaching, strict=True))
+
+
+def select(target: Target, values: Tensor) -> Tensor:
+    """A target's part of its variable's answer, whose last axes may be a grid."""
+    if target.column is None:
+        return values
+    own = 1 + target.variable.per_unit
+    return values.flatten(own, own + len(target.variable.shape) - 1).select(own, target.column)
 
 
 @dataclass(frozen=True)
@@ -61,31 +78,38 @@ class Stream:
     dims: Sequence[str] = ()
     coords: Mapping[str, Any] = field(default_factory=dict)
     whole_table: bool = False
+    width: int = 1  # how many numbers it makes of each value
 
 
-def of_variable(
+def of_variables(
     plan_for: Callable[[Sequence[Ask]], Plan],
-    target: Target,
+    targets: Mapping[str, Target],
     grid: Mapping[str, Any],
-    name: str,
     what: Any = "value",
     then: Callable[[Tensor], Tensor] = lambda values: values,
-) -> Stream:
-    v = target.variable
-    if not v.per_unit:
-        raise QueryError(f"{name!r} is shared by all units, so there is nothing to average over.")
-    plan = plan_for([Ask(v.name, what)])
+) -> list[Stream]:
+    """A stream for each name. They share one run of the model when read tile by tile together."""
+    for name, target in targets.items():
+        if not target.variable.per_unit:
+            raise QueryError(
+                f"{name!r} is shared by all units, so there is nothing to average over."
+            )
+    plan = plan_for([Ask(target.variable.name, what) for target in targets.values()])
     replay = Replay(plan)
 
-    def read(draws: slice, rows: slice) -> Tensor:
-        (values,) = _over_grid(replay, grid, draws, rows)
-        if target.column is not None:
-            values = values.flatten(2, 1 + len(v.shape)).select(2, target.column)
-        return then(values)
+    @lru_cache(1)
+    def tile(*ends: int) -> list[Tensor]:
+        return list(_over_grid(replay, grid, slice(*ends[:2]), slice(*ends[2:])))
 
-    coords = arrays.own_coords(plan.facts.program, v) if target.column is None else {}
-    coords |= {dim: grid[dim] for dim in plan.grid}
-    return Stream(name, read, (*target.dims, *plan.grid), coords, plan.whole_table)
+    def stream(i: int, name: str, target: Target) -> Stream:
+        def read(draws: slice, rows: slice) -> Tensor:
+            return then(select(target, tile(draws.start, draws.stop, rows.start, rows.stop)[i]))
+
+        coords = arrays.own_coords(plan.facts.program, target.variable) if target.dims else {}
+        coords |= {dim: grid[dim] for dim in plan.grid}
+        return Stream(name, read, (*target.dims, *plan.grid), coords, plan.whole_table)
+
+    return [stream(i, *item) for i, item in enumerate(targets.items())]
 
 
 def of_array(facts: Facts, x: Any) -> Stream:

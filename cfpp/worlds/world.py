@@ -1,11 +1,10 @@
 """A population of units under an intervention, with the noise that abduction gave them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
 import xarray as xr
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from cfpp.program.settings import Setting
 from cfpp.program.staleness import check_readable
 from cfpp.program.variables import Target
 from cfpp.worlds import arrays, streams
-from cfpp.worlds.interventions import intervene
+from cfpp.worlds.interventions import intervene, recouple
 from cfpp.worlds.population import Population
 
 
@@ -83,6 +82,10 @@ class World:
         values = {**(values or {}), **named}
         return World(self._facts, *intervene(self._facts, self._settings, self._grid, values))
 
+    def unit(self, label: Any, name: str) -> xr.DataArray:
+        """`world[name].sel(unit=label)`, without computing the other units."""
+        return self._arrays([name], "value", self._facts.units.position(label))[name]
+
     def __getitem__(self, name: str) -> xr.DataArray:
         """A variable, over `(chain, draw, unit, ...)`. Shared variables have no `unit`."""
         return self._arrays([name], "value")[name]
@@ -124,33 +127,21 @@ class World:
 
     def to_frame(self, chain: int = 0, draw: int = 0) -> pd.DataFrame:
         """One draw as a table like the data: a row for each unit, with labels rather than codes."""
-        facts, program = self._facts, self._facts.program
+        facts = self._facts
         if not (0 <= chain < facts.chains and 0 <= draw < facts.draws):
             raise QueryError(f"This world has {facts.chains} chains of {facts.draws} draws.")
-        if self._grid:
-            raise QueryError(
-                f"A table has no room for the dimension {listing(self._grid)}. "
-                "Use `to_dataset`, or set a single value."
-            )
-        chosen = [v for v in map(program.variables.get, self.names) if v and v.per_unit]
-        chosen = [v for v in chosen if v.is_site or self._is_current(Target(v))]
         at = chain * facts.draws + draw
-        computed = self._compute([Ask(v.name) for v in chosen], slice(at, at + 1))
-        table: dict[str, Any] = {}
-        for v, (values, _) in zip(chosen, computed, strict=True):
-            columns = values[0].reshape(len(facts.units), -1).cpu().numpy()
-            names = v.columns if len(v.columns) == columns.shape[1] else None
-            places = (f"{v.name}{list(i) or ''}" for i in np.ndindex(v.shape))
-            for i, name in enumerate(names or places):
-                column, labels = columns[:, i], v.labels.get(i, v.labels.get(None))
-                if labels and np.isin(column, range(len(labels.levels))).all():
-                    column = pd.Categorical.from_codes(
-                        column.astype(int), labels.levels, labels.ordered
-                    )
-                elif v.example.dtype == torch.long:
-                    column = column.astype(int)
-                table[name] = column
-        return pd.DataFrame(table, index=facts.units.index.copy())
+        return self._table(slice(at, at + 1)).set_axis(facts.units.index.copy())
+
+    def recouple(self, correlations: Mapping[str, float], across: str) -> "World":
+        """The same units, with a site's noise only partly shared between the levels of a variable.
+
+        Each level of the discrete variable `across` has its own normal score for the site's noise.
+        The scores are equicorrelated: 1 is the default, and 0 is independent noise in each world.
+        The factual level keeps the abducted score. A negative correlation needs two levels.
+        """
+        recoupled = recouple(self._facts, correlations, across)
+        return World(replace(self._facts, recoupled=recoupled), self._settings, self._grid)
 
     def mean(
         self,
@@ -186,7 +177,7 @@ class World:
         """
         population = Population(self._facts, among, by, weights, target, cluster)
         if isinstance(x, str):
-            source = streams.of_variable(self._plan, self._readable(x), self._grid, x)
+            (source,) = self._streams([x])
         else:
             source = streams.of_array(self._facts, x)
         return population.label(population.averages(source)[0], source)
@@ -225,22 +216,46 @@ class World:
         return target.variable.name in self._facts.known
 
     def _compute(
-        self, asks: Sequence[Ask], draws: slice | None = None
+        self, asks: Sequence[Ask], draws: slice | None = None, row: int | None = None
     ) -> list[tuple[Tensor, list[str]]]:
-        return streams.gather(self._plan(asks), self._grid, draws)
+        return streams.gather(self._plan(asks), self._grid, draws, row)
 
-    def _arrays(self, names: Sequence[str], what: str) -> dict[str, xr.DataArray]:
+    def _values(self, name: str, row: int | None = None) -> Tensor:
+        """A variable over (draws, units, ...), in a world with no grid."""
+        self._refuse_grid()
+        target = self._readable(name)
+        return streams.select(target, self._compute([Ask(target.variable.name)], row=row)[0][0])
+
+    def _streams(self, names: Sequence[str], *how: Any) -> list[streams.Stream]:
         targets = {name: self._readable(name) for name in names}
-        computed = self._compute([Ask(t.variable.name, what) for t in targets.values()])
+        return streams.of_variables(self._plan, targets, self._grid, *how)
+
+    def _refuse_grid(self) -> None:
+        if self._grid:
+            raise QueryError(
+                f"This needs a world with one value for each unit, but this one varies over "
+                f"{listing(self._grid)}. Set a single value."
+            )
+
+    def _arrays(
+        self, names: Sequence[str], what: str, row: int | None = None
+    ) -> dict[str, xr.DataArray]:
+        targets = {name: self._readable(name) for name in names}
+        computed = self._compute([Ask(t.variable.name, what) for t in targets.values()], row=row)
         found = {}
         for (name, target), (values, dims) in zip(targets.items(), computed, strict=True):
-            if target.column is not None:
-                own = 1 + target.variable.per_unit
-                values = values.flatten(own, own + len(target.variable.shape) - 1)
-                values = values.select(own, target.column).clone()
-            grid = {dim: self._grid[dim] for dim in dims}
-            found[name] = arrays.variable_array(self._facts, target, values, name, grid)
+            grid, values = {dim: self._grid[dim] for dim in dims}, streams.select(target, values)
+            found[name] = arrays.variable_array(self._facts, target, values, name, grid, row)
         return found
+
+    def _table(self, draws: slice) -> pd.DataFrame:
+        """Some draws, one after another, each with a row for every unit."""
+        self._refuse_grid()
+        variables = (self._facts.program.variables[name] for name in self.names)
+        chosen = [v for v in variables if v.per_unit and (v.is_site or self._is_current(Target(v)))]
+        computed = self._compute([Ask(v.name) for v in chosen], draws)
+        parts = (arrays.columns(v, values) for v, (values, _) in zip(chosen, computed, strict=True))
+        return pd.DataFrame({name: column for part in parts for name, column in part.items()})
 
 
 def _describe(setting: Setting) -> str:

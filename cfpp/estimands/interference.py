@@ -1,0 +1,151 @@
+"""Effects when one member's treatment reaches another's outcome."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import xarray as xr
+from torch import Tensor
+
+from cfpp.errors import QueryError
+from cfpp.estimands.outcomes import couplings, dataset, event_codes, same_units
+from cfpp.estimands.treatments import levels_of, names_in
+from cfpp.noise import keyed
+from cfpp.program.settings import Setting
+from cfpp.program.tiles import allocate
+from cfpp.worlds.population import Population, codes_of
+from cfpp.worlds.world import World
+
+_MAX_WORK = 4e9  # draws times units times units, on a network
+
+
+class _Members:
+    """Treatments and outcomes as arrays over (draws, units, members of a unit)."""
+
+    def __init__(
+        self, world: World, treatments: list[str], outcomes: list[str], values: Any, event: Any
+    ) -> None:
+        self.world, self.treatments, self.outcomes, self.event = world, treatments, outcomes, event
+        self.program = program = world._facts.program
+        self.sizes, sizes = (
+            [program.target(k).shape for k in names] for names in (treatments, outcomes)
+        )
+        if self.sizes != sizes or any(len(shape) > 1 for shape in sizes):
+            raise QueryError("Each member needs one treatment and one outcome, in the same order.")
+        self.count = sum(shape[0] if shape else 1 for shape in sizes)
+        self.levels = [levels_of(world, name, values) for name in treatments]
+        for i in (0, 1):  # refuses values that cannot be set
+            world.do({name: own[i] for name, own in zip(treatments, self.levels, strict=True)})
+
+    def under(self, treated: Tensor) -> World:
+        facts, settings = self.world._facts, list(self.world._settings)
+        parts = treated.split([shape[0] if shape else 1 for shape in self.sizes], 2)
+        for name, levels, shape, part in zip(
+            self.treatments, self.levels, self.sizes, parts, strict=True
+        ):
+            for target in self.program.targets(name):
+                values = codes_of(target, levels, "`values`")[part.long()]
+                settings.append(Setting(name, target, values if shape else values[..., 0]))
+        return World(facts, settings)
+
+    def outcomes_under(self, treated: Tensor, row: int | None = None) -> Tensor:
+        world, parts = self.under(treated), []
+        for name in self.outcomes:
+            values, codes = (
+                world._values(name, row),
+                event_codes(self.program.target(name), name, self.event),
+            )
+            values = values if codes is None else torch.isin(values, codes).double()
+            parts.append(values.reshape(*values.shape[:2], -1))
+        return torch.cat(parts, 2)
+
+
+def _own_arms(members: _Members, treated: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each member's outcome as assigned; then untreated and treated, the others as assigned."""
+    actual = members.outcomes_under(treated)
+    flipped = allocate(actual.shape, "The members' outcomes")
+    rows = range(actual.shape[1]) if members.program.spec.interference else [None]
+    for row in rows:
+        own = slice(None) if row is None else slice(row, row + 1)
+        for member in range(members.count):
+            other = treated.clone()
+            other[:, own, member] ^= True
+            flipped[:, own, member] = members.outcomes_under(other, row)[..., member]
+    return actual, torch.where(treated, flipped, actual), torch.where(treated, actual, flipped)
+
+
+def spillover(
+    world: World,
+    treatment: str | Sequence[str],
+    outcome: str | Sequence[str],
+    coverage: tuple[float, float] = (0.0, 1.0),
+    values: Sequence[Any] | None = None,
+    *,
+    event: Any = None,
+    **group: Any,
+) -> xr.Dataset:
+    """Direct, spillover and overall effects, in couples or clusters or on a network.
+
+    The members are the elements of a vector site, or lists of sites in matching order, or with
+    `interference=True` the rows. Y(a, c) is a member's outcome under its own treatment `a`, when
+    each other member is treated independently with probability `c`. `coverage` gives a low and a
+    high `c`.
+
+    Returns
+    -------
+    xarray.Dataset
+        - `direct`: Y(1, c) - Y(0, c), over `coverage`.
+        - `spillover`: Y(0, high) - Y(0, low). `spillover_treated` is the same for the treated.
+        - `total`: Y(1, high) - Y(0, low).
+        - `overall`: the mean outcome when everyone has the high coverage, less that under the low.
+    """
+    same_units(world)
+    world._refuse_grid()
+    if len(coverage) != 2 or not 0 <= coverage[0] < coverage[1] <= 1:
+        raise QueryError("`coverage` is two probabilities, the lower first.")
+    facts, members = (
+        world._facts,
+        _Members(world, names_in(treatment), names_in(outcome), values, event),
+    )
+    total, n = facts.size
+    if members.count == 1 and not facts.program.spec.interference:
+        raise QueryError(
+            "A unit has one member here, so nothing can spill over. Give a cluster's members as "
+            "a vector site or as lists of sites, or declare a network with `SCM(model, "
+            "interference=True)`."
+        )
+    if facts.program.spec.interference and total * n * n * members.count > _MAX_WORK:
+        raise QueryError(
+            f"Each of the {n:,} units needs a run of the whole network, and draws x units x units "
+            f"may be at most {_MAX_WORK:g}. Use fewer draws. The overall effect alone is a "
+            "`contrast` of two worlds."
+        )
+    population, means = Population(facts, **group), []
+    luck = keyed.uniform(
+        facts.key("coverage"), torch.arange(total)[:, None], torch.arange(n), (members.count,)
+    )
+    for share in coverage:
+        treated = luck < share if 0 < share < 1 else torch.full((1, n, members.count), bool(share))
+        means.append([population.mean_of("effect", y.mean(2)) for y in _own_arms(members, treated)])
+    (low, off_low, on_low), (high, off_high, on_high) = means
+    direct = xr.concat(
+        [on_low - off_low, on_high - off_high],
+        xr.DataArray(list(coverage), {"coverage": list(coverage)}, ["coverage"]),
+    )
+    parts = {
+        "direct": direct.transpose(..., "coverage").assign_attrs(low.attrs),
+        "spillover": off_high - off_low,
+        "spillover_treated": on_high - on_low,
+        "total": on_high - off_low,
+        "overall": high - low,
+    }
+    found: dict[str, str] = {}
+    for name in members.outcomes:
+        found |= couplings([members.under(treated)], name, population)
+    return dataset(
+        parts,
+        found,
+        treatment=", ".join(members.treatments),
+        outcome=", ".join(members.outcomes),
+        scale="difference",
+    )

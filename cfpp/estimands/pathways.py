@@ -1,0 +1,137 @@
+"""How much of an effect passes through a mediator."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import xarray as xr
+
+from cfpp.errors import QueryError, listing
+from cfpp.estimands.effects import compare
+from cfpp.estimands.outcomes import add_note, couplings, dataset, described, outcome_means
+from cfpp.estimands.treatments import arms, doses, levels_of, names_in, treatment_group
+from cfpp.program.facts import Facts
+from cfpp.worlds.world import World
+
+
+def _with_mediators(world: World, source: World, mediators: Sequence[str]) -> World:
+    """`world`, with the mediators as they are in `source`: which owe nothing to the outcome."""
+    nested = world.do({name: source[name] for name in mediators})
+    settings = [s if s in world._settings else replace(s, opaque=False) for s in nested._settings]
+    return World(nested._facts, settings, nested._grid)
+
+
+def _noise_of(facts: Facts, names: set[str]) -> frozenset[str]:
+    """The sample sites among these, and the noise sites that belong to the equations among them."""
+    program = facts.program
+    equations = {k for k in names if program.variables[k].kind == "deterministic"}
+    behind = {p for k in equations for p in program.variables[k].parents}
+    own = {p for p in behind if program.variables[p].per_unit and len(program.children[p]) == 1}
+    own -= {*facts.evidence.values, *(facts.fitted.values if facts.fitted else ())}
+    return frozenset(k for k in names | own if program.variables[k].kind == "sample")
+
+
+def _controlled_values(world: World, mediators: Sequence[str], at: Any) -> dict[str, Any]:
+    if at is not None:
+        return dict(at) if isinstance(at, Mapping) else dict.fromkeys(mediators, at)
+    found = {}
+    for name in mediators:
+        target = world._facts.program.target(name)
+        discrete = target.variable.discrete or world._facts.levels(target) is not None
+        found[name] = (
+            doses(world, name)[0] if discrete else world.factual._values(name).mean((0, 1)).numpy()
+        )
+    return found
+
+
+def mediation(
+    world: World,
+    treatment: str,
+    mediator: str | Sequence[str],
+    outcome: str,
+    values: Sequence[Any] | None = None,
+    *,
+    at: Any = None,
+    scale: str = "difference",
+    event: Any = None,
+    among: Any = None,
+    **group: Any,
+) -> xr.Dataset:
+    """Split an effect into what passes through a mediator, or several together, and what does not.
+
+    Y(a, M(b)) is the outcome under treatment `a` with the mediator as it would be under `b`.
+    G(b) is M(b) with its own noise drawn again, and that of its ancestors that descend from the
+    treatment.
+
+    Parameters
+    ----------
+    at
+        The mediator's value for the controlled effect, or a dict of them. By default it is the
+        first level of a discrete mediator, and the factual mean of a continuous one.
+    values, scale, event, among, **group
+        As in `effect`. On a ratio scale the parts multiply rather than add.
+
+    Returns
+    -------
+    xarray.Dataset
+        - `total`: Y(1) against Y(0).
+        - `natural_direct`: Y(1, M(0)) against Y(0, M(0)).
+        - `natural_indirect`: Y(1, M(1)) against Y(1, M(0)).
+        - `total_direct`: Y(1, M(1)) against Y(0, M(1)).
+        - `pure_indirect`: Y(0, M(1)) against Y(0, M(0)).
+        - `controlled_direct`: Y(1, at) against Y(0, at).
+        - `interventional_direct`: Y(1, G(0)) against Y(0, G(0)).
+        - `interventional_indirect`: Y(1, G(1)) against Y(1, G(0)).
+    """
+    values, mediators, facts = levels_of(world, treatment, values), names_in(mediator), world._facts
+    program = facts.program
+    t, y, *ms = (program.target(name).variable.name for name in (treatment, outcome, *mediators))
+    if not ms or set(ms) & (program.ancestors([t]) | program.descendants([y])):
+        raise QueryError(
+            f"{listing(mediators)} must come after {treatment!r} and before {outcome!r} to "
+            "mediate between them."
+        )
+    between = (program.descendants([t]) & program.ancestors(ms)) - {t}
+    off, on = arms(world, treatment, outcome, values)
+    shuffled = replace(facts, redrawn=_noise_of(facts, between | set(ms)) - {t})
+    random_off, random_on = (World(shuffled, w._settings, w._grid) for w in (off, on))
+    fixed = _controlled_values(world, mediators, at)
+    population = treatment_group(world, treatment, values, among, **group)
+
+    def mean(own: World, source: World | None = None) -> xr.DataArray:
+        own = own if source is None else _with_mediators(own, source, mediators)
+        return outcome_means([own], [outcome], population, event)[0]
+
+    y00, y11, y10, y01 = mean(off), mean(on), mean(on, off), mean(off, on)
+    g00, g10, g11 = mean(off, random_off), mean(on, random_off), mean(on, random_on)
+    pairs = {
+        "total": (y11, y00),
+        "natural_direct": (y10, y00),
+        "natural_indirect": (y11, y10),
+        "total_direct": (y11, y01),
+        "pure_indirect": (y01, y00),
+        "controlled_direct": (mean(on.do(fixed)), mean(off.do(fixed))),
+        "interventional_direct": (g10, g00),
+        "interventional_indirect": (g11, g10),
+    }
+    parts = {
+        name: compare(a, b, scale, outcome).assign_attrs(y00.attrs)
+        for name, (a, b) in pairs.items()
+    }
+    # Caused by the treatment, causing the mediator, and reaching the outcome around it.
+    confounders = (between - set(ms)) & program.ancestors([y], cut=ms)
+    found = couplings([off, on], outcome, population) | described(world, confounders)
+    result = dataset(parts, found, treatment=treatment, outcome=outcome, scale=scale)
+    shown = ", ".join(
+        f"{name} = {value:.4g}" if getattr(value, "shape", None) == () else f"{name} = {value}"
+        for name, value in fixed.items()
+    )
+    add_note(result, f"The controlled effect is at {shown}.")
+    if confounders:
+        add_note(
+            result,
+            f"{treatment!r} causes {listing(sorted(confounders))}, which confounds the mediator "
+            "and the outcome, so the natural effects rest on its coupling. The controlled and "
+            "interventional effects do not.",
+        )
+    return result

@@ -1,0 +1,123 @@
+"""Principal strata: units grouped by how an intermediate responds to an assignment."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from cfpp.errors import QueryError, listing
+from cfpp.estimands.outcomes import add_note, couplings, dataset, outcome_means, outcome_values
+from cfpp.estimands.treatments import arms, levels_of, treatment_group
+from cfpp.worlds.population import Population
+from cfpp.worlds.world import World
+
+# In the order of (intermediate if not assigned, if assigned): (0, 1), (1, 1), (0, 0), (1, 0).
+_NAMES = {
+    "compliance": ("complier", "always_taker", "never_taker", "defier"),
+    "survival": ("protected", "always_survivor", "never_survivor", "harmed"),
+}
+
+
+def principal_strata(
+    world: World,
+    assignment: str,
+    intermediate: str,
+    outcome: str,
+    values: Sequence[Any] | None = None,
+    *,
+    kind: str = "compliance",
+    taken: Any = None,
+    event: Any = None,
+    among: Any = None,
+    **group: Any,
+) -> xr.Dataset:
+    """Shares and effects within the strata that both potential values of an intermediate define.
+
+    Parameters
+    ----------
+    intermediate
+        A 0/1 variable, such as the treatment received. For another, `taken` gives the value or
+        values that count as 1.
+    kind
+        `"compliance"`, or `"survival"` for an outcome that exists only if the intermediate is 1.
+        Its effect is then defined only for the `always_survivor` stratum, and is NaN elsewhere.
+    values, event, among, **group
+        As in `effect`.
+
+    Returns
+    -------
+    xarray.Dataset
+        Over `stratum`: `share`; `effect`, of the assignment; `mean`, also over `arm`; and each
+        unit's `membership` probabilities. An empty stratum has share 0 and a NaN effect.
+    """
+    if kind not in _NAMES:
+        raise QueryError(f"`kind` is one of {listing(_NAMES)}, not {kind!r}.")
+    values, facts, names = levels_of(world, assignment, values), world._facts, _NAMES[kind]
+    labels = facts.program.target(intermediate).labels
+    worlds = arms(world, assignment, outcome, values)
+    needs_label = QueryError(
+        f"{intermediate!r} is not a 0/1 variable. Say which of its values count, with `taken=`."
+    )
+    if taken is None and labels and not labels.are_codes:
+        raise needs_label
+    without, under = (outcome_values(w, intermediate, taken) for w in worlds)
+    if any(((d != 0) & (d != 1)).any() for d in (without, under)):
+        raise needs_label
+    codes = torch.where(under == 1, without, 2 + without).to(torch.int8)
+    del without, under
+
+    population = treatment_group(world, assignment, values, among, **group)
+    shares = [population.mean_of("share", codes == i) for i in range(len(names))]
+    within = population.split("stratum", names, codes, depends_on=intermediate)
+    if kind == "survival":
+        means = _among_survivors(worlds, outcome, within, codes, event)
+    else:
+        means = outcome_means(worlds, [outcome], within, event)
+    arm = xr.DataArray(values, {"arm": values}, ["arm"])
+    arrays = {
+        "share": xr.concat(shares, "stratum")
+        .transpose(..., "stratum")
+        .assign_coords(stratum=list(names)),
+        "effect": means[1] - means[0],
+        "mean": xr.concat(means, arm).transpose(..., "arm"),
+    }
+    assumed = couplings(worlds, intermediate, None)
+    about = {"treatment": assignment, "outcome": outcome, "scale": "difference"}
+    result = dataset(arrays, couplings(worlds, outcome, within) | assumed, **about)
+    membership = torch.stack(
+        [(codes == i).sum(0).double() / len(codes) for i in range(len(names))], 1
+    )
+    table = xr.DataArray(membership.cpu().numpy(), facts.units.coords(), ["unit", "stratum"])
+    result["membership"] = table.squeeze("unit") if facts.units.single else table
+    for part in (result, *(result[name].variable for name in arrays)):
+        add_note(
+            part, _basis(intermediate, names[3], assumed, bool(np.any(membership[:, 3].numpy())))
+        )
+    return result
+
+
+def _among_survivors(
+    worlds: list[World], outcome: str, within: Population, codes: torch.Tensor, event: Any
+) -> list[xr.DataArray]:
+    """Each arm's means over the strata that survive in it. The dead have no outcome."""
+    means = []
+    for world, other in zip(worlds, (3, 0), strict=True):
+        alive = within.copy()
+        alive.weigh((codes == 1) | (codes == other))
+        means += outcome_means([world], [outcome], alive, event)
+    return means
+
+
+def _basis(intermediate: str, contrary: str, assumed: dict[str, str], any_contrary: bool) -> str:
+    if not assumed:
+        return "The strata come from the model's own classes and equations, not from a coupling."
+    if any(how == "same quantile" for how in assumed.values()):
+        nobody = "no defiers" if contrary == "defier" else "nobody harmed"
+        rest = " Those shown are units whose chance falls with assignment." * any_contrary
+        return (
+            f"Given the parents of {intermediate!r}, '{nobody}' is assumed by its coupling, not "
+            f"found in the data.{rest} `world.recouple` shows how much that matters."
+        )
+    return ""

@@ -1,0 +1,121 @@
+"""Treatment and outcomes over time. A plan is a `do` on each step's treatment."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from cfpp.errors import QueryError, listing
+from cfpp.estimands.effects import effect
+from cfpp.estimands.outcomes import couplings, note_couplings, outcome_means, same_units
+from cfpp.estimands.treatments import levels_of
+from cfpp.worlds.population import Population
+from cfpp.worlds.streams import Stream
+from cfpp.worlds.world import World
+
+
+def trajectory(
+    world: World, outcomes: Sequence[str] | Mapping[Any, str], *, event: Any = None, **group: Any
+) -> xr.DataArray:
+    """The mean of each step's outcome, over `(chain, draw, step)`, in one run of the model.
+
+    `outcomes` names a variable for each step, or maps each time to one. For variables that say who
+    is still alive, this is the survival curve. Other options are those of `World.mean`.
+    """
+    same_units(world)
+    steps = dict(outcomes if isinstance(outcomes, Mapping) else enumerate(outcomes))
+    if isinstance(outcomes, str) or not steps or len(set(steps.values())) < len(steps):
+        raise QueryError("`outcomes` is a list with a different variable for each step.")
+    population, names = Population(world._facts, **group), list(steps.values())
+    means = outcome_means([world], names, population, event)
+    result = xr.concat(means, xr.DataArray(list(steps), {"step": list(steps)}, ["step"]))
+    result = result.transpose(..., "step").rename("mean")
+    result.attrs["quantity"] = f"mean of {names[0]} to {names[-1]}"
+    note_couplings(result, couplings([world], names[-1], population))
+    return result
+
+
+def blip(
+    world: World,
+    treatments: Sequence[str],
+    step: str,
+    outcome: str,
+    history: Any = None,
+    values: Sequence[Any] | None = None,
+    **options: Any,
+) -> xr.DataArray:
+    """The effect of one last dose: treating at `step` and never again, against not treating from
+    then.
+
+    `treatments` names every step's treatment in order, and `step` is one of them. `history` picks
+    the units by their factual past, as `among` does. Other options are those of `effect`.
+    """
+    if step not in treatments:
+        raise QueryError(f"`step` is one of the treatments, {listing(treatments)}, not {step!r}.")
+    values, program = levels_of(world, step, values), world._facts.program
+    future = program.descendants([program.target(step).variable.name]) - {
+        program.target(step).variable.name
+    }
+    for name in history if isinstance(history, Mapping) else ():
+        if program.target(name).variable.name in future:
+            raise QueryError(f"{name!r} comes after {step!r}, so it is not part of its history.")
+    later = dict.fromkeys(treatments[list(treatments).index(step) + 1 :], values[0])
+    return effect(world.do(later), step, outcome, values, among=history, **options).rename("blip")
+
+
+def _of_time(
+    world: World,
+    time: str,
+    name: str,
+    at: Any,
+    function: Callable[[Tensor, Tensor], Tensor],
+    group: Any,
+) -> xr.DataArray:
+    same_units(world)
+    target, points = (
+        world._facts.program.target(time),
+        torch.tensor(np.atleast_1d(at), dtype=torch.float64),
+    )
+    if target.labels or points.dim() != 1 or not points.isfinite().all():
+        raise QueryError(
+            f"{time!r} must be a time to an event, and the times asked for must be finite numbers."
+        )
+    population = Population(world._facts, **group)
+    (times,) = world._streams([time])
+    dim = "time" if "time" not in times.dims else "at"
+
+    def read(draws: slice, rows: slice) -> Tensor:
+        values = times.read(draws, rows).unsqueeze(-1)
+        return torch.where(values.isnan(), values, function(values, points).double())
+
+    quantity = Stream(
+        name,
+        read,
+        (*times.dims, dim),
+        {**times.coords, dim: points.numpy()},
+        times.whole_table,
+        len(points),
+    )
+    result = population.label(population.averages(quantity)[0], quantity)
+    result.attrs |= {"quantity": name.replace("_", " "), "time": time}
+    note_couplings(result, couplings([world], time, population))
+    return result if np.ndim(at) else result.squeeze(dim)
+
+
+def survival(world: World, time: str, at: float | Sequence[float], **group: Any) -> xr.DataArray:
+    """The share of units whose event comes after each time in `at`.
+
+    A censored unit, given as a `pandas.Interval`, counts by draws of its time. Curves of worlds of
+    the same units can be subtracted. Other options are those of `World.mean`.
+    """
+    return _of_time(world, time, "survival", at, torch.gt, group)
+
+
+def restricted_mean(
+    world: World, time: str, horizon: float | Sequence[float], **group: Any
+) -> xr.DataArray:
+    """The mean time lived up to a horizon, which is the area under the survival curve."""
+    return _of_time(world, time, "restricted_mean", horizon, torch.minimum, group)

@@ -1,0 +1,97 @@
+"""Answers along a dose, a time or a coupling."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from cfpp.errors import QueryError
+from cfpp.estimands.sensitivity import CORRELATIONS, coupling_sweep
+from cfpp.plots.canvas import axes, band, colour, effect_label, no_effect, pooled, text
+from cfpp.worlds.world import World
+
+_MAX_LINES = 12
+
+
+def _lines(x: Any, along: str | None) -> tuple[str, dict[str, xr.DataArray]]:
+    named = (
+        {"": x} if isinstance(x, xr.DataArray) else x.data_vars if isinstance(x, xr.Dataset) else x
+    )
+    named = {k: a for k, a in named.items() if not isinstance(x, xr.Dataset) or "draw" in a.dims}
+    own = [
+        str(d) for a in named.values() for d in getattr(a, "dims", ()) if d not in ("chain", "draw")
+    ]
+    along = along or (own[-1] if own else None)
+    if along is None or not all(along in getattr(a, "dims", ()) for a in named.values()):
+        raise QueryError(
+            "A curve needs a dimension to run along. For single estimates use `plots.effects`."
+        )
+    lines = {}
+    for name, array in named.items():
+        others = [d for d in array.dims if d not in ("chain", "draw", along)]
+        for place in np.ndindex(*(array.sizes[d] for d in others)):
+            part = array.isel(dict(zip(others, place, strict=True)))
+            lines[
+                ", ".join(filter(None, [str(name), *(f"{d} = {part[d].item()}" for d in others)]))
+            ] = part
+            if len(lines) > _MAX_LINES:
+                raise QueryError(f"That is more than {_MAX_LINES} curves. Select some with `.sel`.")
+    return along, lines
+
+
+def curve(
+    x: xr.DataArray | xr.Dataset | Mapping[str, xr.DataArray],
+    along: str | None = None,
+    prob: float = 0.9,
+    ax: Axes | None = None,
+) -> Axes:
+    """Posterior means with their bands: a dose-response curve, quantile effects, trajectories or
+    survival.
+
+    The curves run along the last dimension, or `along`. Other dimensions, a Dataset's variables and
+    the entries of a dict each give a curve.
+    """
+    (along, lines), ax, marks = _lines(x, along), axes(ax), []
+    for i, line in enumerate(lines.values()):
+        draws, at = pooled(line), line[along].values
+        kept = ~np.isnan(draws).all(0)
+        mean, ends = np.nanmean(draws[:, kept], 0), band(draws[:, kept], prob)
+        if at.dtype.kind in "iuf" and len(at) > 2:
+            marks += ax.plot(at[kept], mean, color=colour(i))
+            ax.fill_between(at[kept], *ends, color=colour(i), alpha=0.2, lw=0)
+        else:  # levels, with nothing between them
+            places = np.flatnonzero(kept) + 0.1 * (i - (len(lines) - 1) / 2)
+            ax.vlines(places, *ends, color=colour(i))
+            marks += ax.plot(places, mean, "o", color=colour(i))
+            ax.set_xticks(range(len(at)), map(text, at))
+            ax.set_xlim(-0.5, len(at) - 0.5)
+    if any(lines):
+        ax.legend(marks, list(map(text, lines)), frameon=False)
+    ax.set(
+        xlabel=text(line.attrs.get("time", along) if along == "time" else along),
+        ylabel=effect_label(line),
+    )
+    ax.set_title(
+        f"posterior mean and {prob:.0%} interval", loc="right", fontsize="small", color="0.4"
+    )
+    no_effect(ax, line, vertical=False)
+    return ax
+
+
+def coupling(
+    world: World,
+    query: Callable[[World], Any],
+    sites: str | Sequence[str],
+    across: str,
+    correlations: Sequence[float] = CORRELATIONS,
+    ax: Axes | None = None,
+) -> Any:
+    """Plot any query against the coupling, and return the `coupling_sweep` that it shows."""
+    swept = coupling_sweep(world, query, sites, across, correlations)
+    names = sites if isinstance(sites, str) else ", ".join(sites)
+    curve(swept, "correlation", ax=ax).set_xlabel(
+        text(f"correlation of the noise of {names} across {across}")
+    )
+    return swept
