@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint calibration
 
 demo: $(VENV)/.examples
 	$(BIN)/python models/nhefs.py
@@ -14,6 +14,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+calibration: $(VENV)/.examples
+	$(BIN)/python benchmarks/calibration.py
 
 # Each extra in pyproject.toml has a stamp, which is older than the files when they change.
 $(VENV)/.%: pyproject.toml constraints.txt

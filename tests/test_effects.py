@@ -136,6 +136,11 @@ def test_subgroups_and_labelled_outcomes(sample, table):
     )
 
 
+def test_an_event_can_be_a_range(world):
+    exact = stats.norm.cdf([1, 3]).mean() - 0.5
+    assert_mean(cfpp.effect(world, "t", "y", event=pd.Interval(0, np.inf)), exact, within=0.02)
+
+
 def test_a_family_with_no_mean_keeps_its_values():
     def model():
         pyro.sample("y", dist.Cauchy(3 * pyro.sample("t", dist.Bernoulli(0.5)), 1))

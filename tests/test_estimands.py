@@ -30,7 +30,12 @@ def test_conditional_effects():
     halves = cfpp.effect(world, "dose", "y", (0, 1), by={"x": [-np.inf, 0, np.inf]})
     assert halves["x"].values.tolist() == ["-inf to 0", "0 to inf"]
     assert_mean(halves[..., 1], 1 + np.sqrt(2 / np.pi), within=0.02)
-    assert_mean(cfpp.effect(world, "dose", "y", (0, 1), by={"x": 4})[..., 3], 1 + 4 * stats.norm.pdf(stats.norm.ppf(0.75)), within=0.03, bias=0.01)
+    assert_mean(
+        cfpp.effect(world, "dose", "y", (0, 1), by={"x": 4})[..., 3],
+        1 + 4 * stats.norm.pdf(stats.norm.ppf(0.75)),
+        within=0.03,
+        bias=0.01,
+    )
     point = cfpp.SCM(dosing).abduct(pd.DataFrame({"x": [2.0] * 50}), draws=5)
     assert_always(cfpp.effect(point, "dose", "y", (0, 1)), 3)
     with pytest.raises(QueryError, match="must cover"):
@@ -45,16 +50,22 @@ def test_units_chosen_for_their_outcome_keep_their_own_noise():
 
 def test_an_effect_standardised_to_another_population():
     other = pd.DataFrame({"x": np.linspace(1, 3, 101)})
-    assert_mean(cfpp.effect(cfpp.SCM(dosing).abduct(other, seed=0), "dose", "y", (0, 1)), 3, within=0.02)
+    assert_mean(
+        cfpp.effect(cfpp.SCM(dosing).abduct(other, seed=0), "dose", "y", (0, 1)), 3, within=0.02
+    )
 
 
 def test_several_doses():
     world = simulate(dosing)
     assert_mean(cfpp.effect(world, "dose", "y", (1, 2, 3)).sel(dose=3), 8, within=0.1)
     assert_mean(estimands.response(world, "dose", "y", [0, 2]).sel(dose=2), 4, within=0.1)
-    assert estimands.response(world, "dose", "y")["dose"][-1] == pytest.approx(1.96 * 2**0.5, abs=0.05)
+    assert estimands.response(world, "dose", "y")["dose"][-1] == pytest.approx(
+        1.96 * 2**0.5, abs=0.05
+    )
     table = pd.DataFrame({"x": [0, 1], "dose": 0.0, "y": [5, 2]}, ["ann", "bob"])
-    own = estimands.response(cfpp.SCM(dosing).abduct(table, draws=2), "dose", "y", [0, 2], unit="bob")
+    own = estimands.response(
+        cfpp.SCM(dosing).abduct(table, draws=2), "dose", "y", [0, 2], unit="bob"
+    )
     assert_always(own - [2, 6 + 2 * np.e], 0)
 
 
@@ -66,7 +77,11 @@ def test_quantile_effects_and_shares():
     found = estimands.shares(world, "t", "y", better="higher")
     assert_mean(found["harmed"], stats.norm.cdf(-0.5), within=0.02)
     assert_always(found["helped"] + found["harmed"], 1)
-    assert_mean(estimands.shares(world, "t", "y", better="lower", margin=1)["helped"], stats.norm.cdf(-1), within=0.02)
+    assert_mean(
+        estimands.shares(world, "t", "y", better="lower", margin=1)["helped"],
+        stats.norm.cdf(-1),
+        within=0.02,
+    )
     assert_always(estimands.unit_effects(world, "t", "y"), 1 + 2 * world.noise("y"))
 
 
@@ -81,7 +96,9 @@ def test_do_against_ignorability():
     assert estimands.ignorability(world, "t", "y", ["w", "x"]).mediators == ("x",)
     assert "even in sign" in repr(cfpp.summary(cfpp.effect(world, "t", "y", hold="x")))
     exact = table[["t", "y"]].assign(**{"y(t=0)": [3, 4.5], "y(t=1)": [2.5, 4], "effect": -0.5})
-    pd.testing.assert_frame_equal(estimands.potential_outcomes(world, "t", "y", hold="x"), exact, check_dtype=False)
+    pd.testing.assert_frame_equal(
+        estimands.potential_outcomes(world, "t", "y", hold="x"), exact, check_dtype=False
+    )
 
 
 def compliance():
@@ -92,7 +109,12 @@ def compliance():
 
 def test_strata_of_a_plain_mechanism():
     found = cfpp.principal_strata(simulate(compliance), "z", "d", "y")
-    for stratum, share in {"complier": 0.45, "always_taker": 0.3, "never_taker": 0.25, "defier": 0}.items():
+    for stratum, share in {
+        "complier": 0.45,
+        "always_taker": 0.3,
+        "never_taker": 0.25,
+        "defier": 0,
+    }.items():
         assert_mean(found["share"].sel(stratum=stratum), share, within=0.02)
     assert_mean(found["effect"].sel(stratum="complier"), 11 / 9, within=0.03)
     assert_always(found["effect"].sel(stratum="always_taker"), 0)
@@ -107,7 +129,11 @@ def test_strata_of_a_plain_mechanism():
 
 def test_defiers_appear_when_the_coupling_is_loosened():
     loose = simulate(compliance).recouple({"d": 0}, across="z")
-    assert_mean(cfpp.principal_strata(loose, "z", "d", "y")["share"].sel(stratum="defier"), 0.105, within=0.02)
+    assert_mean(
+        cfpp.principal_strata(loose, "z", "d", "y")["share"].sel(stratum="defier"),
+        0.105,
+        within=0.02,
+    )
 
 
 def test_strata_of_latent_classes():
@@ -141,7 +167,13 @@ def test_mediation():
     one = cfpp.SCM(mediated).abduct({"t": 0, "m": 0.5, "y": 1.5}, draws=2)
     assert_always(one.do(t=1, m=one.do(t=0)["m"])["y"], 3)
     found = cfpp.mediation(simulate(mediated), "t", "m", "y", at=2)
-    exact = {"total": 4, "natural_direct": 1, "natural_indirect": 3, "total_direct": 2, "pure_indirect": 2}
+    exact = {
+        "total": 4,
+        "natural_direct": 1,
+        "natural_indirect": 3,
+        "total_direct": 2,
+        "pure_indirect": 2,
+    }
     exact |= {"controlled_direct": 3, "interventional_direct": 1, "interventional_indirect": 3}
     for name, value in exact.items():
         assert_mean(found[name], value, within=0.05)
@@ -195,9 +227,13 @@ def test_plans_over_time():
         ({"a0": lambda v: 1 - v["a0"], "a1": 0}, 0.25),
     ]
     for plan, exact in plans:
-        assert_mean(estimands.trajectory(world.do(plan), {1: "y0", 2: "y1"}).sel(step=2), exact, within=0.03)
+        assert_mean(
+            estimands.trajectory(world.do(plan), {1: "y0", 2: "y1"}).sel(step=2), exact, within=0.03
+        )
     assert_always(estimands.blip(world, ["a0", "a1"], "a0", "y1"), 0.5)
-    assert_always(estimands.blip(world, ["a0", "a1"], "a1", "y1", {"a0": 1, "y0": pd.Interval(-np.inf, 0)}), 2)
+    assert_always(
+        estimands.blip(world, ["a0", "a1"], "a1", "y1", {"a0": 1, "y0": pd.Interval(-np.inf, 0)}), 2
+    )
     with pytest.raises(QueryError, match="not part of its history"):
         estimands.blip(world, ["a0", "a1"], "a0", "y1", {"y0": 1})
 
@@ -219,7 +255,11 @@ def test_survival_with_censoring():
     curve = estimands.survival(treated, "y", [1, 3], target="sample")
     assert_always(curve.sel(time=1), (times > 0.5).mean())
     assert_mean(curve.sel(time=3), (times > 1).mean() * np.exp(-0.5), within=0.01)
-    assert_mean(estimands.restricted_mean(simulate(model).do(t=1), "y", 3), 2 * (1 - np.exp(-1.5)), within=0.02)
+    assert_mean(
+        estimands.restricted_mean(simulate(model).do(t=1), "y", 3),
+        2 * (1 - np.exp(-1.5)),
+        within=0.02,
+    )
 
 
 def couple_as_vector():
@@ -239,7 +279,14 @@ def ring():
         pyro.sample("y", dist.Normal(2 * t + (t.roll(1) + t.roll(-1)) / 2 * (1 - 0.5 * t), 1))
 
 
-@pytest.mark.parametrize(("model", "names"), [(couple_as_vector, ("t", "y")), (couple_by_name, (["ta", "tb"], ["ya", "yb"])), (ring, ("t", "y"))])
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        (couple_as_vector, ("t", "y")),
+        (couple_by_name, (["ta", "tb"], ["ya", "yb"])),
+        (ring, ("t", "y")),
+    ],
+)
 def test_spillover(model, names):
     world = simulate(model, 30, interference=model is ring)
     for low, high in ((0, 1), (0.2, 0.7)):
@@ -257,12 +304,18 @@ BINARY = response(lambda t: dist.Bernoulli(0.3 + 0.3 * t))
 def both(rho):
     """P(Y(0) = 1 and Y(1) = 1) when the two normal scores have this correlation."""
     a, b = stats.norm.ppf([0.3, 0.6])
-    return integrate.quad(lambda z: stats.norm.pdf(z) * stats.norm.cdf((b - rho * z) / (1 - rho**2 + 1e-12) ** 0.5), -9, a)[0]
+    return integrate.quad(
+        lambda z: stats.norm.pdf(z) * stats.norm.cdf((b - rho * z) / (1 - rho**2 + 1e-12) ** 0.5),
+        -9,
+        a,
+    )[0]
 
 
 def test_probabilities_of_causation_over_the_coupling():
     world = simulate(BINARY)
-    swept = estimands.coupling_sweep(world, lambda w: cfpp.causation(w, "t", "y"), "y", "t", [-0.5, 0, 0.5, 1])
+    swept = estimands.coupling_sweep(
+        world, lambda w: cfpp.causation(w, "t", "y"), "y", "t", [-0.5, 0, 0.5, 1]
+    )
     assert 1 - both(0.5) / 0.6 == pytest.approx(0.589, abs=5e-4)
     for rho in (-0.5, 0, 0.5, 1):
         found, only = swept.sel(correlation=rho), 0.6 - both(rho)
@@ -275,7 +328,9 @@ def test_probabilities_of_causation_over_the_coupling():
 
 
 def test_one_units_probability_of_necessity():
-    world = cfpp.SCM(BINARY).abduct(pd.DataFrame({"t": [1, 0], "y": [1, 0]}, ["ann", "bob"]), seed=0)
+    world = cfpp.SCM(BINARY).abduct(
+        pd.DataFrame({"t": [1, 0], "y": [1, 0]}, ["ann", "bob"]), seed=0
+    )
     found = cfpp.causation(world.recouple({"y": 0.5}, across="t"), "t", "y", unit="ann")
     assert_mean(found["necessity"], 0.589, within=0.05)
     assert found["sufficiency"].isnull().all() and "correlation 0.5" in found.attrs["couplings"]
@@ -290,7 +345,11 @@ def test_three_levels_are_equicorrelated():
     assert_mean(first, 0, within=0.1)
     assert_mean(first**2, 0.64, within=0.1)
     assert_mean(first * second, 0.24, within=0.1)
-    for correlations, across, message in [({"y": -0.2}, "t", "from 0 to 1"), ({"t": 0}, "t", "scalar noise"), ({"y": 0}, "y", "discrete")]:
+    for correlations, across, message in [
+        ({"y": -0.2}, "t", "from 0 to 1"),
+        ({"t": 0}, "t", "scalar noise"),
+        ({"y": 0}, "y", "discrete"),
+    ]:
         with pytest.raises(QueryError, match=message):
             world.recouple(correlations, across)
 
@@ -312,4 +371,8 @@ def test_counterfactual_fairness():
     fair = estimands.fairness(world, "t", lambda table: table["m"] - table["t"])
     assert_always(fair["absolute_gap"], 0)
     assert_always(fair["changed"], 0)
-    assert_mean(estimands.fairness(world, "t", lambda table: table["m"] > 0.5)["changed"], 0.3829, within=0.05)
+    assert_mean(
+        estimands.fairness(world, "t", lambda table: table["m"] > 0.5)["changed"],
+        0.3829,
+        within=0.05,
+    )

@@ -303,7 +303,7 @@ def test_what_cannot_be_fitted_is_refused():
             lambda: pyro.sample("y", dist.Normal(pyro.sample("mu", dist.Normal(0, 1)), 1))
         ).fit(DF)
     net = torch.nn.Linear(1, 1)
-    with pytest.raises(ModelError, match="pyro.module"):
+    with pytest.raises(ModelError, match=r"pyro\.module"):
         cfpp.SCM(lambda x: pyro.sample("y", dist.Normal(net(x[:, None])[:, 0], 1))).fit(DF, "svi")
 
     def never(t):

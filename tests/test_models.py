@@ -479,3 +479,54 @@ def test_an_invalid_parameter_names_the_site_and_rows():
     world = cfpp.SCM(model).abduct(pd.DataFrame({"dose": [0, 5], "y": [1, 0]}, ["ann", "bob"]))
     with pytest.raises(QueryError, match="'y' has an invalid parameter in row 'bob'"):
         world.do(dose=lambda v: v["dose"] + 3)["y"]
+
+
+def masked_write(t):
+    mean = torch.zeros(len(t))
+    mean[t] = 2.0
+    return mean
+
+
+@pytest.mark.parametrize("dtype", [bool, int])
+@pytest.mark.parametrize(
+    "expression",
+    [lambda t: 2 - 2.0 * ~t, masked_write, lambda t: 2 * W32[t] - 2, lambda t: 2 * (t & t)],
+)
+def test_a_binary_column_means_the_same_however_it_is_used(expression, dtype):
+    def model(t):
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(expression(t), 1))
+
+    world = cfpp.SCM(model).simulate(DF.astype({"t": dtype}), **FEW)
+    assert_always(world["y"] - world.noise("y") - 2 * DF["t"].to_numpy(), 0)
+
+
+def test_a_column_can_be_a_mask():
+    def model(t):
+        with cfpp.units(), poutine.mask(mask=t):
+            pyro.sample("y", dist.Normal(2 * t, 1))
+
+    world = cfpp.SCM(model).abduct(DF[DF["t"] == 1], **FEW)
+    assert_always(world.do(t=0)["y"] - world["y"], -2)
+
+
+def test_a_series_that_reads_its_own_data_is_not_left_stale():
+    def model(t, y):
+        with cfpp.units():
+            pyro.sample(
+                "obs", dist.Normal(0.5 * y[:, :-1] + t[:, None], 1).to_event(1), obs=y[:, 1:]
+            )
+
+    world = cfpp.SCM(model).abduct({"t": np.zeros(5), "y": np.arange(20.0).reshape(5, 4)})
+    with pytest.raises(QueryError, match="each step of a series its own site"):
+        world.do(t=1)
+
+
+def test_data_held_outside_the_model_is_not_left_stale():
+    def model(t):
+        with pyro.plate("data", N):
+            pyro.sample("y", dist.Normal(3 * X32.double() + t, 1))
+            pyro.sample("m", dist.Normal(2 * t, 1), obs=X32)
+
+    with pytest.raises(QueryError, match="'y' reads its factual value through an array outside"):
+        cfpp.SCM(model).abduct(DF).do(t=1)

@@ -308,7 +308,7 @@ def test_what_cannot_be_conditioned_on_is_refused(equation, seen, message):
     def unit(b, x):
         pyro.deterministic("y", equation(b, x, pyro.sample("u", dist.Normal(0, 1))))
 
-    with pytest.raises(DataError, match=f"'y' in rows? 0.*{message}.*pyro.sample"):
+    with pytest.raises(DataError, match=f"site 'y'.*{message}.*pyro.sample"):
         with_slope(unit).fit({"x": [1.0, 2.0], "y": [seen, 3.0]})
 
 
@@ -486,3 +486,55 @@ def test_hidden_classes_under_interference_are_refused():
 
     with pytest.raises(ModelError, match="make the cluster the unit"):
         cfpp.SCM(model, interference=True).abduct({"y": [1.0, 2.0]})
+
+
+def test_a_count_is_summed_past_a_dip_in_its_posterior():
+    def model():
+        z = pyro.sample("z", dist.Bernoulli(0.5))
+        pyro.sample("y", dist.Binomial(pyro.sample("n", dist.Poisson(5 + 195 * z)), 0.02))
+
+    few, many = stats.poisson.pmf(2, [0.1, 4])
+    assert_mean(abduct(model, {"y": 2})["z"], many / (few + many), within=0.05)
+
+
+def test_a_mode_at_evidence_that_conflicts_with_the_prior():
+    world = abduct(one_latent(lambda u: dist.StudentT(3, u, 1), dist.StudentT(3, 0, 1)), {"y": 200})
+    assert_mean(world["u"] > 100, 0.5, within=0.15, bias=0.03)
+
+
+@pytest.mark.parametrize(
+    ("equation", "seen"),
+    [
+        (lambda u: torch.where(u > 100, 0.9 * u, u), 95.0),
+        (lambda u: u - 0.01 * (u > 60), 20.0),
+        (lambda u: u + 0.1 * (15 * u).sin(), 0.2),
+    ],
+)
+def test_a_small_dip_is_not_taken_for_monotone(equation, seen):
+    with pytest.raises(DataError, match="not monotone"):
+        abduct(
+            lambda: pyro.deterministic("y", equation(pyro.sample("u", dist.Normal(50, 20)))),
+            {"y": seen},
+        )
+
+
+def test_a_point_mass_is_not_weighed_against_a_density():
+    def model(family):
+        return lambda: pyro.sample("y", family(pyro.sample("z", dist.Bernoulli(0.5))))
+
+    inflated = model(lambda z: dist.ZeroInflatedDistribution(dist.Normal(0, 1), gate=0.2 + 0.6 * z))
+    assert_mean(abduct(inflated, {"y": 0})["z"], 0.8, within=0.05)
+    for family in (
+        lambda z: dist.MaskedMixture(z.bool(), dist.Normal(0, 1), dist.Delta(torch.tensor(0.0))),
+        lambda z: dist.Normal(0, 1) if z else dist.Poisson(1),
+    ):
+        with pytest.raises(ModelError, match="point mass"):
+            abduct(model(family), {"y": 0})
+
+
+def test_a_latent_on_the_simplex():
+    def model():
+        pyro.sample("y", dist.Categorical(pyro.sample("p", dist.Dirichlet(torch.ones(3)))))
+
+    exact = stats.beta(2, 2)
+    assert_moments(abduct(model, {"y": 1})["p"][..., 1], exact.mean(), exact.std())

@@ -60,13 +60,17 @@ def test_curves(world):
     np.testing.assert_allclose(ax.lines[0].get_xydata(), [[0, 1], [1, 2], [5, 6]])
     assert words([ax.xaxis.label, ax.yaxis.label, *ax.get_legend().texts]) == ["x", PAY, "_one"]
     swept = plots.coupling(simulate(BINARY, 200), lambda w: cfpp.causation(w, "t", "y"), "y", "t")
-    np.testing.assert_allclose(plt.gca().lines[0].get_ydata(), swept["necessity"].mean(["chain", "draw"]))
+    np.testing.assert_allclose(
+        plt.gca().lines[0].get_ydata(), swept["necessity"].mean(["chain", "draw"])
+    )
 
 
 def test_strata_mediation_and_bounds():
     _, right = plots.strata(cfpp.principal_strata(simulate(compliance, 200), "z", "d", "y"))
     assert words(right.get_yticklabels())[-1] == "defier (empty)"
     found = cfpp.mediation(simulate(mediated, 200), "t", "m", "y")
-    np.testing.assert_allclose(plots.mediation(found).lines[0].get_xdata(), found.mean().to_dataarray())
+    np.testing.assert_allclose(
+        plots.mediation(found).lines[0].get_xdata(), found.mean().to_dataarray()
+    )
     ax = plots.bounds(cfpp.bounds.effect({"t": [0, 1, 1, 1], "y": [0, 1, 1, 0]}, "t", "y", draws=0))
     np.testing.assert_allclose(ax.lines[1].get_xdata(), [-0.25, 0.75])

@@ -18,7 +18,7 @@ def flat(name, *shape):
 
 
 def test_jobs_ii(reference):
-    """Imai, Keele and Tingley's figures: indirect -0.0137 [-0.032, 0.003], direct -0.037 [-0.119, 0.047]."""
+    """Against least squares, and the intervals of the R package `mediation`."""
     raw = pd.read_csv(reference / "jobs2.csv")
     known = ["depress1", "econ_hard", "sex", "age", "occp", "marital", "nonwhite", "educ", "income"]
     covariates = pd.get_dummies(raw[known], drop_first=True).assign(one=1)
@@ -33,14 +33,20 @@ def test_jobs_ii(reference):
     table = covariates.join(raw[["treat", "job_seek", "depress2"]])
     fit = cfpp.SCM(model, {"C": list(covariates)}).fit(table, **OPTIONS | {"draws": 1000})
     found = cfpp.mediation(fit.abduct(), "treat", "job_seek", "depress2")
-    # The published ends come from 1,000 simulations, so each has an error of 0.07 standard deviations.
-    for name, mean, ends in (("natural_indirect", -0.01373, (-0.0318, 0.0033)), ("natural_direct", -0.0368, (-0.119, 0.047))):
+    # The published ends come from 1,000 simulations, so each has an error of 0.07 standard
+    # deviations.
+    for name, mean, ends in (
+        ("natural_indirect", -0.01373, (-0.0318, 0.0033)),
+        ("natural_direct", -0.0368, (-0.119, 0.047)),
+    ):
         sd = float(found[name].std())
         assert_mean(found[name], mean, within=0.2 * sd, bias=0.02 * sd)
         np.testing.assert_allclose(found[name].quantile([0.025, 0.975]), ends, atol=0.3 * sd)
 
 
-@pytest.mark.parametrize(("name", "exact", "crude"), [("naimi2017", 50.025, 60.96), ("whatif_table20_1", 0, -13.3)])
+@pytest.mark.parametrize(
+    ("name", "exact", "crude"), [("naimi2017", 50.025, 60.96), ("whatif_table20_1", 0, -13.3)]
+)
 def test_the_g_formula(reference, name, exact, crude):
     cells = pd.read_csv(reference / f"{name}.csv").rename(columns={"mean_y": "y"})
     table = cells.loc[cells.index.repeat(cells["n"])].reset_index(drop=True)
@@ -55,7 +61,12 @@ def test_the_g_formula(reference, name, exact, crude):
             pyro.sample("y", dist.Normal(means[a0, l1, a1], 1))
 
     world = cfpp.SCM(model).fit(table, **OPTIONS).simulate(5000, seed=0)
-    assert_mean(cfpp.contrast(world.do(a0=1, a1=1), world.do(a0=0, a1=0), "y"), exact, within=0.3, bias=0.001)
+    assert_mean(
+        cfpp.contrast(world.do(a0=1, a1=1), world.do(a0=0, a1=0), "y"),
+        exact,
+        within=0.3,
+        bias=0.001,
+    )
     seen = world.mean("y", by=["a0", "a1"])
     assert_mean(seen.sel(a0=1, a1=1) - seen.sel(a0=0, a1=0), crude, within=0.3, bias=0.04)
 

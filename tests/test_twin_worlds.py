@@ -158,6 +158,14 @@ def test_classes_and_missing_cells_under_stock_inference(method):
     assert_always(found["y_cf"][..., 0], 1 - 2 * found["z"][..., 0], 1e-6)
 
 
+def test_a_guide_knows_its_units_by_their_values():
+    seen = cfpp.condition(ability, {"y": SCORES[:3]})
+    guide = train(seen, cfpp.TwinWorldGuide(seen), X[:3], steps=2)
+    assert guide(X[:3].clone())["u"].shape == (3,)
+    with pytest.raises(CfppError, match="amortised=True"):
+        guide(X[3:6])
+
+
 def test_composition_with_other_handlers():
     outside = poutine.condition(
         cfpp.twin_world(confounded, {"t": 0.0}),

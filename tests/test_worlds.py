@@ -48,6 +48,8 @@ def test_a_series_is_aligned_by_index(world):
     assert_always(
         world.do(t=t)["y"] - outcome(np.array([1, 0, 1]), mediator(np.array([1, 0, 1]))), 0
     )
+    for same in (lambda v: t, t.to_dict()):
+        assert_always(world.do(t=same)["t"] - [1, 0, 1], 0)
     with pytest.raises(DataError, match="no value in row 'bob'"):
         world.do(t=t.drop("bob"))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
@@ -14,6 +15,7 @@ from cfpp.estimands.outcomes import (
     note_couplings,
     outcome_means,
     same_units,
+    scored,
 )
 from cfpp.estimands.potential import ignorability
 from cfpp.estimands.treatments import arms, as_grid, doses, levels_of, treatment_group
@@ -82,8 +84,8 @@ def contrast(
     scale
         `"difference"`, `"ratio"` or `"odds_ratio"`, taken after averaging.
     event
-        The value or label (or a list of them) whose probability is compared. An outcome with
-        labels needs it.
+        The value or label (a list of them, or a `pandas.Interval`) whose probability is compared.
+        An outcome with labels needs it.
 
     Returns
     -------
@@ -161,7 +163,7 @@ def response(
     else:
         result = curve.unit(unit, outcome).astype(float)
         codes = event_codes(world._facts.program.target(outcome), outcome, event)
-        result = result if codes is None else result.copy(data=np.isin(result, codes).astype(float))
+        result = result.copy(data=scored(torch.tensor(result.values), codes).numpy())
     if treatment not in result.dims:  # the treatment does not reach the outcome
         result = result.expand_dims({treatment: list(values)}, axis=-1).copy()
     result.attrs |= {"outcome": outcome, "treatment": treatment}

@@ -8,7 +8,7 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError
-from cfpp.estimands.outcomes import couplings, dataset, event_codes, same_units
+from cfpp.estimands.outcomes import couplings, dataset, event_codes, same_units, scored
 from cfpp.estimands.treatments import levels_of, names_in
 from cfpp.noise import keyed
 from cfpp.program.settings import Setting
@@ -55,7 +55,7 @@ class _Members:
                 world._values(name, row),
                 event_codes(self.program.target(name), name, self.event),
             )
-            values = values if codes is None else torch.isin(values, codes).double()
+            values = scored(values, codes)
             parts.append(values.reshape(*values.shape[:2], -1))
         return torch.cat(parts, 2)
 

@@ -15,7 +15,7 @@ from cfpp.program.plan import Ask
 from cfpp.program.settings import Factual
 from cfpp.program.variables import Target
 from cfpp.worlds import streams
-from cfpp.worlds.population import NotFinite, Population, codes_of
+from cfpp.worlds.population import NotFinite, Population, chosen, is_among
 from cfpp.worlds.world import World
 
 
@@ -36,16 +36,21 @@ def same_units(*worlds: World) -> None:
         )
 
 
-def event_codes(target: Target, name: str, event: Any) -> Tensor | None:
+def event_codes(target: Target, name: str, event: Any) -> Any:
     """The values that count as the event. An outcome with labels has no mean without one."""
     labels, v = target.labels, target.variable
-    if event is not None and v.kind == "sample" and not v.discrete:
-        raise QueryError(
-            f"{name!r} is continuous, so it equals `event` with probability 0. "
-            f"Average a comparison instead, as in `world.mean(world[{name!r}] > 0)`."
-        )
     if event is not None:
-        return codes_of(target, event, "`event`")
+        wanted = chosen(target, event, "`event`")
+        if (
+            isinstance(wanted, Tensor)
+            and v.kind == "sample"
+            and not (v.discrete or "Zero" in v.family)
+        ):
+            raise QueryError(
+                f"{name!r} is continuous, so it equals `event` with probability 0. "
+                "Give a range, as in `event=pd.Interval(0, np.inf)`."
+            )
+        return wanted
     if (labels and not labels.are_codes) or (v.classes and v.classes > 2 and not v.ordered):
         levels = labels.levels if labels else range(v.classes or 0)
         raise QueryError(
@@ -53,6 +58,15 @@ def event_codes(target: Target, name: str, event: Any) -> Tensor | None:
             f"as in `event={levels[-1]!r}`."
         )
     return None
+
+
+def scored(values: Tensor, codes: Any) -> Tensor:
+    """The values themselves, or if there is an event, whether each is in it."""
+    return (
+        values
+        if codes is None
+        else torch.where(values.isnan(), values, is_among(values, codes).double())
+    )
 
 
 def _expectation(codes: Tensor | None) -> Callable[[Distribution, Tensor], Tensor]:
@@ -80,9 +94,7 @@ def _looks_unselected(world: World, target: Target, codes: Tensor | None) -> boo
     values, expected = (
         streams.select(target, a) for a, _ in world.factual._compute(asks, slice(8))
     )
-    residuals = ((values if codes is None else torch.isin(values, codes).double()) - expected).mean(
-        0
-    )
+    residuals = ((scored(values, codes)) - expected).mean(0)
     return len(residuals) >= 30 and bool(
         (residuals.mean(0).abs() < 3 * residuals.std(0) / len(residuals) ** 0.5).all()
     )
@@ -98,6 +110,7 @@ def _noise_averages_out(
     if (
         population.target != "population"
         or v.kind != "sample"
+        or not (codes is None or (isinstance(codes, Tensor) and v.discrete))
         or population.opaque
         or population.named & after
         or any(s.opaque or s.target.variable is v for s in settings)
@@ -179,7 +192,7 @@ def outcome_values(world: World, outcome: str, event: Any = None, row: int | Non
     if target.shape or not target.variable.per_unit:
         raise QueryError(f"{outcome!r} does not have one value for each unit.")
     codes, values = event_codes(target, outcome, event), world._values(outcome, row)
-    return values if codes is None else torch.isin(values, codes).double()
+    return scored(values, codes)
 
 
 def outcome_means(
@@ -195,7 +208,7 @@ def outcome_means(
     codes, *others = (
         event_codes(t, name, event) for t, name in zip(targets, outcomes, strict=True)
     )
-    if codes is not None and not all(own is not None and torch.equal(own, codes) for own in others):
+    if isinstance(codes, Tensor) and not all(torch.equal(own, codes) for own in others):
         raise QueryError(f"The outcomes code {event!r} differently. Give them the same categories.")
 
     def means(*how: Any) -> list[xr.DataArray]:
@@ -206,6 +219,4 @@ def outcome_means(
     if all(_noise_averages_out(worlds, target, codes, population) for target in targets):
         with suppress(NotFinite):  # the family has no mean
             return means(_expectation(codes))
-    return means(
-        "value", lambda values: values if codes is None else torch.isin(values, codes).double()
-    )
+    return means("value", lambda values: scored(values, codes))

@@ -83,7 +83,7 @@ class Correlated(nn.Module):
     def draw(self, potential: Potential, particles: int) -> tuple[Tensor, Tensor]:
         """Vectors of the latents over (particles, dim), and their log density."""
         if potential.sizes[:2] != self.pilot.sizes[:2] or (
-            potential.free and potential.unknowns is not self.pilot.unknowns
+            potential.free and not potential.unknowns.evidence.equals(self.pilot.unknowns.evidence)
         ):
             raise FitError(
                 "This guide holds the unknowns of the units that it was made for. For minibatches "

@@ -181,6 +181,18 @@ class Joint:
         shared = [a for k, a in terms.items() if k not in by_row] or [torch.zeros(1)]
         return Evaluation(rows, sum(shared[1:], shared[0]), terms, found, equations.steps, tables)
 
+    def reach(self, state: State, name: str) -> float:
+        """A value that a summed count all but never passes, whatever its unknown parents are."""
+        unit = dict(self._unit)
+        unit |= {
+            Key("free", k): free[:, self.first[self._repeats]] for k, free in state.free.items()
+        }
+        request = Request(state.points, self.active, scored=False, reach=[name])
+        far = self._run(self.passes, request, unit, state)[0][Key("reach", name)]
+        bounds = unit.get(Key("bounds", name))
+        far = far if bounds is None else torch.fmin(far, bounds[..., 1])
+        return float(far[:, self.unknowns.summed[name][self.passes.source]].max())
+
     def shared_values(self, state: State, names: tuple[str, ...]) -> dict[str, Tensor]:
         """Shared latents from their unconstrained coordinates, running no more than that takes."""
         behind = self.program.ancestors(names)

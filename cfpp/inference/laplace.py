@@ -8,7 +8,8 @@ from torch import Tensor
 from cfpp.inference.conditional import Conditional
 from cfpp.program.variables import padded
 
-_STARTS = 24
+_STARTS = 32
+_SPREADS = [1.0, 1.0, 3.0, 3.0, 10.0, 30.0, 300.0, 3000.0]
 _MAX_ERROR = 2e-3  # in total variation, as estimated for each unit
 _MAX_PROPOSALS = 48
 
@@ -86,19 +87,19 @@ def gaussian(target: Conditional, draws: int, thorough: bool) -> tuple[Tensor, T
     return x, exact
 
 
+def modes(target: Conditional, count: int) -> Mode:
+    """Searches from the prior, and far beyond it, where conflicting evidence may put a mode."""
+    starts = target.prior(count)
+    middle = starts.median(0).values
+    spread = torch.tensor(_SPREADS).repeat(count)[:count]
+    return find_mode(target, middle + (starts - middle) * spread[:, None, None], 40)
+
+
 def single_mode(target: Conditional, draws: int) -> tuple[Tensor, Tensor]:
     """A mode of each row, and the rows in which widely spread starts find no other that matters."""
     anchors = torch.linspace(0, draws - 1, 3 if target.varies else 1).long()
-    pilot = target.at(anchors.repeat_interleave(_STARTS))
-    starts = pilot.prior(len(anchors) * _STARTS)
-    middle = starts.median(0).values
-    starts = (
-        middle
-        + (starts - middle) * torch.tensor([1.0, 3.0]).repeat(len(starts) // 2)[:, None, None]
-    )
-    x, value, root, reached = (
-        a.unflatten(0, (len(anchors), _STARTS)) for a in find_mode(pilot, starts, 40)
-    )
+    found = modes(target.at(anchors.repeat_interleave(_STARTS)), len(anchors) * _STARTS)
+    x, value, root, reached = (a.unflatten(0, (len(anchors), _STARTS)) for a in found)
     best = value.argmax(1, keepdim=True)
 
     def top(a: Tensor) -> Tensor:
@@ -111,7 +112,7 @@ def single_mode(target: Conditional, draws: int) -> tuple[Tensor, Tensor]:
         | (reached & (mass < top(mass) - 12))
         | (~reached & (value < top(value) - 50))
     )
-    possible = value.isfinite().double().mean(1, keepdim=True) > 0.9
+    possible = value[:, :: len(_SPREADS)].isfinite().all(1, keepdim=True)
     return top(x)[0], (agrees & top(reached) & possible).all(1).all(0)
 
 

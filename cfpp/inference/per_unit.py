@@ -71,7 +71,7 @@ class _Run:
 
     def _single_modes(self) -> tuple[Tensor, Tensor]:
         starts, single = torch.zeros(self.cells.shape), torch.zeros_like(self.left)
-        for target in self._batches(self._smooth(), 72):
+        for target in self._batches(self._smooth(), 96):
             start, single[target.joint.rows] = laplace.single_mode(target, self.draws)
             starts[target.joint.rows, : start.shape[2]] = start[0]
         return starts, single

@@ -8,6 +8,7 @@ from torch.distributions import transform_to
 
 from cfpp.errors import DataError
 from cfpp.inference.joint import Joint, State
+from cfpp.inference.terms import NEVER
 from cfpp.inference.unknowns import MAX_COUNT, Unknowns
 from cfpp.program.evidence import Evidence
 from cfpp.program.isolation import isolated
@@ -36,18 +37,26 @@ def few(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {k: a[torch.linspace(0, len(a) - 1, _FEW).long()] for k, a in arrays.items()}
 
 
-def _crowded(unknowns: Unknowns, state: State) -> list[str]:
-    """The counts whose posterior comes near the value at which their sum was cut off."""
+def _tops(unknowns: Unknowns, state: State) -> dict[str, int]:
+    """Where each count's sum must be cut off: past its prior's mass, and past its posterior's."""
+    tops = {}
     with isolated(), torch.no_grad():
         joint = Joint(unknowns)
         found = joint(state)
-        if not (found.rows > -1e29).all():
-            return list(unknowns.tops)
-        crowded = []
         for name, top in unknowns.tops.items():
             lower = joint(state, ceiling=(name, 0.85 * top))
-            crowded += [name] * bool((found.rows - lower.rows > 1e-6).any())
-    return crowded
+            crowded = ((found.rows - lower.rows > 1e-6) | ~(found.rows > NEVER / 2)).any()
+            known = not unknowns.program.variables[name].noise_problem
+            wanted = max(3 * top if crowded else top, joint.reach(state, name) if known else 0)
+            if wanted > top == MAX_COUNT:
+                raise DataError(
+                    f"The count {name!r} is unobserved, and its sum is cut off at {MAX_COUNT:,}, "
+                    "which its distribution or the evidence goes beyond (or the evidence is "
+                    "impossible). Model it as a continuous amount, or give it a "
+                    "`pandas.Interval` with a finite upper end."
+                )
+            tops[name] = top if wanted == top else int(min(1.3 * wanted, MAX_COUNT))
+    return tops
 
 
 def replanned(
@@ -57,16 +66,8 @@ def replanned(
     free: Mapping[str, Tensor],
 ) -> Unknowns | None:
     """A better plan, if these draws show the old one to be wrong."""
-    program, evidence, tops = unknowns.program, unknowns.evidence, dict(unknowns.tops)
-    state = State(few(shared), points, few(free))
-    for name in _crowded(unknowns, state) if tops else ():
-        if tops[name] >= MAX_COUNT:
-            raise DataError(
-                f"The count {name!r} is unobserved, and its sum is cut off at {MAX_COUNT:,}, which "
-                "the evidence does not stay under (or the evidence is impossible). Model it as a "
-                "continuous amount, or drop the rows where it is missing."
-            )
-        tops[name] = min(tops[name] * 3, MAX_COUNT)
+    program, evidence = unknowns.program, unknowns.evidence
+    tops = _tops(unknowns, State(few(shared), points, few(free))) if unknowns.tops else {}
     probed = any(
         v.kind == "deterministic" and unknowns.roles.relevant[v.name].any()
         for v in unknowns.roles.sites

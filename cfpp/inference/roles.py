@@ -62,8 +62,9 @@ class Roles:
             if interval.any() or (partly.any() and v.support.event_dim):
                 where = self.evidence.units.where(in_rows(interval) | partly)
                 raise DataError(
-                    f"{v.name!r} is only partly observed {where}, and the elements of a {v.family} "
-                    "constrain each other. Give all of them or none, or write it as scalar sites."
+                    f"{v.name!r} is partly observed, or an interval, {where}, and the elements of "
+                    f"a {v.family} constrain each other. Give all of them or none, or write it as "
+                    "scalar sites."
                 )
         self.exact[v.name], self.interval[v.name] = exact, interval
         self.hidden[v.name] = ~exact & in_cells(needed, v.shape)

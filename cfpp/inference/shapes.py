@@ -1,6 +1,6 @@
 """How a deterministic site responds to its unknowns, found by trying values."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -168,17 +168,16 @@ class Prober:
         grid, size = self._grid(u), unit[u.name].shape
 
         def at(values: Tensor) -> Arrays:
-            """Results over (values, draws, rows of interest, ...)."""
+            """Results at values of `u`, all over (values, draws or 1, rows or 1, ...)."""
             draws = torch.arange(size[0]).repeat(len(values))
             each = {k: cut(a, draws) for k, a in unit.items()}
-            each[u.name] = values.repeat_interleave(size[0], 0)[:, None].expand(
-                len(draws), *size[1:]
-            )
+            each[u.name] = values.expand(len(values), *size).flatten(0, 1)
             shared = {k: cut(a, draws) for k, a in self.shared.items()}
-            found = self._run(passes, each, [y.name], shared, comparisons=by == "comparison")
-            return {k: a.unflatten(0, (len(values), -1))[:, :, mine] for k, a in found.items()}
+            found = self._run(passes, each, [y.name], shared, comparisons=not self.program.branched)
+            return {k: a.unflatten(0, (len(values), -1)) for k, a in found.items()}
 
-        found = at(padded(grid, 1 + len(u.shape)))
+        everywhere = at(padded(grid, 1 + len(size)))
+        found = {key: a[:, :, mine] for key, a in everywhere.items()}
         values = found[Key("computed", y.name)]
         readouts: list[Readout] = [Readout(by, y.name, i) for i in range(1 + (by == "bound"))]
         curves = [values]
@@ -195,15 +194,23 @@ class Prober:
                 return Shape(problem=f"it does not come from comparing {u.name!r} with thresholds")
         elif problem := self._not_invertible(y, u, values, unit, passes.source[mine], mine, by):
             return Shape(problem=problem)
-        if not all(_monotone(curve) for curve in curves):
+        affine = all(_affine(grid, curve) for curve in curves)
+        if not affine and by != "comparison":
+            wanted = unit[y.name] if by == "value" else values.median(0).values.mean()
+            curves = [
+                *curves,
+                *(c[:, :, mine] for c in _close_ups(at, grid, everywhere, y.name, wanted)),
+            ]
+        if not _monotone(curves, together=by != "comparison"):
             return Shape(problem=f"it is not monotone in {u.name!r}")
         if u.example.numel() > 1:  # each element must follow its own element of u, and no other
             mixed = torch.rand(u.shape).argsort(-1) % 2 == 0
-            crossed = at(torch.where(mixed, grid[12], grid[-12])[None])[Key("computed", y.name)][0]
+            moved = at(torch.where(mixed, grid[12], grid[-12])[None, None, None])
+            crossed = moved[Key("computed", y.name)][0][:, mine]
             if not torch.allclose(crossed, torch.where(mixed, values[12], values[-12])):
                 return Shape(problem=f"its elements each depend on several elements of {u.name!r}")
         rising = bool((curves[0].diff(dim=0).nan_to_num().sign().sum()) >= 0)
-        return Shape(tuple(readouts), all(_affine(grid, c) for c in curves), rising)
+        return Shape(tuple(readouts), affine, rising)
 
     def spills(self, u: Variable, sites: Collection[str]) -> bool:
         """Whether one unit's `u` reaches these sites in other units."""
@@ -248,10 +255,34 @@ class Prober:
         return ""
 
 
-def _monotone(curve: Tensor) -> bool:
-    steps = curve.diff(dim=0)
-    slack = 1e-12 * curve[1:].abs()
-    return not ((steps > slack).any(0) & (steps < -slack).any(0)).any()
+def _close_ups(
+    at: Callable[[Tensor], Arrays], grid: Tensor, found: Arrays, name: str, wanted: Tensor
+) -> Iterator[Tensor]:
+    """A site's values on ever finer grids around its root, and wherever a comparison flips."""
+    computed = Key("computed", name)
+    shape = found[computed].shape
+    for key in (k for k, a in found.items() if a.shape == shape):
+        points, run = padded(grid, len(shape)).expand(shape), found
+        for _ in range(1 if (found[key] == found[key][0]).all() else 6):
+            side = (run[key] - (wanted if key == computed else 0)) > 0
+            flips = side[1:] != side[:-1]
+            if not flips.any():
+                break
+            first = flips.double().argmax(0, keepdim=True)
+            low, high = (points.gather(0, (first + i).clamp(0, len(points) - 1)) for i in (-1, 2))
+            points = low + (high - low) * padded(torch.linspace(0, 1, 40), len(shape))
+            run = at(points)
+            yield run[computed]
+
+
+def _monotone(curves: list[Tensor], together: bool) -> bool:
+    """Whether each curve goes one way; if `together`, the same way."""
+    ways = []
+    for curve in curves:
+        steps, slack = curve.diff(dim=0), 1e-12 * curve[1:].abs()
+        ways.append(torch.stack([(steps > slack).any(0), (steps < -slack).any(0)]))
+    ways = [torch.stack(ways).any(0)] if together else ways
+    return not any(way.all(0).any() for way in ways)
 
 
 def _affine(grid: Tensor, curve: Tensor) -> bool:

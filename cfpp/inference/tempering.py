@@ -11,11 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cfpp.inference import laplace
 from cfpp.inference.conditional import Conditional
 
 _GROUPS = 4
 _PARTICLES = 256  # in a group, at least
 _TWINS = 256
+_SEARCHES, _MODES = 64, 4
 _MAX_EPOCH = 32
 _MAX_MEMORY = 0.25
 
@@ -88,22 +90,38 @@ class _Mover:
 
 
 class _Reference:
-    """Independent Student t's, a little wider than the cells' own mechanisms."""
+    """Student t's: half the weight around the cells' own mechanisms, half at the modes found."""
 
-    def __init__(self, prior: Tensor) -> None:
-        low, self.loc, high = prior.sort(0).values[
-            [len(prior) // 6, len(prior) // 2, -len(prior) // 6]
-        ]
-        self.scale = ((high - low) * 0.6).clamp(min=1e-8)
+    def __init__(self, target: Conditional, count: int) -> None:
+        prior = target.prior(count).sort(0).values
+        low, middle, high = prior[[count // 6, count // 2, -count // 6]]
+        broad = ((high - low) * 0.6).clamp(min=1e-8)
+        found = laplace.modes(target.at(torch.arange(_SEARCHES) * (count // _SEARCHES)), _SEARCHES)
+        sd = found.root.square().sum(-1).sqrt()
+        mass = torch.where(found.reached, found.value + sd.log().sum(2), -torch.inf)
+        locs, scales = [middle], [broad]
+        for _ in range(_MODES):
+            best = mass.argmax(0, keepdim=True).unsqueeze(2)
+            loc, scale = found.x.take_along_dim(best, 0)[0], 2 * sd.take_along_dim(best, 0)[0]
+            real = mass.amax(0).isfinite().unsqueeze(1)
+            locs.append(torch.where(real, loc, middle))
+            scales.append(torch.where(real, scale, broad))
+            mass = torch.where(((found.x - loc).abs() < scale).all(2), -torch.inf, mass)
+        self.loc, self.scale = (torch.stack(parts).unsqueeze(1) for parts in (locs, scales))
+        self.weights = torch.tensor([_MODES] + [1.0] * _MODES)
 
     def sample(self, count: int) -> Tensor:
-        return self.loc + self.scale * torch.distributions.StudentT(4.0).sample(
-            (count, *self.loc.shape)
-        )
+        part = torch.multinomial(self.weights, count, replacement=True)
+        noise = torch.distributions.StudentT(4.0).sample((count, *self.loc.shape[2:]))
+        return self.loc[part, 0] + self.scale[part, 0] * noise
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         z = (x - self.loc) / self.scale
-        return [-2.5 * (z.square() / 4).log1p().sum(2), -5 * z / (4 + z.square()) / self.scale]
+        parts = self.weights.log()[:, None, None] - (
+            2.5 * (z.square() / 4).log1p() + self.scale.log()
+        ).sum(3)
+        slopes = -5 * z / (4 + z.square()) / self.scale
+        return [parts.logsumexp(0), (parts.softmax(0).unsqueeze(3) * slopes).sum(0)]
 
 
 def _next_heat(gap: Tensor, room: Tensor) -> Tensor:
@@ -146,7 +164,7 @@ def _first_particles(
 
 
 def _anneal(target: Conditional, count: int, mover: _Mover) -> tuple[Tensor, Tensor]:
-    reference = _Reference(target.prior(count))
+    reference = _Reference(target, count)
     x, possible = _first_particles(target, reference, count)
     heat = torch.where(possible, 0.0, 1.0)
 

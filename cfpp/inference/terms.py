@@ -22,6 +22,7 @@ from cfpp.program.variables import Program, Variable, padded
 
 # Stands in for log(0) where terms are summed over configurations: -inf would give NaN gradients.
 NEVER = -1e30
+_FAR = 5.5  # a normal score, with 2e-8 beyond it
 
 
 class Key(NamedTuple):
@@ -32,7 +33,7 @@ class Key(NamedTuple):
          and their cells), "given" (cells of a deterministic site that take the value passed in),
          "tested" and "bounds" (cells that must equal that value or lie within bounds), and for
          each restriction `i`: "cut", "edges" and "inside".
-    Out: "term", "computed" and "comparison".
+    Out: "term", "computed", "comparison" and "reach".
     """
 
     what: str
@@ -67,6 +68,7 @@ class Request:
     values: Collection[str] = ()  # the variables whose values are wanted
     computed: Collection[str] = ()  # the deterministic sites whose own results are wanted
     comparisons: bool = False
+    reach: Collection[str] = ()  # the counts of which a far upper quantile is wanted
     forward: Collection[str] = ()  # the variables to draw from their mechanisms
 
 
@@ -157,10 +159,14 @@ class _Pass:
             made = transform(free)
             jacobian = transform.log_abs_det_jacobian(free, made)
             if value is not None and is_free is not None:
+                is_free = is_free if is_free.shape == made.shape else _leading(is_free, jacobian)
                 made = torch.where(_leading(is_free, made), made, value)
                 jacobian = torch.where(_leading(is_free, jacobian), jacobian, 0.0)
             value, terms = made, [jacobian] * (validity.support(dist) is not constraints.real)
         assert value is not None
+        if v.name in self.request.reach:
+            far = law(unwrap(dist)).quantile(torch.full(value.shape, _FAR)).nan_to_num(0.0)
+            self.results[0][Key("reach", v.name)] = v.rows_first(far)
         i = 0
         while (cells := self._get("cut", v, i)) is not None:
             value, mass = self._restrict(v, dist, value, cells, free, i)
@@ -213,7 +219,9 @@ class _Pass:
         low, high = limits(validity.support(dist))
         if v.discrete:
             edges = torch.stack([edges[0].ceil() - 1, edges[1].floor()])
-        under, over = (edges < low) if v.discrete else (edges <= low), edges >= high
+        # An open end is the next float up, which without an atom is the end itself.
+        under = edges < low if v.discrete else edges <= low + (0.0 if own.below else 1e-300)
+        over = edges >= high
         scores = own.score(torch.where(under | over | ~cells, value.detach(), edges))
         scores = torch.where(under, -torch.inf, torch.where(over, torch.inf, scores))
         masses = elementwise(special.log_between, scores[:-1], scores[1:])

@@ -226,16 +226,22 @@ class Unknowns:
             tasks[i] = tasks[i]._replace(cells=tasks[i].cells & ~done)
 
     def _no_density(self, y: Variable, rows: Tensor, why: str) -> DataError:
+        where = "" if why.startswith("a whole range") else f" {self.evidence.units.where(rows)}"
         return DataError(
-            f"Cannot condition on the deterministic site {y.name!r} "
-            f"{self.evidence.units.where(rows)}: {why}. Give it noise of its own, as in "
-            f"`pyro.sample({y.name!r}, dist.Normal(value, sd))`; or give the evidence as a "
-            "`pandas.Interval`, which also expresses censoring; or drop its column."
+            f"Cannot condition on the deterministic site {y.name!r}{where}: {why}. Give it noise "
+            f"of its own, as in `pyro.sample({y.name!r}, dist.Normal(value, sd))`; or give the "
+            "evidence as a `pandas.Interval`, which also expresses censoring; or drop its column."
         )
 
     def _sample_site(self, v: Variable, top: int | None) -> None:
         roles, name = self.roles, v.name
         hidden, interval = roles.hidden[name], roles.interval[name]
+        if v.family == "ZeroInflatedDistribution" and not v.discrete and hidden.any():
+            raise DataError(
+                f"{name!r} is unobserved {self.evidence.units.where(hidden)} and has observed "
+                "effects, but it is partly a point mass and partly continuous. Write it as a "
+                "Bernoulli site times a continuous one."
+            )
         if v.discrete and hidden.any():
             known = (self.evidence.values.get(name), self.evidence.bounds.get(name))
             largest = max(

@@ -33,7 +33,9 @@ def unit(
     ax, found = axes(ax), {label: _draws(world, outcome, unit) for label, world in worlds.items()}
     everything = np.concatenate([draws for draws, _ in found.values()])
     levels = np.unique(everything)
-    discrete = not (levels % 1).any() and np.ptp(levels) <= 60
+    family = next(iter(worlds.values()))._facts.program.target(outcome).variable
+    continuous = family.kind == "sample" and not family.discrete
+    discrete = not (continuous or (levels % 1).any()) and np.ptp(levels) <= 60
     marks: list[Any] = []
     for i, (draws, categories) in enumerate(found.values()):
         if discrete:

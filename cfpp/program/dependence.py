@@ -14,7 +14,9 @@ from cfpp.program.arithmetic import TO_SCALAR, Arithmetic, is_in_place, tensors_
 class Source(NamedTuple):
     """Where a value came from: a site, a learned parameter, or one column of an argument."""
 
-    origin: str  # "site", "param" or "argument"
+    origin: (
+        str  # "site", "param", "argument", or "closure" for a site's data held outside the model
+    )
     name: str
     column: int | None = None
 
@@ -48,8 +50,9 @@ class Tracer(Arithmetic):
     If it differs between units or draws it may also steer an `if`, whose other branch is unseen.
     """
 
-    def __init__(self, rows: int | None) -> None:
+    def __init__(self, rows: int | None, closed: dict[str, Tensor]) -> None:
         super().__init__(rows)
+        self.closed = closed  # the observations that reach a site other than by an argument
         self.escaped = NOTHING
         self.branched = NOTHING  # what has left torch and may have steered the model
         self.splits_rows = False
@@ -78,9 +81,17 @@ class Tracer(Arithmetic):
         found: set[Source] = set()
         for tensor in tensors_in(values):
             tensor = self.weights.get(id(tensor), (None, tensor))[1]
-            found |= self._marks.get(tensor, NOTHING)
+            found |= self._marks.get(tensor) or self._closure(tensor)
             found |= self._written.get(tensor.untyped_storage().data_ptr(), (None, NOTHING))[1]
         return frozenset(found)
+
+    def _closure(self, tensor: Tensor) -> Sources:
+        def same(data: Tensor) -> bool:
+            telling = data.shape == tensor.shape and len(data.unique()) > 1 and data.numel() > 8
+            return data is tensor or (telling and torch.equal(data.float(), tensor.float()))
+
+        with torch._C.DisableTorchFunction():
+            return frozenset(Source("closure", k) for k, data in self.closed.items() if same(data))
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -101,7 +112,11 @@ class Tracer(Arithmetic):
         name = getattr(func, "__name__", "")
         read = args[1:] if name in _SHAPE_ONLY else args[:1] if name in _FIRST_ONLY else args
         sources = self.sources(read, kwargs)
-        if name != "__get__":
+        if (
+            getattr(func, "__self__", None) is Tensor.dtype
+        ):  # whoever asks may be about to refuse it
+            self.last = sources or self.last
+        elif name != "__get__":
             self.operations, self.last = self.operations + 1, sources or self.last
         result = super().__torch_function__(func, types, args, kwargs)
         outputs = tensors_in(result)

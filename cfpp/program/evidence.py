@@ -29,6 +29,16 @@ class Evidence:
     values: Mapping[str, Tensor]  # NaN where a cell is not known exactly
     bounds: Mapping[str, Tensor] = field(default_factory=dict)  # see `Numbers.bounds`
 
+    def equals(self, other: "Evidence") -> bool:
+        def same(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> bool:
+            return a.keys() == b.keys() and all(
+                a[k].shape == b[k].shape and torch.allclose(a[k], b[k], 0, 0, True) for k in a
+            )
+
+        return self is other or (
+            same(self.values, other.values) and same(self.bounds, other.bounds)
+        )
+
 
 def check_values(
     target: Target, values: Tensor, what: str, units: Units | None, error: type[CfppError]

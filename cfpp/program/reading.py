@@ -216,7 +216,7 @@ def _assemble(trial: Trial, runs: list[Survey], axes: Axes, fixed_rows: int | No
         parents = {
             owner[s.name] if s.origin == "argument" else s.name
             for s in variable.reads
-            if s.origin != "param"
+            if s.origin in ("site", "argument")
         }
         if any(seen.after_branch for seen in sightings):
             parents |= earlier  # the branch not taken may read anything

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -88,6 +89,9 @@ class Setting:
             result = self.value(so_far)
             if isinstance(result, torch.distributions.Distribution):
                 return self.draw(result, facts, draw, rows)
+            if isinstance(result, pd.Series):
+                found = facts.units.positions(result.index, f"The rule for {self.name!r}")
+                result = as_tensor(result.to_numpy()[found])[rows]
             labels = self.target.labels
             if isinstance(result, str) and labels:
                 if labels.code(result) is None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from cfpp.errors import QueryError
-from cfpp.program.dependence import Source
+from cfpp.program.dependence import NOTHING, Source
 from cfpp.program.evidence import Evidence
 from cfpp.program.facts import Facts
 from cfpp.program.settings import Factual, Setting
@@ -25,11 +25,17 @@ def copies(program: Program, site: Variable) -> set[Source]:
     for column in site.columns:
         sharing = (t for t in program.targets(column) if column in t.variable.columns)
         found.update(*(_sources(t) for t in sharing if t.variable.kind == "argument"))
+    if site.observed_from == NOTHING:
+        return found | {Source("closure", site.name)}
     if not found:
         return found
-    # What its causes read is a covariate, as `baseline` is in `obs=y - baseline`.
-    upstream = {s for k in program.ancestors([site.name]) for s in program.variables[k].reads}
-    return {s for s in found - upstream if not program.carried[s.name].is_site}
+    # What its causes read is a covariate, as `baseline` is in `obs=y - baseline`. But in a series,
+    # `obs=y[:, 1:]`, what the site itself reads of `y` is its own past.
+    causes = program.ancestors([site.name]) - ({site.name} if site.example.numel() > 1 else set())
+    upstream = {s for k in causes for s in program.variables[k].reads}
+    outcomes = {s.name for s in found - site.reads} or {s.name for s in found}
+    kept = {s for s in found - upstream if s.name in outcomes} or found
+    return {s for s in kept if not program.carried[s.name].is_site}
 
 
 def stale(
@@ -54,10 +60,16 @@ def check_reached(
                 "nothing to replay. Write what it scores as a `pyro.sample` site."
             )
         for source in v.reads & outdated.keys():
+            route = (
+                f"the argument {source.name!r}"
+                if source.origin == "argument"
+                else "an array outside the model"
+            )
+            series = ", and give each step of a series its own site" * (v.name == outdated[source])
             raise QueryError(
                 f"Site {outdated[source]!r} would change, but {v.name!r} reads its factual value "
-                f"through the argument {source.name!r}. In the model, use the value that "
-                f"`pyro.sample({outdated[source]!r}, ...)` returns instead."
+                f"through {route}. In the model, use the value that "
+                f"`pyro.sample({outdated[source]!r}, ...)` returns instead{series}."
             )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.distributions import Delta, MaskedMixture
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
@@ -102,6 +103,14 @@ def _parameters(thing: Any) -> list[Tensor]:
     return [thing] if isinstance(thing, Tensor) else []
 
 
+def mixed_kinds(name: str) -> ModelError:
+    return ModelError(
+        f"Site {name!r} is sometimes a point mass and sometimes a density, and the two cannot be "
+        "weighed against each other. Use `dist.ZeroInflatedDistribution`, or a Bernoulli site "
+        "and a continuous one."
+    )
+
+
 class Survey(Execution):
     def __init__(
         self,
@@ -110,8 +119,9 @@ class Survey(Execution):
         noise: Mapping[str, Noise],
         with_column: Collection[str],
         scale: float,
+        closed: dict[str, Tensor],
     ) -> None:
-        self.tracer = Tracer(rows)
+        self.tracer = Tracer(rows, closed)
         super().__init__(self.tracer, rows, {})
         self.found, self.noise, self.with_column, self.scale = points, noise, with_column, scale
         self.sites: dict[str, Sighting] = {}
@@ -161,6 +171,16 @@ class Survey(Execution):
                 f"Site {name!r} has shape {tuple(fn.shape())}, but its `obs=` has shape "
                 f"{tuple(site['value'].shape)}. Make them agree."
             ) from None
+        if isinstance(parts := unwrap(fn), MaskedMixture):
+            kinds = {
+                isinstance(c, Delta) or c.support.is_discrete
+                for c in (parts.component0, parts.component1)
+            }
+            if len(kinds) > 1:
+                raise mixed_kinds(name)
+        obs_reads = frozenset(s for s in tracer.sources(obs) if s.origin != "closure")
+        if obs is not None and not obs_reads:
+            tracer.closed[name] = obs
         rows = self.rows
         spread = bool(rows and name in self.with_column and rows not in shape and not plates)
         shape = torch.Size((rows, *shape)) if spread and rows else shape
@@ -175,7 +195,7 @@ class Survey(Execution):
         density = validity.log_density(fn, value.double())
         self.read_by_python |= tracer.branched
         reads = tracer.sources(density, _parameters(fn)) | tracer.escaped
-        seen = Sighting(name, "sample", fn, plates, value, reads, False, obs, tracer.sources(obs))
+        seen = Sighting(name, "sample", fn, plates, value, reads, False, obs, obs_reads)
         seen.support, seen.spread = support, spread
         ends = limits(validity.support(fn))
         seen.moving_support = bool(tracer.sources(ends)) or any(e.min() < e.max() for e in ends)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from cfpp.data.labels import Labels
 from cfpp.data.table import Table
-from cfpp.errors import CfppError, DataError, listing, nearest
+from cfpp.errors import CfppError, DataError, ModelError, listing, nearest
+from cfpp.handlers import sites
 from cfpp.program.spec import Spec, each, labels_in, numbers_in
-from cfpp.program.survey import Points, Survey
+from cfpp.program.survey import Points, Survey, mixed_kinds
 from cfpp.program.sweep import different_sites
 
 
@@ -21,7 +22,8 @@ def missing_argument(spec: Spec, table: Table, name: str) -> DataError:
     return DataError(
         f"The model's argument {name!r} has no column {column!r} in the data. "
         f"{nearest(column, list(table.entries))} Rename the column, map it with "
-        f"`SCM(model, columns={{{name!r}: ...}})`, or give the argument a default."
+        f"`SCM(model, columns={{{name!r}: ...}})`, or give the argument a default. A model that "
+        "takes a whole table or dict must take each column as an argument instead."
     )
 
 
@@ -37,6 +39,7 @@ class Trial:
     made_up: frozenset[str] = frozenset()  # those of `arrays` that the table does not have
     labels: dict[str, dict[int | None, Labels]] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
+    closed: dict[str, Tensor] = field(default_factory=dict)  # each `obs=` that is no argument
     shared: frozenset[str] = frozenset()  # sites that are shared although the data names them
 
     @property
@@ -51,7 +54,9 @@ class Trial:
             for name in (*table.entries, *self.spec.columns)
             if isinstance(name, str) and self.spec.locate(table, name)
         }
-        return Survey(rows, self.points, self.spec.noise, columned - self.shared, scale)
+        return Survey(
+            rows, self.points, self.spec.noise, columned - self.shared, scale, self.closed
+        )
 
     def finish(self, survey: Survey, first_row: int = 0) -> Survey:
         n = len(self.table.units)
@@ -90,15 +95,23 @@ def first_trial(spec: Spec, table: Table, points: Points) -> Trial:
 
 
 def _other_dtypes(trial: Trial, survey: Survey) -> Iterator[Trial]:
-    """The same columns as integers or Booleans, starting with those that the model tripped on."""
-    floats = {k: v for k, v in trial.arrays.items() if v.is_floating_point()}
-    whole = [k for k, v in floats.items() if (v == v.round()).all()]
+    """The same columns as Booleans or integers, starting with those that the model tripped on.
+
+    Booleans come first: `~t` and `mean[t]` also run on integers, and mean something else.
+    """
+    unsettled = {k: v for k, v in trial.arrays.items() if v.dtype != torch.long}
+    whole = [k for k, v in unsettled.items() if (v.double() % 1 == 0).all()]
+    binary = [
+        k
+        for k in whole
+        if unsettled[k].is_floating_point() and (unsettled[k] * (1 - unsettled[k]) == 0).all()
+    ]
     last = {source.name for source in survey.tracer.last if source.origin == "argument"}
-    suspects = [k for k in whole if k in last]
-    binary = [k for k in suspects if ((floats[k] == 0) | (floats[k] == 1)).all()]
-    changes = [{k: torch.long} for k in suspects] + [{k: torch.bool} for k in binary]
-    changes += [dict.fromkeys(suspects, torch.long), dict.fromkeys(binary, torch.bool)]
-    changes += [{k: torch.long} for k in whole if k not in last]
+    changes: list[dict[str, torch.dtype]] = []
+    for suspect in (True, False):
+        for names, dtype in ((binary, torch.bool), (whole, torch.long)):
+            names = [k for k in names if (k in last) == suspect]
+            changes += [{k: dtype} for k in names] + [dict.fromkeys(names, dtype)] * suspect
     for change in filter(None, changes):
         arrays = {k: v.to(change.get(k, v.dtype)) for k, v in trial.arrays.items()}
         yield replace(trial, arrays=arrays)
@@ -145,6 +158,12 @@ def _explain(trial: Trial, survey: Survey, error: Exception) -> Exception:
         )
         explained.__cause__ = error
         return explained
+    if isinstance(error, KeyError) and any(
+        p.kind is p.VAR_KEYWORD for p in sites.signature(trial.spec.model).parameters.values()
+    ):
+        return ModelError(
+            f"The model reads {error} from `**` arguments. Name each column as an argument."
+        )
     shapes = {k: tuple(v.shape) for k, v in trial.arrays.items() if k not in trial.made_up}
     error.add_note(f"cfpp was running the model on the data, whose arrays have shapes {shapes}.")
     if required:
@@ -197,4 +216,10 @@ def surveys(trial: Trial, rows: int | None) -> list[Survey]:
     for run in runs:
         if set(run.sites) != set(first.sites):
             raise different_sites(set(run.sites) ^ set(first.sites))
+        for name, seen in run.sites.items():
+            if (seen.kind, seen.support.is_discrete) != (
+                first.sites[name].kind,
+                first.sites[name].support.is_discrete,
+            ):
+                raise mixed_kinds(name)
     return runs

@@ -8,6 +8,7 @@ import torch
 import torch.distributions as td
 from torch import Tensor
 from torch.distributions import constraints
+from torch.nn.functional import logsigmoid
 
 from cfpp.noise.families import (
     Distribution,
@@ -68,7 +69,7 @@ def support(dist: Distribution) -> Any:
     """The support of one element, or of one event where the elements belong together."""
     base = unwrap(dist)
     if isinstance(base, pd.ZeroInflatedDistribution) and not base.support.is_discrete:
-        return constraints.nonnegative
+        return constraints.nonnegative if hasattr(base.support, "lower_bound") else constraints.real
     if isinstance(base, td.MixtureSameFamily):
         inner = support(base.component_distribution)
         low, high = limits(inner)
@@ -100,6 +101,11 @@ def log_density(dist: Distribution, value: Tensor) -> Tensor:
     elif family(base, (td.Categorical, pd.OrderedLogistic)):
         index, masses = torch.where(possible, value, 0).long().unsqueeze(-1), log_probs(base)
         result = torch.where(index == torch.arange(masses.shape[-1]), masses, 0.0).sum(-1)
+    elif isinstance(base, pd.ZeroInflatedDistribution) and not base.support.is_discrete:
+        # Pyro adds the base's density at 0 to the point mass there.
+        zero, odds = value == 0, log_odds(base, ("gate", "gate_logits"))
+        rest = log_density(base.base_dist, torch.where(zero, 1.0, value))
+        result = torch.where(zero, logsigmoid(odds), logsigmoid(-odds) + rest)
     else:
         result = base.log_prob(value)
     if family(base, (td.Bernoulli, td.Binomial)) and given_probs(base) is not None:

@@ -163,6 +163,11 @@ class Binding:
         program, points = self.program, self.program.initial_points()
         unknowns = Unknowns(program, self.evidence, "all", guesses(program, self.evidence), points)
         refuse_rough(unknowns)
+        while unknowns.tops and not (unknowns.free or unknowns.roles.shared_latents):
+            better = replanned(unknowns, {}, points, {})
+            if better is None:
+                break
+            unknowns = better
         return unknowns
 
     @cached_property

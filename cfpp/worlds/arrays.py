@@ -146,6 +146,7 @@ def align(
     """Line up a constant, one value for each unit, or a DataArray, with these units."""
     if isinstance(value, xr.DataArray):
         return _from_xarray(facts, value, what, own, shape)
+    value = pd.Series(value) if isinstance(value, Mapping) else value
     cells, n = as_cells(value), len(facts.units)
     if isinstance(value, pd.Series | pd.DataFrame) and not (shape and cells.shape == shape):
         cells = cells.take(facts.units.positions(value.index, what), axis=0)

@@ -30,6 +30,18 @@ def codes_of(target: Target, value: Any, what: str) -> Tensor:
     return arrays.Aligned(values[None]).numbers(target.labels, what)[0]
 
 
+def chosen(target: Target, value: Any, what: str) -> Any:
+    """Some values of a variable: an interval, or else codes."""
+    return value if isinstance(value, pd.Interval) else codes_of(target, value, what)
+
+
+def is_among(values: Tensor, wanted: Any) -> Tensor:
+    if isinstance(wanted, Tensor):
+        return torch.isin(values, wanted)
+    low = values >= wanted.left if wanted.closed_left else values > wanted.left
+    return low & (values <= wanted.right if wanted.closed_right else values < wanted.right)
+
+
 class Population:
     def __init__(
         self,
@@ -102,14 +114,8 @@ class Population:
             self._factors.append(mask.bool())
             return
         for name, value in among.items():
-            values = self.factual(name)
-            if isinstance(value, pd.Interval):
-                low = values >= value.left if value.closed_left else values > value.left
-                high = values <= value.right if value.closed_right else values < value.right
-                self._factors.append(low & high)
-            else:
-                codes = codes_of(self.facts.program.target(name), value, f"`among[{name!r}]`")
-                self._factors.append(torch.isin(values, codes))
+            wanted = chosen(self.facts.program.target(name), value, f"`among[{name!r}]`")
+            self._factors.append(is_among(self.factual(name), wanted))
 
     def weigh(self, weights: Tensor) -> None:
         if not ((weights >= 0) & weights.isfinite()).all():
