@@ -1,12 +1,13 @@
 """Bayesian counterfactual inference on ordinary Pyro models."""
 
 from importlib import import_module
-from types import ModuleType
+from typing import Any
 
 from cfpp import bounds, errors, estimands, noise
 from cfpp.estimands import causation, contrast, effect, mediation, principal_strata
 from cfpp.estimands.summary import summary
 from cfpp.fit import Fit
+from cfpp.graph.graph import Graph
 from cfpp.handlers.do import do
 from cfpp.handlers.units import units
 from cfpp.scm import SCM
@@ -17,10 +18,13 @@ from cfpp.worlds.world import World
 __all__ = [
     "SCM",
     "Fit",
+    "Graph",
     "TwinWorldGuide",
     "World",
+    "audit",
     "bounds",
     "causation",
+    "checks",
     "condition",
     "contrast",
     "do",
@@ -37,7 +41,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name == "plots":  # matplotlib is slow to import
-        return import_module("cfpp.plots")
-    raise AttributeError(f"module 'cfpp' has no attribute {name!r}")
+def __getattr__(name: str) -> Any:
+    if name not in ("audit", "checks", "plots"):  # these need matplotlib, which is slow to import
+        raise AttributeError(f"module 'cfpp' has no attribute {name!r}")
+    return import_module("cfpp.checks").audit if name == "audit" else import_module(f"cfpp.{name}")

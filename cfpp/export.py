@@ -7,6 +7,7 @@ import torch
 import xarray as xr
 
 from cfpp import arviz_bridge
+from cfpp.inference import per_unit
 from cfpp.inference.fitting import Posterior
 from cfpp.inference.joint import Joint, State
 from cfpp.inference.roles import in_rows
@@ -38,15 +39,15 @@ def posterior(facts: Facts) -> xr.Dataset:
 
 
 def _log_likelihood(facts: Facts, fitted: Posterior, names: dict[str, str]) -> xr.Dataset:
-    """Each observed site's, given the continuous latents. Where discrete or solved unknowns tie a
-    row's sites together, only the whole row has one."""
+    """Each observed site's. Where unknowns tie a row's sites together, the whole row's, with them
+    integrated out."""
     unknowns, total = fitted.unknowns, facts.size[0]
-    tied = bool(unknowns.summed or unknowns.links)
-    if tied and unknowns.free:
+    tied = bool(unknowns.summed or unknowns.links or unknowns.free)
+    if unknowns.free and facts.program.spec.interference:
         return xr.Dataset()
     kept = ["row"] if tied else [k for k in names if facts.program.variables[k].kind == "sample"]
     found = {name: allocate(facts.size, "The log likelihood") for name in kept}
-    with isolated(), torch.no_grad():
+    with isolated(facts.seed), torch.no_grad():
         joint = Joint(unknowns)
         for part in spans(slice(0, total), joint.width):
             shared = {name: cut(a, part) for name, a in facts.shared.items()}
@@ -57,6 +58,8 @@ def _log_likelihood(facts: Facts, fitted: Posterior, names: dict[str, str]) -> x
                 values = (evaluation.rows if tied else evaluation.terms[name])[:, joint.kind]
                 seen = tied or in_rows(unknowns.roles.exact[name] | unknowns.roles.interval[name])
                 found[name][part] = torch.where(torch.as_tensor(seen), values, 0.0)
+        for rows, values in per_unit.log_marginals(facts, unknowns, fitted.free):
+            found["row"][:, rows] = values
     label = next(iter(names.values())) if len(names) == 1 else "row"
     return xr.Dataset(
         {names.get(k, label): arrays.labelled(facts, a, k, ["unit"], {}) for k, a in found.items()}

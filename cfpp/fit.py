@@ -9,9 +9,11 @@ import xarray as xr
 from cfpp import export
 from cfpp.data.table import Table
 from cfpp.errors import CfppError, DataError, listing
+from cfpp.graph.graph import Graph
 from cfpp.inference import abduction
 from cfpp.inference.fitting import Posterior
 from cfpp.inference.health import Diagnostics
+from cfpp.program.causal_graph import graph_of, observed_in
 from cfpp.program.evidence import Evidence, bind
 from cfpp.program.facts import Facts
 from cfpp.requests import choose, new_seed, units_to_simulate
@@ -48,6 +50,12 @@ class Fit:
         return {
             name: value.detach().cpu().numpy().copy() for name, value in self._facts.points.items()
         }
+
+    def graph(self) -> Graph:
+        """The causal graph over the observed variables of a unit. Unobserved ones leave bidirected
+        edges."""
+        program = self._facts.program
+        return graph_of(program, observed_in(program, self._facts.evidence))
 
     def to_arviz(self) -> Any:
         """ArviZ's container, with the posterior, sample statistics, log likelihood, observed data

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from cfpp.data.table import Table
+from cfpp.data.table import Table, blank
 from cfpp.errors import DataError, FitWarning, ModelError, listing, nearest
 from cfpp.fit import Fit
+from cfpp.graph.graph import Graph
 from cfpp.handlers.sites import Model
 from cfpp.inference import abduction, fitting
 from cfpp.inference.options import Options
 from cfpp.inference.roles import Roles
 from cfpp.noise import Noise
+from cfpp.program.causal_graph import graph_of, observed_in
 from cfpp.program.evidence import Evidence, bind
 from cfpp.program.facts import Facts
 from cfpp.program.reading import read, read_evidence
@@ -70,6 +72,17 @@ class SCM:
         given = {"noise": spec.noise, "interference": spec.interference}
         extra = "".join(f", {key}={value!r}" for key, value in given.items() if value)
         return f"SCM({name}({', '.join(spec.parameters)}){extra})"
+
+    def graph(self, data: Any = None) -> Graph:
+        """The causal graph of a unit, read by running the model.
+
+        With `data`, it is over the variables that have a column, and the others leave bidirected
+        edges. Without, it has every variable, and a matrix argument needs its `columns`.
+        """
+        if data is None:
+            return graph_of(read(self._spec, blank(41), fresh_points=False))
+        program, evidence = read_evidence(self._spec, data)
+        return graph_of(program, observed_in(program, evidence))
 
     def fit(
         self,
@@ -161,7 +174,7 @@ class SCM:
         seed = new_seed(seed)
         roles = Roles(program, bound, "relevant")
         together = program.spec.interference or any(v.pooled for v in roles.shared)
-        if method == "auto" and not (roles.shared or together):
+        if method == "auto" and not (roles.shared_latents or together):
             facts = Facts(program, bound, chains, draws, seed, program.initial_points())
             return World(abduction.abduct(facts, method, progress))
         options = Options("svi" if method == "svi" else "nuts", draws, chains, seed, progress)

@@ -78,7 +78,12 @@ def main(picture: Path = Path("output/nhefs.png")) -> None:
     right.set(title=f"Person {PERSON}", xlabel="weight change, 1971 to 1982 (kg)")
     picture.parent.mkdir(exist_ok=True)
     figure.savefig(picture, dpi=120)
-    print(f"\nThe picture is in {picture}")
+
+    audit = cfpp.audit(fitted, "quit", "weight change")
+    audit.save(picture.with_suffix(".html"))
+    print(
+        f"\n{audit}\n\nThe picture is in {picture}, and the audit in {picture.with_suffix('.html')}"
+    )
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent.parent / "cfpp"
 LAYERS = [
     ["errors"],
-    ["batching", "arviz_bridge"],
-    ["noise", "data"],
+    ["batching", "arviz_bridge", "canvas"],
+    ["noise", "data", "graph"],
     ["handlers"],
     ["program"],
     ["inference"],
@@ -17,6 +17,7 @@ LAYERS = [
     ["scm"],
     ["estimands", "bounds"],
     ["plots"],
+    ["checks"],
     ["__init__"],
 ]
 

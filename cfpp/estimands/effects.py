@@ -8,6 +8,7 @@ import torch
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
+from cfpp.estimands.caveats import caveats
 from cfpp.estimands.outcomes import (
     add_note,
     couplings,
@@ -59,6 +60,7 @@ def _contrast(
     result = compare(means[0], means[1], scale, outcome).rename(name)
     result.attrs = {**means[0].attrs, "outcome": outcome, "scale": scale}
     note_couplings(result, couplings([a, b], outcome, population))
+    add_note(result, *caveats([a, b], outcome))
     return result
 
 
@@ -168,4 +170,5 @@ def response(
         result = result.expand_dims({treatment: list(values)}, axis=-1).copy()
     result.attrs |= {"outcome": outcome, "treatment": treatment}
     note_couplings(result, couplings([curve], outcome, population))
+    add_note(result, *caveats([curve], outcome))
     return result

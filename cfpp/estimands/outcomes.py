@@ -169,8 +169,9 @@ def note_couplings(result: Any, found: dict[str, str]) -> None:
     result.attrs["couplings"] = ", ".join(f"{name} ({how})" for name, how in found.items())
 
 
-def add_note(result: Any, note: str) -> None:
-    result.attrs["note"] = " ".join(filter(None, [result.attrs.get("note"), note]))
+def add_note(result: Any, *notes: str) -> None:
+    if note := " ".join(filter(None, [result.attrs.get("note"), *notes])):
+        result.attrs["note"] = note
 
 
 def dataset(arrays: Mapping[str, xr.DataArray], found: dict[str, str], **attrs: Any) -> xr.Dataset:

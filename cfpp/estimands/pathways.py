@@ -7,10 +7,10 @@ from typing import Any
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
+from cfpp.estimands.caveats import caveats
 from cfpp.estimands.effects import compare
 from cfpp.estimands.outcomes import add_note, couplings, dataset, described, outcome_means
 from cfpp.estimands.treatments import arms, doses, levels_of, names_in, treatment_group
-from cfpp.program.facts import Facts
 from cfpp.worlds.world import World
 
 
@@ -19,16 +19,6 @@ def _with_mediators(world: World, source: World, mediators: Sequence[str]) -> Wo
     nested = world.do({name: source[name] for name in mediators})
     settings = [s if s in world._settings else replace(s, opaque=False) for s in nested._settings]
     return World(nested._facts, settings, nested._grid)
-
-
-def _noise_of(facts: Facts, names: set[str]) -> frozenset[str]:
-    """The sample sites among these, and the noise sites that belong to the equations among them."""
-    program = facts.program
-    equations = {k for k in names if program.variables[k].kind == "deterministic"}
-    behind = {p for k in equations for p in program.variables[k].parents}
-    own = {p for p in behind if program.variables[p].per_unit and len(program.children[p]) == 1}
-    own -= {*facts.evidence.values, *(facts.fitted.values if facts.fitted else ())}
-    return frozenset(k for k in names | own if program.variables[k].kind == "sample")
 
 
 def _controlled_values(world: World, mediators: Sequence[str], at: Any) -> dict[str, Any]:
@@ -93,7 +83,7 @@ def mediation(
         )
     between = (program.descendants([t]) & program.ancestors(ms)) - {t}
     off, on = arms(world, treatment, outcome, values)
-    shuffled = replace(facts, redrawn=_noise_of(facts, between | set(ms)) - {t})
+    shuffled = replace(facts, redrawn=facts.noise_of(between | set(ms)) - {t})
     random_off, random_on = (World(shuffled, w._settings, w._grid) for w in (off, on))
     fixed = _controlled_values(world, mediators, at)
     population = treatment_group(world, treatment, values, among, **group)
@@ -126,7 +116,9 @@ def mediation(
         f"{name} = {value:.4g}" if getattr(value, "shape", None) == () else f"{name} = {value}"
         for name, value in fixed.items()
     )
-    add_note(result, f"The controlled effect is at {shown}.")
+    add_note(
+        result, f"The controlled effect is at {shown}.", *caveats([off, on, on.do(fixed)], outcome)
+    )
     if confounders:
         add_note(
             result,

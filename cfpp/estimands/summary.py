@@ -77,7 +77,10 @@ def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
     for rests_on in dict.fromkeys(part.attrs.get("couplings") for part in everything):
         if rests_on:
             notes.append(f"Rests on a coupling that data cannot identify, for: {rests_on}.")
-    notes += dict.fromkeys(part.attrs["note"] for part in everything if part.attrs.get("note"))
+    said = dict.fromkeys(part.attrs["note"] for part in everything if part.attrs.get("note"))
+    notes += [
+        note for note in said if not any(note in longer and note != longer for longer in said)
+    ]
     table = Summary({name: np.asarray(column) for name, column in columns.items()}, index=index)
     table.notes = tuple(notes)
     return table

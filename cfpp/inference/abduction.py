@@ -55,6 +55,17 @@ def abduct(facts: Facts, method: str, progress: bool, encoder: object = None) ->
             "cannot be abducted one at a time. Fit the model to these units, and use "
             "`fit.abduct()`."
         )
+    behind = program.ancestors(k for k, rows in unknowns.roles.relevant.items() if rows.any())
+    shared = [
+        k
+        for k in behind
+        if program.variables[k].kind == "sample" and not program.variables[k].per_unit
+    ]
+    if undrawn := sorted(set(shared) - facts.known):
+        raise ModelError(
+            f"This evidence bears on {listing(undrawn)}, which is shared and which the fit had no "
+            "data about. Refit with these units."
+        )
     while True:
         free, sampled = per_unit.sample(facts, unknowns, method, progress, encoder)
         better = replanned(unknowns, facts.shared, facts.points, free)

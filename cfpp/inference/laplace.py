@@ -1,5 +1,7 @@
 """Draws of a unit's free cells from around their mode: exact if Gaussian, else corrected."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ _STARTS = 32
 _SPREADS = [1.0, 1.0, 3.0, 3.0, 10.0, 30.0, 300.0, 3000.0]
 _MAX_ERROR = 2e-3  # in total variation, as estimated for each unit
 _MAX_PROPOSALS = 48
+_WIDEN = 1.1
 
 
 class Mode(NamedTuple):
@@ -116,6 +119,20 @@ def single_mode(target: Conditional, draws: int) -> tuple[Tensor, Tensor]:
     return top(x)[0], (agrees & top(reached) & possible).all(1).all(0)
 
 
+def _degrees(slots: int) -> float:
+    return 4.0 + 2 * slots
+
+
+def _propose(mode: Mode, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Draws of a Student t at the mode, and their log density less its normalising constant."""
+    df = _degrees(shape[2])
+    z = (
+        torch.randn(tuple(shape))
+        * (df / torch.distributions.Chi2(df).sample((*shape[:2], 1))).sqrt()
+    )
+    return mode.place(_WIDEN * z), -(df + shape[2]) / 2 * (z.square().sum(2) / df).log1p()
+
+
 def corrected(target: Conditional, start: Tensor, draws: int) -> tuple[Tensor, Tensor]:
     """Independence Metropolis from a Student t at each draw's mode, and each row's likely error.
 
@@ -123,16 +140,12 @@ def corrected(target: Conditional, start: Tensor, draws: int) -> tuple[Tensor, T
     which bounds the share of the posterior that a number of proposals still misses.
     """
     mode = find_mode(target, start.expand(draws if target.varies else 1, -1, -1), 25)
-    rows, slots = target.used.shape
-    df = 4.0 + 2 * slots
+    rows = len(target.used)
     log_weights: list[Tensor] = []
     x, current = mode.x, torch.full((draws, rows), -torch.inf)
     while True:
         for _ in range(4):
-            chi = torch.distributions.Chi2(df).sample((draws, rows, 1))
-            z = 1.1 * torch.randn(draws, rows, slots) * (df / chi).sqrt()
-            tried = mode.place(z)
-            log_q = -(df + slots) / 2 * ((z / 1.1).square().sum(2) / df).log1p()
+            tried, log_q = _propose(mode, (draws, *target.used.shape))
             weight = (target.log_density(tried) - mode.value - log_q).nan_to_num(
                 -torch.inf, -torch.inf, -torch.inf
             )
@@ -152,3 +165,35 @@ def corrected(target: Conditional, start: Tensor, draws: int) -> tuple[Tensor, T
             return x, torch.where(
                 (error < _MAX_ERROR) & current.isfinite().all(0), error, torch.nan
             )
+
+
+def log_marginal(target: Conditional, start: Tensor) -> tuple[Tensor, Tensor]:
+    """The log density with the free cells integrated out, and its standard error, over (draws,
+    rows).
+
+    It is exact for a Gaussian. Otherwise it is by importance sampling around the mode nearest to
+    `start`.
+    """
+    mode, slots = find_mode(target, start, 25), start.shape[2]
+    log_volume = torch.linalg.slogdet(mode.root)[1]
+    z = 2 * torch.randn(start.shape)
+    if (
+        (target.log_density(mode.place(z)) - mode.value + z.square().sum(2) / 2).abs() < 1e-3
+    ).all():
+        return mode.value + log_volume + slots / 2 * math.log(2 * math.pi), torch.zeros_like(
+            mode.value
+        )
+    df = _degrees(slots)
+    log_norm = (
+        math.lgamma((df + slots) / 2)
+        - math.lgamma(df / 2)
+        + slots / 2 * math.log(1 / (df * math.pi * _WIDEN**2))
+    )
+    weights = torch.stack(
+        [
+            target.log_density(x) - log_q
+            for x, log_q in (_propose(mode, start.shape) for _ in range(32))
+        ]
+    )
+    error = (weights.softmax(0).square().sum(0) - 1 / len(weights)).clamp(min=0).sqrt()
+    return weights.logsumexp(0) - math.log(len(weights)) + log_volume - log_norm, error

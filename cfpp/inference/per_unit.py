@@ -1,7 +1,7 @@
 """Draws of each unit's free cells within each draw of what is shared, with their quality."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,45 @@ _BATCH = 2**17  # particles times rows times slots, in one pass
 COLUMNS = ["route", "error", "memory", "r_hat", "ess_share"]
 
 
+def _free_cells(unknowns: Unknowns) -> Tensor:
+    none = torch.zeros(unknowns.roles.n, 0, dtype=torch.bool)
+    return torch.cat([none, *(mask.reshape(len(mask), -1) for mask in unknowns.free.values())], 1)
+
+
+def _batches(
+    facts: Facts, unknowns: Unknowns, rows: Tensor, particles: int
+) -> Iterator[Conditional]:
+    """Rows with the same number of free cells go together."""
+    counts = _free_cells(unknowns).sum(1)
+    spread = max([1, *(len(domain) for domain in unknowns.domains.values())])
+    for count in counts[rows].unique().tolist():
+        alike = (rows & (counts == count)).nonzero()[:, 0]
+        for part in alike.split(max(_BATCH // (particles * count * spread), 1)):
+            yield Conditional.of(unknowns, part, facts.shared, facts.points)
+
+
+def log_marginals(
+    facts: Facts, unknowns: Unknowns, free: Mapping[str, Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The rows that have free cells, a batch at a time, each with its log likelihood in every
+    draw."""
+    rough = torch.zeros(unknowns.roles.n, dtype=torch.bool)
+    for target in _batches(facts, unknowns, _free_cells(unknowns).any(1), facts.size[0]):
+        rows = target.joint.rows
+        values, error = laplace.log_marginal(
+            target, target.pack({k: a[:, rows] for k, a in free.items()})
+        )
+        rough[rows] = ~(error.mean(0) < 0.15)
+        yield rows, values
+    if rough.any():
+        warnings.warn(
+            f"The log likelihood is imprecise {facts.units.where(rough)}, whose latents are far "
+            "from Gaussian. Do not rest `loo` on it.",
+            FitWarning,
+            stacklevel=5,
+        )
+
+
 class _Run:
     """Takes rows through ever more general routes, until each has passed the check of one."""
 
@@ -32,22 +71,12 @@ class _Run:
             k: allocate((self.draws, *mask.shape), f"The draws of {k!r}").zero_()
             for k, mask in unknowns.free.items()
         }
-        self.cells = torch.cat([mask.reshape(len(mask), -1) for mask in unknowns.free.values()], 1)
+        self.cells = _free_cells(unknowns)
         self.left = self.cells.any(1)
         self.records: list[pd.DataFrame] = []
 
-    def _batches(self, rows: Tensor, particles: int) -> list[Conditional]:
-        """Rows with the same number of free cells go together."""
-        facts, counts, found = self.facts, self.cells.sum(1), []
-        spread = max([1, *(len(domain) for domain in self.unknowns.domains.values())])
-        for count in counts[rows].unique().tolist():
-            alike = (rows & (counts == count)).nonzero()[:, 0]
-            size = max(_BATCH // (particles * count * spread), 1)
-            found += [
-                Conditional.of(self.unknowns, part, facts.shared, facts.points)
-                for part in alike.split(size)
-            ]
-        return found
+    def _batches(self, rows: Tensor, particles: int) -> Iterator[Conditional]:
+        return _batches(self.facts, self.unknowns, rows.clone(), particles)
 
     def _keep(
         self, target: Conditional, x: Tensor, passed: Tensor, route: str, **figures: Tensor
@@ -93,7 +122,7 @@ class _Run:
                 target, starts[None, target.joint.rows, : target.used.shape[1]], self.draws
             )
             self._keep(target, x, error.isfinite(), "metropolis", error=error)
-        for target in self._batches(self.left.clone(), max(self.draws, 1024)):
+        for target in self._batches(self.left, max(self.draws, 1024)):
             found = tempering.sample(target, self.draws)
             if not found.possible.all():
                 raise DataError(
@@ -135,7 +164,7 @@ class _Run:
                 self._keep(target, x, torch.ones_like(r_hat, dtype=torch.bool), "nuts", r_hat=r_hat)
 
     def encoded(self, encoder: Any) -> None:
-        for target in self._batches(self.left.clone(), self.draws):
+        for target in self._batches(self.left, self.draws):
             x, share = approximate.encoded(target, encoder, self.draws)
             self._keep(
                 target, x, torch.ones_like(share, dtype=torch.bool), "amortised", ess_share=share

@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from cfpp.canvas import axes, band, colour, effect_label, no_effect, pooled, text
 from cfpp.errors import QueryError
 from cfpp.estimands.sensitivity import CORRELATIONS, coupling_sweep
-from cfpp.plots.canvas import axes, band, colour, effect_label, no_effect, pooled, text
 from cfpp.worlds.world import World
 
 _MAX_LINES = 12

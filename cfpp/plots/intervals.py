@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from cfpp.canvas import axes, band, colour, effect_label, no_effect, panels, text
 from cfpp.estimands.summary import flattened
-from cfpp.plots.canvas import axes, band, colour, effect_label, no_effect, panels, text
 
 _MAX_NAMED = 30
 
@@ -17,8 +17,7 @@ def effects(x: xr.DataArray | xr.Dataset, prob: float = 0.9, ax: Axes | None = N
     names, values = flattened(x)
     draws = values.reshape(-1, len(names))
     if isinstance(x, xr.DataArray) and x.ndim > 2:  # the axis label has the name already
-        prefix = f"{x.dims[2]} = " * (x.ndim == 3 and x[x.dims[2]].dtype.kind in "biuf")
-        names = [prefix + name[len(str(x.name or "x")) + 1 : -1] for name in names]
+        names = [name[len(str(x.name or "x")) + 1 : -1] for name in names]
     empty = np.isnan(draws).all(0)
     names = [f"{name} (empty)" if none else name for name, none in zip(names, empty, strict=True)]
     places, draws = np.flatnonzero(~empty), draws[:, ~empty]
@@ -40,6 +39,7 @@ def effects(x: xr.DataArray | xr.Dataset, prob: float = 0.9, ax: Axes | None = N
         ax.hlines(places, *band(draws, 0.5), color=colour(0), lw=3.5)
         ax.plot(mean, places, "o", color=colour(0), mfc="w")
         ax.set_yticks(range(len(names)), map(text, names))
+        ax.set_ylabel(text(", ".join(map(str, x.dims[2:]))) if isinstance(x, xr.DataArray) else "")
         ax.set(
             ylim=(len(names) - 0.5, -0.5),
             xlabel=f"{effect_label(x)}, with 50% and {prob:.0%} intervals".lstrip(", "),

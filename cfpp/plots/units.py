@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from cfpp.canvas import axes, colour, pooled, text
 from cfpp.errors import QueryError
-from cfpp.plots.canvas import axes, colour, pooled, text
 from cfpp.worlds.world import World
 
 

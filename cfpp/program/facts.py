@@ -110,6 +110,23 @@ class Facts:
             f"Intervals omit the uncertainty of what SVI learned as points: {listing(self.points)}."
         )
 
+    def noise_of(self, names: set[str]) -> frozenset[str]:
+        """The sample sites among these, and the unobserved ones that serve only one of them as
+        noise."""
+        variables, seen = (
+            self.program.variables,
+            {
+                *self.evidence.values,
+                *self.evidence.bounds,
+                *(self.fitted.values if self.fitted else ()),
+            },
+        )
+        behind = {p for name in names for p in variables[name].parents} - seen
+        own = {p for p in behind if variables[p].per_unit and len(self.program.children[p]) == 1}
+        # Where nothing is observed, only an equation's parent is surely its noise.
+        own = {p for p in own if seen or variables[self.program.children[p][0]].kind != "sample"}
+        return frozenset(k for k in names | own if variables[k].kind == "sample")
+
     def levels(self, target: Target, limit: int = 12) -> Tensor | None:
         """The few whole values that a variable takes, by its family, its labels or its data."""
         v = target.variable

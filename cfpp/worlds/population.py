@@ -216,6 +216,22 @@ class Population:
             weights = weights * cut(factor, draws, rows)
         return weights.expand(shape)
 
+    def subgroups(self) -> dict[str, Any]:
+        """A mask of the units for everyone, under the name "", and for each subgroup that has
+        any."""
+        if any((codes != codes[0]).any() for _, _, codes in self._splits):
+            raise QueryError("`by` must be observed for every unit here.")
+        found: dict[str, Any] = {"": slice(None)}
+        groups = self._groups(slice(0, 1), slice(0, len(self.facts.units)))[0].numpy()
+        labels = itertools.product(
+            *([f"{name} = {level}" for level in levels] for name, levels, _ in self._splits)
+        )
+        return found | {
+            ", ".join(own): groups == i
+            for i, own in enumerate(labels)
+            if own and (groups == i).any()
+        }
+
     def _groups(self, draws: slice, rows: slice) -> Tensor:
         group = torch.zeros((), dtype=torch.long)
         for _, levels, codes in self._splits:

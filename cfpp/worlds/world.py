@@ -220,11 +220,11 @@ class World:
     ) -> list[tuple[Tensor, list[str]]]:
         return streams.gather(self._plan(asks), self._grid, draws, row)
 
-    def _values(self, name: str, row: int | None = None) -> Tensor:
+    def _values(self, name: str, row: int | None = None, draws: slice | None = None) -> Tensor:
         """A variable over (draws, units, ...), in a world with no grid."""
         self._refuse_grid()
         target = self._readable(name)
-        return streams.select(target, self._compute([Ask(target.variable.name)], row=row)[0][0])
+        return streams.select(target, self._compute([Ask(target.variable.name)], draws, row)[0][0])
 
     def _streams(self, names: Sequence[str], *how: Any) -> list[streams.Stream]:
         targets = {name: self._readable(name) for name in names}

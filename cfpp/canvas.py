@@ -1,5 +1,6 @@
 """What all the pictures share."""
 
+import io
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -13,9 +14,22 @@ from cfpp.errors import QueryError
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#666666")
 
 
+def figure(width: float, height: float) -> Figure:
+    return plt.figure(figsize=(width, height), layout="constrained")
+
+
+def png(ax: Any) -> bytes:
+    """The figure that holds these axes, which is then closed."""
+    whole, buffer = np.ravel(np.array(ax, dtype=object))[0].figure, io.BytesIO()
+    whole.savefig(buffer, format="png", dpi=90)
+    plt.close(whole)
+    return buffer.getvalue()
+
+
 def panels(count: int = 1, height: float = 3.2) -> tuple[Figure, Any]:
     """A figure with `count` axes in a row."""
-    return plt.subplots(1, count, figsize=(5.2 * count + 0.8, height), layout="constrained")
+    whole = figure(5.2 * count + 0.8, height)
+    return whole, whole.subplots(1, count)
 
 
 def axes(ax: Axes | None, height: float = 3.2) -> Axes:

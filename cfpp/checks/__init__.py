@@ -1,0 +1,28 @@
+"""Can an answer be trusted? A check returns a table with `passed`, `verdict` and `plot()`."""
+
+from cfpp.checks.confounding import e_value, tipping_point
+from cfpp.checks.implied import independences
+from cfpp.checks.opinions import doubly_robust, ipw, matched, stratified, wald
+from cfpp.checks.page import audit
+from cfpp.checks.positivity import extrapolation
+from cfpp.checks.propensity import balance, overlap
+from cfpp.checks.replicates import predictive, prior_predictive
+from cfpp.checks.residuals import noise
+
+__all__ = [
+    "audit",
+    "balance",
+    "doubly_robust",
+    "e_value",
+    "extrapolation",
+    "independences",
+    "ipw",
+    "matched",
+    "noise",
+    "overlap",
+    "predictive",
+    "prior_predictive",
+    "stratified",
+    "tipping_point",
+    "wald",
+]

@@ -1,0 +1,108 @@
+"""Testing the independences that a graph implies."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cfpp.canvas import axes, colour, text
+from cfpp.checks.columns import chi_square, functions_of, observed_table, orthogonal
+from cfpp.checks.report import LEVEL, Report, alarms, facts_of, report
+from cfpp.errors import QueryError, listing
+from cfpp.fit import Fit
+from cfpp.graph.graph import Graph
+
+
+def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -> float:
+    """The covariance of the two variables' residuals, after a flexible regression on the others."""
+    table = table[[a, b, *given]].dropna()
+    parts = [np.ones((len(table), 1)), *(functions_of(table[name], 5) for name in given)]
+    numbers = [
+        table[name].to_numpy(dtype=float)[:, None]
+        for name in given
+        if table[name].dtype.kind in "iuf"
+    ]
+    parts += [(x - x.mean()) / (x.std() or 1) for x in numbers]
+    if len(given) <= 4:
+        rough = [functions_of(table[name], 2) for name in given]
+        parts += [
+            (x[:, :, None] * y[:, None]).reshape(len(table), -1)
+            for x, y in itertools.combinations(rough, 2)
+        ]
+    basis = orthogonal(np.concatenate(parts, 1))
+    left, right = (
+        (own := functions_of(table[name], 1)) - basis @ (basis.T @ own) / len(table)
+        for name in (a, b)
+    )
+    products = (left[:, :, None] * right[:, None]).reshape(len(table), -1)
+    if len(table) < 3 * basis.shape[1] + 10 or np.abs(products).max() < 1e-9:
+        return np.nan
+    products = orthogonal(products)
+    return chi_square(np.full(len(table), np.sqrt(1 - basis.shape[1] / len(table))), products)
+
+
+def independences(
+    source: Fit | pd.DataFrame, graph: Graph | None = None, *, level: float = LEVEL
+) -> Report:
+    """Test each independence that a graph implies, on the rows that have its variables.
+
+    Pass a fit, or a table and a graph. The test is of the covariance between two residuals, so it
+    needs no family, and sees only dependence that is roughly monotone. A p-value is NaN where there
+    are too few rows.
+    """
+    if isinstance(source, pd.DataFrame):
+        if graph is None:
+            raise QueryError("With a table, pass the graph too.")
+        table = source.reset_index(drop=True).apply(
+            lambda c: c.astype(float) if c.dtype.kind in "biuf" else c.astype("category")
+        )
+    else:
+        facts, graph = facts_of(source), graph or source.graph()
+        table = observed_table(facts, facts.program.variables)
+        table = table.assign(
+            **{
+                k: table[v.columns[0]]
+                for k, v in facts.program.variables.items()
+                if k not in table and len(v.columns) == 1 and v.columns[0] in table
+            }
+        )
+    claims = graph.independences()
+    testable = [
+        (a, b, given) for a, b, given in claims if all(name in table for name in (a, b, *given))
+    ]
+    names = [f"{a} ⊥ {b}" + f" | {', '.join(given)}" * bool(given) for a, b, given in testable]
+    found = pd.DataFrame(
+        {"p_value": [_independence(table, *claim) for claim in testable]}, names, dtype=float
+    )
+    found = found.sort_values("p_value", kind="stable")
+    found["alarm"] = alarms(found["p_value"], level)
+    failed, tested = found.index[found["alarm"]], int(found["p_value"].notna().sum())
+    verdict = (
+        f"The data contradicts {listing(failed)}: an edge or a hidden cause is missing."
+        if len(failed)
+        else (
+            f"The data agrees with all {tested} independence(s) tested."
+            if tested
+            else "The graph implies no independence that can be tested."
+        )
+    )
+    untested = f"{len(claims) - tested} could not be tested." * (len(claims) > tested)
+
+    def draw(ax: Any) -> Any:
+        shown = found["p_value"].dropna()[:20]
+        ax = axes(ax, 1.4 + 0.28 * len(shown))
+        ax.plot(shown.clip(lower=1e-12), range(len(shown)), "o", color=colour(0))
+        ax.axvline(level / max(tested, 1), color=colour(1), ls="--")
+        ax.set_yticks(
+            range(len(shown)),
+            [text(name if len(name) < 50 else name[:47] + "...") for name in shown.index],
+        )
+        ax.set(
+            xscale="log",
+            xlabel="p-value; left of the line is an alarm",
+            ylim=(len(shown) - 0.5 + (not len(shown)), -0.5),
+        )
+        return ax
+
+    return report(found, not len(failed), [verdict, untested], draw)

@@ -1,0 +1,110 @@
+"""The ID algorithm of Shpitser and Pearl (2006), which is complete."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import xarray as xr
+
+from cfpp.graph.formulas import (
+    Formula,
+    Probability,
+    Ratio,
+    evaluated,
+    free,
+    product,
+    total,
+    written,
+)
+from cfpp.graph.mixed import Mixed, Nodes
+
+
+@dataclass(frozen=True)
+class Identification:
+    """Whether an interventional distribution follows from the observed one, and by what formula.
+
+    It is true if it does. Like every such formula, it needs each condition in it to have happened.
+    """
+
+    treatment: tuple[str, ...]
+    outcome: tuple[str, ...]
+    method: str
+    expression: "Formula | None" = None
+
+    @property
+    def identified(self) -> bool:
+        return self.expression is not None
+
+    @property
+    def formula(self) -> str | None:
+        if self.expression is None:
+            return None
+        named = {*self.treatment, *self.outcome}
+        spare = sorted(free(self.expression) - named)
+        text = written(self.expression, {name: name for name in (*named, *spare)})
+        return f"{text}, at any value of {', '.join(spare)}" if spare else text
+
+    def evaluate(self, joint: xr.DataArray) -> xr.DataArray:
+        """The formula, given the observed probabilities with a dimension for each variable."""
+        if self.expression is None:
+            raise ValueError(str(self))
+        found, kept = evaluated(self.expression, joint), [*self.treatment, *self.outcome]
+        found = found.mean([d for d in found.dims if d not in kept])
+        return (
+            found * xr.ones_like(joint.sum([d for d in joint.dims if d not in kept]))
+        ).transpose(*kept)
+
+    def __bool__(self) -> bool:
+        return self.identified
+
+    def __repr__(self) -> str:
+        query = f"P({', '.join(self.outcome)} | do({', '.join(self.treatment)}))"
+        return (
+            f"{query} = {self.formula}  ({self.method})"
+            if self
+            else f"{query} is not identified: {self.method}."
+        )
+
+
+class Hedge(Exception):
+    """The variables of a confounded structure that no formula gets past."""
+
+
+def derive(graph: Mixed, order: Sequence[str], treatment: Nodes, outcome: Nodes) -> Formula:
+    def listed(nodes: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(nodes, key=order.index))
+
+    def conditional(node: str, p: Formula, g: Mixed) -> Formula:
+        """Of `node` given those before it, under the distribution `p` over the nodes of `g`."""
+        before = [n for n in listed(g.nodes) if order.index(n) < order.index(node)]
+        if isinstance(p, Probability) and not p.given:
+            needed = before
+            for other in before:
+                rest = [n for n in needed if n != other]
+                needed = rest if graph.separated([node], [other], rest) else needed
+            return Probability((node,), tuple(needed))
+        after = listed(g.nodes - {node, *before})
+        return Ratio(total(after, p), total((node, *after), p))
+
+    def identify(y: Nodes, x: Nodes, p: Formula, g: Mixed) -> Formula:
+        if not x:
+            return total(listed(g.nodes - y), p)
+        if (above := g.ancestors(y)) != g.nodes:
+            return identify(y, x & above, total(listed(g.nodes - above), p), g.only(above))
+        if idle := g.nodes - x - g.without_edges(into=x).ancestors(y):
+            return identify(y, x | idle, p, g)
+        parts = sorted(
+            g.only(g.nodes - x).districts(), key=lambda part: order.index(listed(part)[0])
+        )
+        if len(parts) > 1:
+            return total(
+                listed(g.nodes - y - x), product([identify(s, g.nodes - s, p, g) for s in parts])
+            )
+        district = next(d for d in g.districts() if parts[0] <= d)
+        if district == g.nodes:
+            raise Hedge(*listed(district))
+        factor = product([conditional(node, p, g) for node in listed(district)])
+        if district == parts[0]:
+            return total(listed(district - y), factor)
+        return identify(y, x & district, factor, g.only(district))
+
+    return identify(outcome, treatment, Probability(listed(graph.nodes)), graph)
