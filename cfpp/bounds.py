@@ -35,6 +35,10 @@ def _column(table: Table, name: str, pair: Sequence[Any] | None = None) -> np.nd
             f"Column {name!r} has labels. Say which is 0 and which is 1, as in "
             f"`values={{{name!r}: {found.levels[:2]!r}}}`."
         )
+    if pair is not None and found and len(found.levels) > 2:
+        raise DataError(
+            f"Column {name!r} has more than two labels. Keep the rows with the two to compare."
+        )
     labels = None if pair is None else Labels(tuple(pair))
     values = to_numbers(table.column(name), labels, f"Column {name!r}", table.units).values
     if values.ndim > 1 or not np.isfinite(values).all():
@@ -52,6 +56,8 @@ def _refuse_outside(table: Table, name: str, bad: np.ndarray, rule: str) -> None
 
 
 def _binary(table: Table, name: str, values: Values, hint: str = "") -> np.ndarray:
+    if not isinstance(values or {}, Mapping):
+        raise QueryError("`values` maps a column to its two labels, as in `{'t': ('no', 'yes')}`.")
     column = _column(table, name, (values or {}).get(name))
     _refuse_outside(table, name, (column != 0) & (column != 1), f"must be 0 or 1{hint}")
     return column.astype(int)
@@ -150,7 +156,7 @@ def effect(
     counts
         A column that says how many units each row stands for.
     values
-        For a column with labels, the two that stand for 0 and 1.
+        A dict from each column with labels to the two that stand for 0 and 1.
 
     Returns
     -------
@@ -179,6 +185,8 @@ def effect(
     if limits is None:
         y, limits = _binary(table, outcome, values, " (or give its range as `limits`)"), (0, 1)
     else:
+        if not (np.isfinite(limits).all() and limits[0] < limits[1]):
+            raise QueryError("`limits` are two finite numbers; an unbounded outcome has no bounds.")
         y = _column(table, outcome)
         _refuse_outside(
             table, outcome, (y < limits[0]) | (y > limits[1]), f"must be within {limits}"

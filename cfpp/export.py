@@ -55,15 +55,23 @@ def _log_likelihood(facts: Facts, fitted: Posterior, names: dict[str, str]) -> x
                 State(shared, facts.points, {k: a[part] for k, a in fitted.free.items()})
             )
             for name in kept:
-                values = (evaluation.rows if tied else evaluation.terms[name])[:, joint.kind]
-                seen = tied or in_rows(unknowns.roles.exact[name] | unknowns.roles.interval[name])
-                found[name][part] = torch.where(torch.as_tensor(seen), values, 0.0)
+                found[name][part] = (evaluation.rows if tied else evaluation.terms[name])[
+                    :, joint.kind
+                ]
         for rows, values in per_unit.log_marginals(facts, unknowns, fitted.free):
             found["row"][:, rows] = values
     label = next(iter(names.values())) if len(names) == 1 else "row"
-    return xr.Dataset(
-        {names.get(k, label): arrays.labelled(facts, a, k, ["unit"], {}) for k, a in found.items()}
-    )
+    roles, result = unknowns.roles, {}
+    seen = {k: in_rows(roles.exact[k] | roles.interval[k]) for k in names}
+    for key, values in found.items():
+        name = names.get(key, label)
+        known = seen.get(key, torch.stack(list(seen.values())).any(0)).numpy()
+        array = arrays.labelled(facts, values, key, ["unit"], {})
+        # To `loo`, a missing cell would be an observation that is always predicted.
+        if not known.all():
+            array = array.isel(unit=known).reset_coords(drop=True).rename(unit=f"{name}_unit")
+        result[name] = array
+    return xr.Dataset(result)
 
 
 def to_arviz(facts: Facts, fitted: Posterior, replicates: World) -> Any:

@@ -2,7 +2,7 @@
 
 In NHEFS, 76.2% of the quitters and 82.0% of the others were alive after 120 months. Quitters were
 older. Hernán and Robins (Causal Inference: What If, chapter 17) weight that away, and find 80.7%
-and 80.5%.
+and 80.5%. Run it with `python -m models.nhefs_survival`.
 """
 
 import numpy as np

@@ -44,7 +44,7 @@ def model(assigned, exclusion=True):
 
 def complier_effect(exclusion: bool = True, **options):
     """Lives saved in each 1,000 compliers."""
-    fit = cfpp.SCM(partial(model, exclusion=exclusion)).fit(load(), **options)
+    fit = cfpp.SCM(partial(model, exclusion=exclusion)).fit(load(), target_accept=0.95, **options)
     return 1000 * cfpp.effect(fit.abduct(), "assigned", "survived", among={"complier": 1})
 
 

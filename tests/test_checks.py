@@ -192,6 +192,14 @@ def test_an_instrument(power):
         stats.ttest_ind(t[z == 1], t[z == 0], equal_var=False)[0] ** 2, rel=0.01
     )
     assert ("weak" in found.attrs.get("note", "")) == (power < 1)
+    assert (
+        "this is biased"
+        in checks.ipw(
+            cfpp.SCM(confounded).fit(table.assign(t=(t > 1) * 1.0), **SVI), "t", "y", values=(0, 1)
+        ).attrs["note"]
+    )
+    with pytest.raises(QueryError, match="cannot be given"):
+        checks.wald(fit, "t", "y", "z", given="t")
     assert fit.graph().instruments("t", "y") == ["z"]
     assert "rests on the model's form and priors" in repr(
         cfpp.summary(cfpp.effect(fit.abduct(), "t", "y", (0, 1)))
@@ -318,3 +326,51 @@ def test_nhefs_by_weighting():
     draws = checks.ipw(nhefs.fit(**SVI), "quit", "weight change")
     assert draws.mean() == pytest.approx(3.44, abs=0.05)
     assert 0.48 < draws.std() < 0.6  # the published standard error is 0.525
+
+
+def linear(x, t):
+    b = vector("b", 4)
+    with cfpp.units():
+        pyro.sample("y", dist.Normal(b[0] + b[1] * x + (t == 1) * (b[2] + b[3] * x), 1))
+
+
+def test_strata_of_a_discrete_confounder():
+    rng = np.random.default_rng(0)
+    x = rng.random(800) < 0.92
+    t = rng.random(800) < 0.2 + 0.6 * x
+    table = pd.DataFrame({"x": x, "t": t, "y": t + 5 * x + rng.normal(size=800)})
+    gaps = table.groupby(["x", "t"])["y"].mean().unstack().diff(axis=1)[True]
+    fit = cfpp.SCM(linear).fit(table, **SVI)
+    for strata in (2, 10):
+        assert_always(
+            checks.stratified(fit, "t", "y", strata=strata).attrs["estimate"],
+            np.where(x, gaps.iloc[1], gaps.iloc[0]).mean(),
+        )
+    with pytest.raises(QueryError, match="all but determine"):
+        checks.ipw(cfpp.SCM(linear).fit(table.assign(t=x), **SVI), "t", "y")
+
+
+def test_second_opinions_are_compared_on_the_rows_that_they_use():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=1500)
+    t = np.where(x + rng.normal(size=1500) > 0.5, 2, rng.integers(2, size=1500))
+    y = np.where(
+        x + rng.normal(size=1500) > 1, np.nan, (t == 1) * (1 + 2 * x) + rng.normal(size=1500)
+    )
+    fit = cfpp.SCM(linear).fit({"x": x, "t": t, "y": y}, **SVI)
+    section = cfpp.audit(fit, "t", "y", (0, 1)).sections["Second opinions"]
+    assert section.passed and "left out" in section.verdict
+    found = arviz().loo(fit.to_arviz())
+    assert found.n_data_points == np.isfinite(y).sum() and not found.warning
+
+
+def test_a_shared_step_is_not_taken_for_dependence():
+    graph, alarms = cfpp.Graph([("age", "a"), ("age", "c")]), 0
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        age = rng.uniform(40, 90, 1000)
+        table = pd.DataFrame({k: 3 * (age >= 65) + rng.normal(size=1000) for k in "ac"}).assign(
+            age=age
+        )
+        alarms += not checks.independences(table, graph, level=0.05).passed
+    assert alarms <= stats.binom.isf(0.001, 100, 0.05)

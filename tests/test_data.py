@@ -90,6 +90,7 @@ def test_an_odd_index_stays_as_coordinates():
         (CLEAN.assign(g=[0, 3, 1, 1]), r"'g' as an index"),
         (CLEAN.assign(g=[0, 0.5, 1, 1]), r"'g' as an index"),
         (CLEAN.assign(g=["a", "b", "a", "b"]), r"'g' has 2 label.*3 classes"),
+        (CLEAN.assign(g=["a", "b", "c", "cc"]), r"'g' has 4 labels"),
         (CLEAN.assign(g=["a", "A ", "b", "c"]), r"'a' and 'A '"),
         (CLEAN.assign(y=["1,5", "2", "3", "4"]), r"'y' holds numbers.*'1,5'.*decimal="),
         (CLEAN.assign(age=["1,5", "2,5", "3,5", "1,5"]), r"'age' holds numbers"),

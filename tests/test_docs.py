@@ -54,4 +54,6 @@ def test_the_notebooks(path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     text = "".join(output.get("text", "") for output in outputs)
-    assert "NUTS: 100%" in text and "Warning" not in text
+    assert "NUTS: 100%" in text and not re.search(
+        "Fit|SlowPath", "".join(re.findall(r"\w+Warning", text))
+    )

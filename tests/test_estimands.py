@@ -234,6 +234,7 @@ def test_plans_over_time():
     assert_always(
         estimands.blip(world, ["a0", "a1"], "a1", "y1", {"a0": 1, "y0": pd.Interval(-np.inf, 0)}), 2
     )
+    assert_always(estimands.blip(world, ["a1", "a0"], "a0", "y1", among="treated"), 0.5)
     with pytest.raises(QueryError, match="not part of its history"):
         estimands.blip(world, ["a0", "a1"], "a0", "y1", {"y0": 1})
 
@@ -376,3 +377,17 @@ def test_counterfactual_fairness():
         0.3829,
         within=0.05,
     )
+
+
+def test_a_predictor_is_read_row_by_row():
+    world = simulate(dosing, 50)
+    plain, shuffled = (
+        estimands.fairness(world, "dose", f, (0, 1))["absolute_gap"]
+        for f in (lambda d: d["y"], lambda d: d["y"].sort_values())
+    )
+    assert_always(shuffled, plain)
+    for relative in (lambda d: d["y"] > d["y"].quantile(0.8), lambda d: d["y"] - d["y"].mean()):
+        with pytest.raises(QueryError, match="depends on the other rows"):
+            estimands.fairness(world, "dose", relative, (0, 1))
+    with pytest.raises(QueryError, match="no option 'scale'"):
+        estimands.quantile_effect(world, "dose", "y", values=(0, 1), scale="ratio")

@@ -10,6 +10,7 @@ from cfpp.program.facts import Facts
 from cfpp.worlds import arrays
 
 _MAX_LEVELS = 12
+MAX_MISSING = 0.05  # of a column; with more, its complete rows may be far from a random sample
 
 
 def observed_table(facts: Facts, names: Iterable[str]) -> pd.DataFrame:

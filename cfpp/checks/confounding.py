@@ -39,6 +39,8 @@ def e_value(
         ratio, interval = float(np.nanmedian(draws)), band(draws, prob).tolist()
     if interval is None:
         return _e(ratio) if np.ndim(ratio) else float(_e(float(ratio)))
+    if not min(interval) <= ratio <= max(interval):
+        raise QueryError("The interval must contain the estimate.")
     return pd.Series(
         {
             "estimate": float(_e(ratio)),

@@ -5,17 +5,32 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from cfpp.canvas import axes, colour, text
-from cfpp.checks.columns import chi_square, functions_of, observed_table, orthogonal
+from cfpp.checks.columns import MAX_MISSING, chi_square, functions_of, observed_table, orthogonal
 from cfpp.checks.report import LEVEL, Report, alarms, facts_of, report
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
 from cfpp.graph.graph import Graph
 
 
+def _residual(values: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    return values - basis @ (basis.T @ values) / len(basis)
+
+
+def _step(x: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    """The threshold on `x` that a smooth fit missed most: where the running residual peaks."""
+    levels, place = np.unique(x, return_inverse=True)
+    sums = np.zeros((len(levels), residual.shape[1]))
+    np.add.at(sums, place, residual)
+    return (place > np.square(sums.cumsum(0)).sum(1).argmax()).astype(float)
+
+
 def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -> float:
     """The covariance of the two variables' residuals, after a flexible regression on the others."""
+    if table[[a, b, *given]].isna().any(axis=1).mean() > MAX_MISSING:
+        return np.nan
     table = table[[a, b, *given]].dropna()
     parts = [np.ones((len(table), 1)), *(functions_of(table[name], 5) for name in given)]
     numbers = [
@@ -24,6 +39,13 @@ def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -
         if table[name].dtype.kind in "iuf"
     ]
     parts += [(x - x.mean()) / (x.std() or 1) for x in numbers]
+    # Steps and wiggles that both variables share would pass for dependence, so the pieces are many.
+    pieces = int(
+        min(np.sqrt(len(table)), len(table) / 8 / max(len(numbers), 1), 400 / max(len(numbers), 1))
+    )
+    for x in (x for x in numbers if len(np.unique(x)) > 12 and pieces > 5):
+        ranks = (stats.rankdata(x) - 0.5) / len(x) * pieces
+        parts.append((1 - np.abs(ranks[:, None] - np.arange(pieces + 1))).clip(min=0))
     if len(given) <= 4:
         rough = [functions_of(table[name], 2) for name in given]
         parts += [
@@ -31,10 +53,11 @@ def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -
             for x, y in itertools.combinations(rough, 2)
         ]
     basis = orthogonal(np.concatenate(parts, 1))
-    left, right = (
-        (own := functions_of(table[name], 1)) - basis @ (basis.T @ own) / len(table)
-        for name in (a, b)
-    )
+    own = [functions_of(table[name], 1) for name in (a, b)]
+    for x in (x[:, 0] for x in numbers if len(np.unique(x)) > 12):
+        steps = [_step(x, _residual(y, basis)) for y in own]
+        basis = orthogonal(np.column_stack([basis, *steps]))
+    left, right = (_residual(y, basis) for y in own)
     products = (left[:, :, None] * right[:, None]).reshape(len(table), -1)
     if len(table) < 3 * basis.shape[1] + 10 or np.abs(products).max() < 1e-9:
         return np.nan
@@ -87,7 +110,10 @@ def independences(
             else "The graph implies no independence that can be tested."
         )
     )
-    untested = f"{len(claims) - tested} could not be tested." * (len(claims) > tested)
+    untested = (
+        f"{len(claims) - tested} could not be tested, for too few rows or too many missing cells."
+        * (len(claims) > tested)
+    )
 
     def draw(ax: Any) -> Any:
         shown = found["p_value"].dropna()[:20]

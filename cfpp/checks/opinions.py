@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy import spatial, special
+from scipy import spatial, stats
 
 from cfpp.checks.columns import design, observed_table
 from cfpp.checks.study import Study
 from cfpp.errors import QueryError
+from cfpp.estimands.treatments import names_in
 from cfpp.fit import Fit
 
 _WEAK = 10
@@ -75,8 +76,9 @@ def stratified(
     """Differences within equally full strata of the propensity, averaged. Some confounding remains
     within each."""
     study = Study(fit, treatment, outcome, values, event)
-    e = study.propensity[0]
-    stratum = np.searchsorted(np.unique(np.quantile(e, np.linspace(0, 1, strata + 1)[1:-1])), e)
+    levels, stratum = np.unique(study.score, return_inverse=True)
+    if len(levels) > strata:  # units of equal propensity stay together
+        stratum = (stats.rankdata(study.score) - 0.5) * strata // len(stratum)
     members = [stratum == k for k in np.unique(stratum)]
     if any(study.t[own].all() or not study.t[own].any() for own in members):
         raise QueryError(
@@ -115,7 +117,7 @@ def matched(
     if among not in (None, "treated", "untreated"):
         raise QueryError("For matching, `among` is None, 'treated' or 'untreated'.")
     asked = np.ones_like(study.t) if among is None else study.t == (among == "treated")
-    score, used = special.logit(study.propensity[0]).round(9), np.zeros(len(asked))
+    score, used = study.score, np.zeros(len(asked))
     for arm in (study.t, ~study.t):
         points, group, sizes = np.unique(score[arm], return_inverse=True, return_counts=True)
         nearest = spatial.KDTree(points[:, None]).query(score[asked & ~arm, None])[1]
@@ -160,8 +162,18 @@ def wald(
     `attrs["strength"]` is the first stage's robust F statistic. Under 10 the instrument is weak,
     and the summary says so.
     """
-    study = Study(fit, instrument, outcome, event=event)
+    study, given = Study(fit, instrument, outcome, event=event, adjusts=False), names_in(given)
     program = study.facts.program
+    after = program.descendants(
+        program.target(k).variable.name
+        for k in (treatment, outcome)
+        if program.target(k).column is None
+    )
+    for name in given:
+        if name in (instrument, treatment, outcome) or program.target(name).variable.name in after:
+            raise QueryError(
+                f"{name!r} cannot be given: it must come before the treatment and the instrument."
+            )
     taken = study.column(treatment)[study.rows]
     x = observed_table(study.facts, {program.target(name).variable.name for name in given})[
         study.rows

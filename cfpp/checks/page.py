@@ -4,6 +4,7 @@ import base64
 import html
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from cfpp.checks import (
     residuals,
 )
 from cfpp.checks.report import Report, facts_of
+from cfpp.checks.study import Study
 from cfpp.errors import CfppError, listing
 from cfpp.estimands.effects import effect
 from cfpp.estimands.summary import summary
@@ -109,8 +111,11 @@ class Audit:
 
 
 def _of(found: Report, table: pd.DataFrame | None = None) -> Section:
-    picture = png(found.plot()) if len(found) else None
-    return Section(found.passed, found.verdict, found if table is None else table, picture)
+    if found.empty:
+        return Section(None, found.verdict)
+    return Section(
+        found.passed, found.verdict, found if table is None else table, png(found.plot())
+    )
 
 
 def _graph(fit: Fit, treatment: str, outcome: str) -> Section:
@@ -136,20 +141,42 @@ def _convergence(fit: Fit) -> Section:
 def _second_opinions(
     fit: Fit, model: xr.DataArray, treatment: str, outcome: str, **options: Any
 ) -> Section:
-    found, failures = {"the model": model}, []
+    study = Study(fit, treatment, outcome, **options)
     methods: list[Any] = [
         opinions.ipw,
         opinions.doubly_robust,
         opinions.matched,
         opinions.stratified,
     ]
-    for method in methods:
+    calls = {
+        m.__name__.replace("_", " "): partial(m, fit, treatment, outcome, **options)
+        for m in methods
+    }
+    notes = [study.note, "All assume no hidden confounder."]
+    if study.confounded:
+        instruments = fit.graph().conditional_instruments(treatment, outcome)
+        wald = partial(opinions.wald, fit, treatment, outcome, event=options["event"])
+        calls = {
+            f"Wald ratio by {z}": partial(wald, z, sorted(w))
+            for z, w in instruments.items()
+            if list(options["values"]) == [0, 1]
+        }
+        notes = ["A Wald ratio is the effect in those whom its instrument moves."]
+    elif not study.rows.all():
+        model = effect(study.world, treatment, outcome, among=study.rows, **options)
+    found, failures = {"the model": model}, []
+    for name, call in calls.items():
         try:
-            found[method.__name__.replace("_", " ")] = method(fit, treatment, outcome, **options)
+            found[name] = call()
         except CfppError as error:
-            failures.append(error)
+            failures.append(f"No {name}: {error}")
     if len(found) == 1:
-        raise failures[0]
+        return Section(
+            None,
+            " ".join(failures)
+            or "The graph has hidden confounding and no instrument, so weighting and matching "
+            "would be biased.",
+        )
     count = min(array.size for array in found.values())
     draws = xr.Dataset(
         {k: (("chain", "draw"), pooled(a)[None, :count]) for k, a in found.items()},
@@ -161,15 +188,17 @@ def _second_opinions(
         for k, a in found.items()
         if abs(a.mean() - model.mean()) > 2.5 * max(a.std(), model.std())
     ]
-    verdict = (
-        f"The model disagrees with {listing(apart)}: check its form, and the overlap."
-        if apart
-        else (
-            f"{len(found) - 1} estimates that do not use the outcome model agree with it. All "
-            "assume no hidden confounder."
+    verdict = f"{len(found) - 1} estimate(s) without the outcome model agree with it."
+    passed: bool | None = not apart
+    if apart:
+        verdict = f"The model disagrees with {listing(apart)}: check its form, and the overlap."
+    if apart and study.gaps:
+        passed, verdict = (
+            None,
+            f"The model differs from {listing(apart)}, which missing covariates may bias.",
         )
-    )
-    return Section(not apart, verdict, summary(draws).iloc[:, :4], png(plots.effects(draws)))
+    verdict = " ".join(filter(None, [verdict, *notes, *failures]))
+    return Section(passed, verdict, summary(draws).iloc[:, :4], png(plots.effects(draws)))
 
 
 def audit(

@@ -130,6 +130,7 @@ def balance(
         table["after"]
         > np.maximum(_IMBALANCE, chance * np.sqrt(stats.chi2.isf(LEVEL / len(table), sizes)))
     ]
+    failed = failed.drop(study.gaps, errors="ignore")
     notes = [
         f"{(table['before'] > _IMBALANCE).sum()} of {len(table)} differences are above "
         f"{_IMBALANCE} before weighting, and {len(over)} after."
@@ -138,7 +139,7 @@ def balance(
         notes.append(
             f"The propensity does not balance {listing(failed)}: give it more terms."
             if len(failed)
-            else "With so few units, that could be chance."
+            else "That could be chance, or the doing of missing cells."
         )
 
     def draw(ax: Axes | None) -> Axes:

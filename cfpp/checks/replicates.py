@@ -46,6 +46,12 @@ def _default_statistics(target: Target, seen: np.ndarray) -> Mapping[str, Statis
     }
 
 
+def _number(value: Any) -> float:
+    if np.size(value) != 1:
+        raise QueryError("A statistic returns one number. For several, pass a dict of functions.")
+    return float(np.ravel(value)[0])
+
+
 def _p_value(seen: np.ndarray, made: np.ndarray) -> float:
     """Two-sided. Beyond every replicate, where counting gives out, a heavy-tailed curve takes
     over."""
@@ -80,7 +86,7 @@ def _compare(
         for label, function in chosen.items():
             key = f"{label}, {group}" if group else label
             shown[key] = ours, theirs = [
-                np.array([float(function(y)) for y in a[:, mask]]) for a in (seen, made)
+                np.array([_number(function(y)) for y in a[:, mask]]) for a in (seen, made)
             ]
             low, high = band(theirs, 0.9)
             rows[key] = {
@@ -91,6 +97,8 @@ def _compare(
                 "p_value": _p_value(ours, theirs),
             }
     table = pd.DataFrame.from_dict(rows, orient="index")
+    if table["p_value"].isna().all():
+        raise QueryError(f"The statistic is not finite for {name!r}, so nothing can be compared.")
     failed = table.index[alarms(table["p_value"], level)]
     verdict = f"{what.capitalize()} of {name!r} " + (
         f"do not reproduce its {listing(failed)}."

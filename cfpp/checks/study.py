@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import special
 from torch import Tensor
 
-from cfpp.checks.columns import design, observed_table
+from cfpp.checks.columns import MAX_MISSING, design, observed_table
 from cfpp.checks.report import facts_of
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.outcomes import event_codes, scored
@@ -24,6 +24,7 @@ from cfpp.program.plan import Ask
 from cfpp.worlds.population import codes_of
 
 DRAWS = 1000
+_CONFOUNDED = "In the model's own graph no adjustment removes the confounding, so this is biased."
 GROUPS = (None, "treated", "untreated", "overlap")
 
 
@@ -53,6 +54,7 @@ class Study:
         outcome: str | None = None,
         values: Sequence[Any] | None = None,
         event: Any = None,
+        adjusts: bool = True,
     ) -> None:
         self.facts = facts = facts_of(fit)
         self.world, self.treatment, self.outcome = fit.abduct(), treatment, outcome
@@ -93,16 +95,33 @@ class Study:
             y = scored(torch.tensor(self.column(outcome)), codes).numpy()
         self.rows = usable & ~np.isnan(y)
         self.t, self.y = t[self.rows] == float(self.codes[1]), y[self.rows]
+        self.gaps = list(table.columns[table.isna().mean() > MAX_MISSING])
         self.covariates = table[self.rows].reset_index(drop=True)
         if self.t.all() or not self.t.any():
             raise QueryError(
                 f"The data does not have both of the values {listing(self.values)} of "
                 f"{treatment!r}."
             )
-        left = int((~self.rows).sum())
-        self.note = (
-            f"{left:,} rows with another treatment or with missing cells are left out." * bool(left)
-        )
+        self.note = ""
+        if left := int((~self.rows).sum()):
+            self.note = (
+                f"{left:,} rows with another treatment or with missing cells are left out, so "
+                f"this is about the other {len(self.t):,}."
+            )
+        self.confounded = False
+        if outcome is not None and adjusts:
+            self.confounded = not fit.graph().identify(treatment, outcome).by_adjustment
+            self.note = " ".join(filter(None, [self.note, _CONFOUNDED * self.confounded]))
+            if (np.abs(self.score) > np.log(len(self.t))).mean() > 0.5:
+                raise QueryError(
+                    f"The covariates all but determine {treatment!r}, so most units have no "
+                    "counterpart in the other arm. See `checks.overlap`."
+                )
+
+    @cached_property
+    def score(self) -> np.ndarray:
+        """The log odds of treatment, rounded so that equal units have equal ones."""
+        return special.logit(self.propensity[0]).round(8)
 
     def column(self, name: str) -> np.ndarray:
         target = self.facts.program.target(name)

@@ -153,6 +153,36 @@ def _only(name: str, code: float, mine: torch.Tensor) -> Callable[[Any], torch.T
     return lambda v: torch.where(mine, code, v[name])
 
 
+def _predictions(predictor: Callable[[pd.DataFrame], Any], table: pd.DataFrame) -> np.ndarray:
+    result = predictor(table.copy())
+    if isinstance(result, pd.Series | pd.DataFrame) and len(result) == len(table):
+        result = result.reindex(table.index)
+    found = np.asarray(result)
+    if found.shape not in ((len(table),), (len(table), 1)) or found.dtype.kind not in "biuf":
+        raise QueryError(
+            f"The predictor must return one number for each row, not {found.dtype} of shape "
+            f"{found.shape}."
+        )
+    return found.astype(float).ravel()
+
+
+def _check_row_by_row(
+    predictor: Callable[[pd.DataFrame], Any], table: pd.DataFrame, predicted: np.ndarray
+) -> None:
+    """Every unit is switched at once, so a score relative to the others would hide the change."""
+    order = predicted.argsort()
+    for rows in (order[:20], order[-20:]):
+        alone = _predictions(predictor, table.iloc[rows].reset_index(drop=True))
+        if not np.allclose(
+            alone, predicted[rows], rtol=1e-4, atol=1e-6 * np.abs(predicted).max(), equal_nan=True
+        ):
+            raise QueryError(
+                "The predictor's score for a row depends on the other rows, or is random. "
+                "Compute its means, ranks and cut-offs once, from the factual data, outside the "
+                "function."
+            )
+
+
 def fairness(
     world: World,
     attribute: str,
@@ -181,16 +211,10 @@ def fairness(
         found = allocate(facts.size, "The predictions")
         for draws in spans(slice(0, facts.size[0]), facts.size[1] * facts.program.width):
             table = own._table(draws)
-            predicted = np.asarray(predictor(table))
-            if (
-                predicted.shape not in ((len(table),), (len(table), 1))
-                or predicted.dtype.kind not in "biuf"
-            ):
-                raise QueryError(
-                    f"The predictor must return one number for each row, not {predicted.dtype} of "
-                    f"shape {predicted.shape}."
-                )
-            found[draws] = torch.tensor(predicted, dtype=torch.float64).reshape(-1, facts.size[1])
+            predicted = _predictions(predictor, table)
+            if draws.start == 0:
+                _check_row_by_row(predictor, table, predicted)
+            found[draws] = torch.tensor(predicted).reshape(-1, facts.size[1])
         return found
 
     before, after = map(scores, worlds)

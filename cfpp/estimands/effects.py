@@ -154,7 +154,8 @@ def response(
     """The dose-response curve: the mean outcome at each value of the treatment.
 
     `values` defaults to the treatment's levels, or to 15 points across the middle 95% of its data.
-    With `unit`, it is that unit's own outcome. Other options are those of `World.mean`.
+    With `unit`, it is that unit's own outcome; on a network, when everyone has the value. Other
+    options are those of `World.mean`.
     """
     values = doses(world, treatment) if values is None else values
     (curve,) = arms(world, treatment, outcome, [as_grid(treatment, values)], hold)

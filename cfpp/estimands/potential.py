@@ -11,7 +11,7 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.outcomes import couplings, dataset, event_codes, note_couplings, outcome_values
+from cfpp.estimands.outcomes import couplings, dataset, note_couplings, outcome_values
 from cfpp.estimands.treatments import arms, levels_of, names_in, treatment_group
 from cfpp.worlds.arrays import labelled
 from cfpp.worlds.streams import Stream
@@ -97,6 +97,8 @@ def shares(
     """
     if better not in ("higher", "lower"):
         raise QueryError(f"`better` is 'higher' or 'lower', not {better!r}.")
+    if not margin >= 0:
+        raise QueryError("`margin` cannot be negative.")
     worlds, effects = _pair(world, treatment, outcome, values, hold, event)
     population = treatment_group(
         world, treatment, levels_of(world, treatment, values), among, **group
@@ -130,7 +132,8 @@ def quantile_effect(
     if not ((wanted > 0) & (wanted < 1)).all():
         raise QueryError("`quantiles` lie strictly between 0 and 1.")
     values, target = levels_of(world, treatment, values), world._facts.program.target(outcome)
-    event_codes(target, outcome, None)
+    if target.labels and not target.labels.ordered:
+        raise QueryError(f"{outcome!r} has labels with no order, so it has no quantiles.")
     worlds = arms(world, treatment, outcome, values, hold)
     population = treatment_group(world, treatment, values, among, **group)
     (reference,), (treated,) = (w._streams([outcome]) for w in worlds)

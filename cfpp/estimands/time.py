@@ -50,19 +50,27 @@ def blip(
     """The effect of one last dose: treating at `step` and never again, against not treating from
     then.
 
-    `treatments` names every step's treatment in order, and `step` is one of them. `history` picks
-    the units by their factual past, as `among` does. Other options are those of `effect`.
+    `treatments` names every step's treatment, in any order, and `step` is one of them. `history`
+    picks the units by their factual past, as `among` does. Other options are those of `effect`.
     """
     if step not in treatments:
         raise QueryError(f"`step` is one of the treatments, {listing(treatments)}, not {step!r}.")
     values, program = levels_of(world, step, values), world._facts.program
-    future = program.descendants([program.target(step).variable.name]) - {
-        program.target(step).variable.name
-    }
-    for name in history if isinstance(history, Mapping) else ():
-        if program.target(name).variable.name in future:
+
+    def is_later(name: str) -> bool:
+        own, now = (program.target(k) for k in (name, step))
+        return (program.order[own.variable.name], own.column or 0) > (
+            program.order[now.variable.name],
+            now.column or 0,
+        )
+
+    history = options.pop("among", None) if history is None else history
+    for name in filter(is_later, history if isinstance(history, Mapping) else ()):
+        if program.target(name).variable.name in program.descendants(
+            program.target(k).variable.name for k in treatments if k == step or is_later(k)
+        ):
             raise QueryError(f"{name!r} comes after {step!r}, so it is not part of its history.")
-    later = dict.fromkeys(treatments[list(treatments).index(step) + 1 :], values[0])
+    later = dict.fromkeys(filter(is_later, treatments), values[0])
     return effect(world.do(later), step, outcome, values, among=history, **options).rename("blip")
 
 

@@ -8,7 +8,7 @@ import networkx as nx
 
 from cfpp.errors import QueryError, listing, unknown_name
 from cfpp.graph.formulas import Probability, product, total
-from cfpp.graph.identification import Hedge, Identification, derive
+from cfpp.graph.identification import ID, Hedge, Identification, derive
 from cfpp.graph.mixed import Mixed, Nodes
 
 Names = str | Collection[str]
@@ -47,6 +47,7 @@ class Graph:
         groups: Mapping[str, Collection[str]] | None = None,
     ) -> None:
         edges, confounded = list(edges), list(confounded)
+        nodes, given = ([n] if isinstance(n, str) else list(n) for n in (nodes, given))
         if any(isinstance(edge, str) or len(edge) < 2 for edge in (*edges, *confounded)):
             raise QueryError(
                 "Give edges as pairs of names, as in `Graph([('x', 'y')], confounded=[('x', "
@@ -224,7 +225,7 @@ class Graph:
             adjusted = product([Probability(y, (*t, *w)), *[Probability(w)] * bool(w)])
             return Identification(t, y, "back door" if w else "no confounding", total(w, adjusted))
         try:
-            return Identification(t, y, "ID algorithm", derive(graph, self.nodes, *sets))
+            return Identification(t, y, ID, derive(graph, self.nodes, *sets))
         except Hedge as hedge:
             return Identification(t, y, f"unobserved causes tie {listing(hedge.args, 10)} together")
 

@@ -17,6 +17,8 @@ from cfpp.graph.formulas import (
 )
 from cfpp.graph.mixed import Mixed, Nodes
 
+ID = "ID algorithm"
+
 
 @dataclass(frozen=True)
 class Identification:
@@ -33,6 +35,11 @@ class Identification:
     @property
     def identified(self) -> bool:
         return self.expression is not None
+
+    @property
+    def by_adjustment(self) -> bool:
+        """Whether adjusting for some covariates, or none, is enough."""
+        return self.identified and self.method != ID
 
     @property
     def formula(self) -> str | None:

@@ -95,7 +95,10 @@ def modes(target: Conditional, count: int) -> Mode:
     starts = target.prior(count)
     middle = starts.median(0).values
     spread = torch.tensor(_SPREADS).repeat(count)[:count]
-    return find_mode(target, middle + (starts - middle) * spread[:, None, None], 40)
+    found = find_mode(target, middle + (starts - middle) * spread[:, None, None], 15)
+    # Newton's method creeps down an exponential wall, so searches still lost on one start again.
+    lost = ~found.reached & (found.value < found.value.amax(0) - 1e3) & (spread > 1)[:, None]
+    return find_mode(target, torch.where(lost.unsqueeze(2), starts, found.x), 40)
 
 
 def single_mode(target: Conditional, draws: int) -> tuple[Tensor, Tensor]:

@@ -152,6 +152,13 @@ def _explain(trial: Trial, survey: Survey, error: Exception) -> Exception:
     if blamed := [k for k in required if k in tripped]:
         return missing_argument(trial.spec, trial.table, blamed[0])
     if isinstance(error, IndexError) and tripped and "dimension" not in str(error).split("for")[0]:
+        for name in (k for k in tripped if None in trial.labels.get(k, {})):
+            levels = trial.labels[name][None].levels
+            return DataError(
+                f"Column {name!r} has {len(levels)} labels, {listing(levels, 10)}, which is more "
+                f"than the model has room for ({error}). Look for a misspelt one, or enlarge the "
+                "model."
+            )
         explained = DataError(
             f"The model uses {listing(dict.fromkeys(tripped))} as an index, and failed: {error}. "
             "An index holds whole numbers from 0; `.astype('category')` codes a column that way."

@@ -12,7 +12,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from cfpp.errors import QueryError
+from cfpp.errors import QueryError, listing
 from cfpp.noise import keyed
 from cfpp.program.facts import Facts
 from cfpp.program.plan import Ask, Plan
@@ -51,7 +51,13 @@ class Population:
         weights: Any = None,
         target: str = "population",
         cluster: Any = None,
+        **unknown: Any,
     ) -> None:
+        if unknown:
+            raise QueryError(
+                f"This question has no option {listing(unknown)}. Those that choose who is "
+                "averaged over are `among`, `by`, `weights`, `target` and `cluster`."
+            )
         if target not in ("population", "sample"):
             raise QueryError(f"`target` is 'population' or 'sample', not {target!r}.")
         self.facts = facts
@@ -105,7 +111,7 @@ class Population:
         if isinstance(among, str):
             raise QueryError(
                 f"`among` is a mask or a dict such as {{'sex': 1}}, not {among!r}. "
-                "'treated', 'untreated' and 'overlap' need a treatment: see `cfpp.effect`."
+                "'treated', 'untreated' and 'overlap' are for comparisons of two treatments."
             )
         if not isinstance(among, Mapping):
             mask = self._numbers(among, "`among`")
