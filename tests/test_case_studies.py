@@ -23,7 +23,7 @@ def test_the_demo(tmp_path, capsys):
     ("exclusion", "mean", "low", "high"), [(True, 3.21, 1.33, 5.14), (False, 2.77, -0.38, 6.11)]
 )
 def test_vitamin_a(exclusion, mean, low, high):
-    effect = vitamin_a.complier_effect(exclusion, seed=0, progress=False, draws=500)
+    effect = vitamin_a.complier_effect(exclusion, seed=0, progress=False)
     assert_mean(effect, mean, within=0.44, bias=0.005)
     density = stats.norm.pdf(1.645) / float(effect.std())
     for end, share in ((low, 0.05), (high, 0.95)):
