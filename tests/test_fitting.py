@@ -264,7 +264,7 @@ def funnel():
         (two_modes, {"chains": 8, "draws": 100}, "chains disagree about 'mu'"),
         (two_modes, {"chains": 1, "draws": 30}, "ESS"),
         (funnel, {}, "diverged"),
-        (funnel, {"method": "svi", "draws": 2000}, "Pareto k"),
+        *[(funnel, {"method": "svi", "draws": 2000, "seed": s}, "poor match") for s in range(3)],
         (two_modes, {"method": "svi", "max_steps": 50}, "not converged"),
         (
             two_modes,

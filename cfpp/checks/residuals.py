@@ -156,7 +156,10 @@ def _picture(ax: Any, z: np.ndarray, name: str, against: pd.Series | None, label
     jitter = np.random.default_rng(0).uniform(-0.15, 0.15, len(z)) * few
     right.plot(against + jitter, z, ".", ms=3, color=colour(0), alpha=0.35)
     bins = against if few else pd.qcut(against, 8, duplicates="drop")
-    middle, own = against.groupby(bins).mean(), pd.Series(z).groupby(bins)
+    middle, own = (
+        against.groupby(bins, observed=True).mean(),
+        pd.Series(z).groupby(bins, observed=True),
+    )
     right.errorbar(
         middle,
         own.mean(),

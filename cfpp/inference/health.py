@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy import special
 
 from cfpp import arviz_bridge
 from cfpp.inference.optimise import Climb
@@ -97,7 +98,10 @@ def of_guide(potential: Potential, x: np.ndarray, log_q: np.ndarray, climb: Clim
     possible, shared, problems = np.isfinite(log_p), slice(potential.sizes[0]), []
     ratios = (log_p - log_q[: len(x)])[possible]
     # With ratios this even the guide is all but exact, and a fit to their tail is only noise.
-    k = 0.0 if len(ratios) < 25 or ratios.std() < 0.25 else arviz_bridge.pareto_k(ratios)
+    even = len(ratios) < 25 or ratios.std() < 0.25
+    k = 0.0 if even else arviz_bridge.pareto_k(ratios)
+    # In a funnel k falls on either side of its limit by chance, but the weights are always uneven.
+    efficiency = 1.0 if even else 1 / (len(ratios) * np.square(special.softmax(ratios)).sum())
     width = _narrowest(x[possible, shared], slopes[possible, shared])
     if not climb.converged:
         problems.append(
@@ -110,13 +114,13 @@ def of_guide(potential: Potential, x: np.ndarray, log_q: np.ndarray, climb: Clim
             "The guide is too narrow: along some combination of the parameters it has about "
             f"{width:.2f} of the posterior's standard deviation."
         )
-    if not k < 0.7:
+    if not (k < 0.7 and efficiency > 0.25):
         problems.append(
-            f"The guide is a poor match for the posterior (Pareto k {k:.2f}; it should be under "
-            "0.7)."
+            f"The guide is a poor match for the posterior (Pareto k {k:.2f} and efficiency "
+            f"{efficiency:.2f}; they should be under 0.7 and over 0.25)."
         )
     problems += ["Use `method='nuts'` or a richer guide."] * (len(problems) > (not climb.converged))
     last = climb.values[-100:][np.isfinite(climb.values[-100:])]
     elbo = float(last.mean()) if len(last) else np.nan
-    figures = {"pareto_k": k, "sd_ratio": width, "elbo": elbo, "steps": len(climb.values)}
-    return Diagnostics("svi", tuple(problems), figures)
+    figures = {"pareto_k": k, "efficiency": float(efficiency), "sd_ratio": float(width)}
+    return Diagnostics("svi", tuple(problems), figures | {"elbo": elbo, "steps": len(climb.values)})
