@@ -10,6 +10,7 @@ from cfpp.fit import Fit
 from cfpp.graph.graph import Graph
 from cfpp.handlers.do import do
 from cfpp.handlers.units import units
+from cfpp.parquet import to_parquet
 from cfpp.scm import SCM
 from cfpp.twins.guide import TwinWorldGuide
 from cfpp.twins.models import condition, twin_world
@@ -36,6 +37,7 @@ __all__ = [
     "plots",
     "principal_strata",
     "summary",
+    "to_parquet",
     "twin_world",
     "units",
 ]

@@ -11,8 +11,8 @@ Function = Callable[..., np.ndarray]
 
 # NumPy is reached through a torch operator, so that tracing records the call and not its result.
 _FUNCTIONS: list[Function] = []
-_LIBRARY = torch.library.Library("cfpp", "FRAGMENT")
-_LIBRARY.define("call(int function, int slope_in, Tensor[] inputs) -> Tensor")
+LIBRARY = torch.library.Library("cfpp", "FRAGMENT")
+LIBRARY.define("call(int function, int slope_in, Tensor[] inputs) -> Tensor")
 
 
 def _slope(f: Function, i: int, arrays: list[np.ndarray]) -> np.ndarray:
@@ -40,7 +40,7 @@ def _call(function: int, slope_in: int, inputs: list[Tensor]) -> Tensor:
     return torch.from_numpy(result).reshape(inputs[0].shape).to(inputs[0].device)
 
 
-_LIBRARY.impl("call", _call, "CompositeExplicitAutograd")
+LIBRARY.impl("call", _call, "CompositeExplicitAutograd")
 
 
 class _Elementwise(torch.autograd.Function):
@@ -104,7 +104,5 @@ def whole_batch(tensor: Tensor) -> Tensor:
 
 def anywhere(condition: Tensor) -> bool:
     """Whether a condition holds for any element of any member of the batch."""
-    if torch._C._len_torch_dispatch_stack():  # a trace would keep this one answer for ever
-        raise RuntimeError("a quantile is found by a search, whose length varies")
     with torch._C.DisableTorchFunction():
         return bool(whole_batch(condition.any()).any())

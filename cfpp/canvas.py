@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from cfpp.errors import QueryError
+from cfpp.errors import QueryError, size_in_words
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#666666")
 
@@ -51,6 +51,10 @@ def pooled(x: xr.DataArray) -> np.ndarray:
     """The draws of all chains on the first axis."""
     if not isinstance(x, xr.DataArray) or not {"chain", "draw"} <= set(x.dims):
         raise QueryError("A plot needs posterior draws: a DataArray with `chain` and `draw`.")
+    if x.chunks and x.nbytes > 2**32:
+        raise QueryError(
+            f"These draws take {size_in_words(x.nbytes)}. Plot some, chosen with `.sel`."
+        )
     values = x.transpose("chain", "draw", ...).values.astype(float)
     return values.reshape(-1, *values.shape[2:])
 

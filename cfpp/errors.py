@@ -1,7 +1,9 @@
 """What cfpp raises and warns, and the phrases its messages share."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from functools import cache
 
 
 class CfppError(ValueError):
@@ -44,6 +46,19 @@ class FitWarning(CfppWarning):
 
 class SlowPathWarning(CfppWarning):
     """The answer is right, but a slower route was needed."""
+
+
+@cache
+def slow_path(what: str) -> None:
+    """Say why a slow path is taken, once in a process."""
+    warnings.warn(
+        f"{what} The answer is the same, but it takes longer.", SlowPathWarning, stacklevel=2
+    )
+
+
+def size_in_words(count: float) -> str:
+    """A number of bytes."""
+    return f"{count / 2**30:,.1f} GiB"
 
 
 def listing(items: Iterable[object], limit: int = 5) -> str:

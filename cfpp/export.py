@@ -82,8 +82,11 @@ def to_arviz(facts: Facts, fitted: Posterior, replicates: World) -> Any:
         if v.per_unit and v.name in (*evidence.values, *evidence.bounds)
     ]
     names = {v.name: v.name for v in seen if v.is_site}
-    groups = {"posterior": posterior(facts), "posterior_predictive": replicates.to_dataset(names)}
-    groups["log_likelihood"] = _log_likelihood(facts, fitted, names)
+    groups = {
+        "posterior": posterior(facts),
+        "log_likelihood": _log_likelihood(facts, fitted, names),
+    }
+    groups["posterior_predictive"] = replicates.to_dataset(names).compute()  # ArviZ needs it whole
     groups["sample_stats"] = xr.Dataset(
         {name: (("chain", "draw"), values) for name, values in fitted.stats.items()},
         {"chain": np.arange(facts.chains), "draw": np.arange(facts.draws)},

@@ -16,7 +16,7 @@ from cfpp.inference.health import Diagnostics
 from cfpp.program.causal_graph import graph_of, observed_in
 from cfpp.program.evidence import Evidence, bind
 from cfpp.program.facts import Facts
-from cfpp.requests import choose, new_seed, units_to_simulate
+from cfpp.requests import choose, chunk_sizes, new_seed, units_to_simulate
 from cfpp.worlds.simulation import simulated
 from cfpp.worlds.world import World
 
@@ -69,6 +69,7 @@ class Fit:
         *,
         method: str = "auto",
         progress: bool = False,
+        chunks: Any = None,
     ) -> World:
         """The world of the fitted units, or of other units given their evidence.
 
@@ -84,14 +85,19 @@ class Fit:
         method
             How other units' continuous unknowns are drawn: `"auto"`, `"nuts"` or `"svi"`. After a
             fit with the amortised guide, `"svi"` uses its encoder.
+        chunks
+            As in `SCM.abduct`.
         """
         choose("method", method, ("auto", "nuts", "svi"))
         if evidence is None:
-            return World(self._facts if seed is None else replace(self._facts, seed=new_seed(seed)))
-        facts = self._for(self._bind(self._facts.program.spec.readings(evidence), sites=True), seed)
+            seed = self.seed if seed is None else new_seed(seed)
+            return World(replace(self._facts, seed=seed, chunks=chunk_sizes(chunks)))
+        facts = self._for(
+            self._bind(self._facts.program.spec.readings(evidence), sites=True), seed, chunks
+        )
         return World(abduction.abduct(facts, method, progress, self._posterior.guide))
 
-    def simulate(self, data: Any = None, seed: int | None = None) -> World:
+    def simulate(self, data: Any = None, seed: int | None = None, *, chunks: Any = None) -> World:
         """The world of new units with fresh noise: the posterior predictive.
 
         `data` is a number of units, or a table of which only the arguments' columns are read. By
@@ -101,10 +107,10 @@ class Fit:
         if data is None:
             variables = facts.program.variables
             given = {k: a for k, a in facts.evidence.values.items() if not variables[k].is_site}
-            return simulated(self._for(Evidence(facts.units, given), seed))
+            return simulated(self._for(Evidence(facts.units, given), seed, chunks))
         table = units_to_simulate(data, self._facts.program.spec.readings)
         tables = self._facts.program.spec.readings(data) if table.entries else [table]
-        return simulated(self._for(self._bind(tables, sites=False), seed))
+        return simulated(self._for(self._bind(tables, sites=False), seed, chunks))
 
     def _bind(self, tables: list[Table], sites: bool) -> Evidence:
         program, errors = self._facts.program, []
@@ -123,7 +129,7 @@ class Fit:
             return evidence
         raise errors[0]
 
-    def _for(self, evidence: Evidence, seed: int | None) -> Facts:
+    def _for(self, evidence: Evidence, seed: int | None, chunks: Any) -> Facts:
         facts = self._facts
         seen = {
             k: a
@@ -140,6 +146,7 @@ class Fit:
             hidden=None,
             routes=None,
             fitted=facts.evidence,
+            chunks=chunk_sizes(chunks),
         )
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """Checking the plain options of `SCM` and `Fit`."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -18,6 +18,18 @@ def counts(**values: Any) -> None:
     for name, value in values.items():
         if not isinstance(value, Integral) or isinstance(value, bool) or value < 1:
             raise CfppError(f"`{name}` is a whole number from 1, not {value!r}.")
+
+
+def chunk_sizes(chunks: Any) -> dict[str, int] | None:
+    """Of draws and of units. What is left out is chosen by size."""
+    if chunks is None:
+        return None
+    sizes = {} if chunks == "auto" else chunks if isinstance(chunks, Mapping) else {"unit": chunks}
+    for dim, size in sizes.items():
+        if dim not in ("draw", "unit"):
+            raise CfppError(f"`chunks` divides 'unit' or 'draw', not {dim!r}.")
+        counts(chunks=size)
+    return dict(sizes)
 
 
 def new_seed(seed: Any) -> int:

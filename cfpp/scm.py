@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from cfpp.program.reading import read, read_evidence
 from cfpp.program.spec import Spec, each
 from cfpp.program.trials import missing_argument
 from cfpp.program.variables import Program
-from cfpp.requests import choose, counts, new_seed, units_to_simulate
+from cfpp.requests import choose, chunk_sizes, counts, new_seed, units_to_simulate
 from cfpp.worlds.simulation import simulated
 from cfpp.worlds.world import World
 
@@ -116,8 +117,8 @@ class SCM:
         warmup, target_accept
             For NUTS: tuning draws in each chain, and the acceptance rate that tuning aims at.
         max_steps, batch_size
-            For SVI: the step at which it gives up converging, and for the amortised guide the rows
-            in a minibatch.
+            For SVI: the step at which it gives up converging, and the rows in a minibatch. The
+            default guide takes minibatches unasked above 100,000 rows.
 
         Warns
         -----
@@ -156,6 +157,8 @@ class SCM:
         method: str = "auto",
         seed: int | None = None,
         progress: bool = False,
+        *,
+        chunks: Any = None,
     ) -> World:
         """The world of some units: everything unknown, shared or not, given the evidence.
 
@@ -167,23 +170,34 @@ class SCM:
         method
             `"auto"` takes the most exact route for each unit, and `world.routes` says which.
             `"nuts"` and `"svi"` use that method for the continuous unknowns.
+        chunks
+            Makes the world's arrays lazy, as they are anyway above 1 GiB: the number of units in a
+            chunk, a dict with `"unit"` or `"draw"`, or `"auto"`.
         """
         choose("method", method, ("auto", "nuts", "svi"))
         counts(draws=draws, chains=chains)
         program, bound = read_evidence(self._spec, evidence)
-        seed = new_seed(seed)
+        seed, chunks = new_seed(seed), chunk_sizes(chunks)
         roles = Roles(program, bound, "relevant")
         together = program.spec.interference or any(v.pooled for v in roles.shared)
         if method == "auto" and not (roles.shared_latents or together):
-            facts = Facts(program, bound, chains, draws, seed, program.initial_points())
+            facts = Facts(
+                program, bound, chains, draws, seed, program.initial_points(), chunks=chunks
+            )
             return World(abduction.abduct(facts, method, progress))
         options = Options("svi" if method == "svi" else "nuts", draws, chains, seed, progress)
         posterior = fitting.fit(program, bound, "relevant", options)
         _warn(posterior)
-        return World(_facts(posterior, options))
+        return World(replace(_facts(posterior, options), chunks=chunks))
 
     def simulate(
-        self, data: Any, draws: int = 1000, chains: int = 4, seed: int | None = None
+        self,
+        data: Any,
+        draws: int = 1000,
+        chains: int = 4,
+        seed: int | None = None,
+        *,
+        chunks: Any = None,
     ) -> World:
         """The world of new units under the prior, with fresh noise and parameters in every draw.
 
@@ -194,7 +208,15 @@ class SCM:
         program = read(self._spec, table, fresh_points=False)
         evidence = bind(program, table, sites=False)
         return simulated(
-            Facts(program, evidence, chains, draws, new_seed(seed), program.initial_points())
+            Facts(
+                program,
+                evidence,
+                chains,
+                draws,
+                new_seed(seed),
+                program.initial_points(),
+                chunks=chunk_sizes(chunks),
+            )
         )
 
 

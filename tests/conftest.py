@@ -5,8 +5,15 @@ import matplotlib
 import pytest
 import torch
 
+from cfpp import errors
+
 torch.set_num_threads(1)  # the tests run side by side, and their arrays are small
 matplotlib.use("agg")
+
+
+@pytest.fixture(autouse=True)
+def slow_paths_are_news():
+    errors.slow_path.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -5,14 +5,15 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "cfpp"
 LAYERS = [
-    ["errors"],
+    ["errors", "cores"],
+    ["compiling"],
     ["batching", "arviz_bridge", "canvas"],
     ["noise", "data", "graph"],
     ["handlers"],
     ["program"],
     ["inference"],
     ["worlds"],
-    ["export", "requests"],
+    ["export", "parquet", "requests"],
     ["fit", "twins"],
     ["scm"],
     ["estimands", "bounds"],

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from cfpp.inference.tracing import trace
+from cfpp.compiling.compiled import Compiled
 
 
 def with_buffers(x):
@@ -16,8 +16,8 @@ def with_buffers(x):
 
 
 def test_buffers_are_not_shared_between_calls_or_threads():
-    graph = trace(with_buffers, [torch.ones(1)])
+    graph = Compiled(with_buffers, [torch.ones(1)])
     inputs = [torch.tensor([float(i)]) for i in range(2000)]
     with ThreadPoolExecutor(4) as pool:
-        for x, found in zip(inputs, pool.map(graph, inputs), strict=True):
+        for x, found in zip(inputs, pool.map(lambda x: graph.runner()(x), inputs), strict=True):
             torch.testing.assert_close(found, with_buffers(x))

@@ -9,10 +9,20 @@ import torch
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.outcomes import add_note, couplings, dataset, note_couplings, outcome_values
+from cfpp.estimands.outcomes import (
+    add_note,
+    binary,
+    couplings,
+    dataset,
+    differs,
+    note_couplings,
+    outcome_of,
+    outcome_stream,
+)
 from cfpp.estimands.treatments import arms, doses, levels_of
-from cfpp.program.tiles import allocate, spans
-from cfpp.worlds.arrays import labelled
+from cfpp.program.stream import Stream, inputs_of
+from cfpp.worlds import streams
+from cfpp.worlds.arrays import by_unit, labelled
 from cfpp.worlds.population import Population, codes_of
 from cfpp.worlds.world import World
 
@@ -45,31 +55,34 @@ def causation(
     """
     values, facts = levels_of(world, cause, values), world._facts
     worlds = arms(world, cause, outcome, values)
-    actual, without, under = (outcome_values(w, outcome, event) for w in (world, *worlds))
-    if any(((y != 0) & (y != 1)).any() for y in (actual, without, under)):
-        raise QueryError(
-            f"{outcome!r} is not a 0/1 variable. Say which values count, with `event=`, or add a "
-            "deterministic site for the event."
-        )
+    refusal = (
+        f"{outcome!r} is not a 0/1 variable. Say which values count, with `event=`, or add a "
+        "deterministic site for the event."
+    )
+    actual, without, under = (
+        binary(outcome_stream(w, outcome, event), refusal) for w in (world, *worlds)
+    )
     population = Population(facts, **group)
     if unit is not None:
         population.weigh((torch.arange(len(facts.units)) == facts.units.position(unit))[None])
-    absent, present = (
-        world._values(cause) == code
-        for code in codes_of(facts.program.target(cause), values, "`values`")
+    absent, present = codes_of(facts.program.target(cause), values, "`values`")
+    taken = world._stream(cause)
+    both = taken.map(lambda t, y: (t == present) & y, actual)
+    neither = taken.map(lambda t, y: (t == absent) & ~y, actual)
+    needed, enough, decisive, *bases = population.means_of(
+        outcome,
+        both.map(lambda own, y: own & ~y, without),
+        neither.map(torch.logical_and, under),
+        under.map(lambda y1, y0: y1 & ~y0, without),
+        both,
+        neither,
     )
-
-    def share(event: torch.Tensor, given: torch.Tensor) -> xr.DataArray:
-        base = population.mean_of(outcome, given)
-        return (population.mean_of(outcome, event & given) / base.where(base > 0)).assign_attrs(
-            base.attrs
-        )
-
     parts = {
-        "necessity": share(without == 0, present & (actual == 1)),
-        "sufficiency": share(under == 1, absent & (actual == 0)),
-        "necessity_and_sufficiency": population.mean_of(outcome, (under == 1) & (without == 0)),
-    }
+        name: (part / base.where(base > 0)).assign_attrs(base.attrs)
+        for name, part, base in zip(
+            ("necessity", "sufficiency"), (needed, enough), bases, strict=True
+        )
+    } | {"necessity_and_sufficiency": decisive}
     return dataset(
         parts,
         couplings(worlds, outcome, None),
@@ -112,7 +125,7 @@ def what_if(
     facts, row = world._facts, world._facts.units.position(unit)
     names = _causes(world, outcome) if changes is None else list(changes)
     rows, found, refused = (
-        {"as it was": outcome_values(world, outcome, event, row)},
+        {"as it was": outcome_of(world, outcome, event, row)},
         dict[str, str](),
         [],
     )
@@ -137,7 +150,7 @@ def what_if(
                 refused.append(name)
                 continue
             rows[f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"] = (
-                outcome_values(other, outcome, event, row)
+                outcome_of(other, outcome, event, row)
             )
             found |= couplings([other], outcome, None)
     result = labelled(
@@ -205,25 +218,23 @@ def fairness(
     facts = world._facts
     worlds = [world.do({attribute: value}) for value in levels_of(world, attribute, values)]
 
-    def scores(own: World) -> torch.Tensor:
+    def scores(own: World) -> Stream:
         if isinstance(predictor, str):
-            return outcome_values(own, predictor)
-        found = allocate(facts.size, "The predictions")
-        for draws in spans(slice(0, facts.size[0]), facts.size[1] * facts.program.width):
+            return outcome_stream(own, predictor)
+
+        def read(draws: slice, rows: slice) -> torch.Tensor:
             table = own._table(draws)
             predicted = _predictions(predictor, table)
             if draws.start == 0:
                 _check_row_by_row(predictor, table, predicted)
-            found[draws] = torch.tensor(predicted).reshape(-1, facts.size[1])
-        return found
+            return torch.tensor(predicted).reshape(-1, facts.size[1])
 
-    before, after = map(scores, worlds)
-    gap, population = after - before, Population(facts, **group)
-    parts = {
-        "gap": gap,
-        "absolute_gap": gap.abs(),
-        "changed": gap.abs() > 1e-9 * before.abs().mean(),
-    }
+        inputs = inputs_of([s.value for s in own._settings if isinstance(s.value, Stream)])
+        return Stream("prediction", read, whole_table=True, inputs=inputs)
+
+    before, after = (streams.kept(facts, scores(own)) for own in worlds)
+    gap, population = after.map(torch.sub, before), Population(facts, **group)
+    means = population.means_of("gap", gap, gap.map(torch.abs), after.map(differs, before))
     used = (
         [predictor]
         if isinstance(predictor, str)
@@ -231,9 +242,9 @@ def fairness(
     )
     found = {k: how for name in used for k, how in couplings(worlds, name, None).items()}
     result = dataset(
-        {k: population.mean_of(k, a) for k, a in parts.items()},
+        dict(zip(("gap", "absolute_gap", "changed"), means, strict=True)),
         found,
         quantity=f"change in the prediction with {attribute}",
     )
-    result["unit_gap"] = labelled(facts, gap, "unit_gap", ["unit"], {}).mean(["chain", "draw"])
+    result["unit_gap"] = by_unit(facts, streams.unit_means(facts, gap)[0])
     return result

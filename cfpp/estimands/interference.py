@@ -12,7 +12,7 @@ from cfpp.estimands.outcomes import couplings, dataset, event_codes, same_units,
 from cfpp.estimands.treatments import levels_of, names_in
 from cfpp.noise import keyed
 from cfpp.program.settings import Setting
-from cfpp.program.tiles import allocate
+from cfpp.program.tiles import allocate, check_size
 from cfpp.worlds.population import Population, codes_of
 from cfpp.worlds.world import World
 
@@ -120,13 +120,16 @@ def spillover(
             f"may be at most {_MAX_WORK:g}. Use fewer draws. The overall effect alone is a "
             "`contrast` of two worlds."
         )
+    check_size(total * n * members.count, "The members' outcomes", "Use fewer draws.")
     population, means = Population(facts, **group), []
     luck = keyed.uniform(
         facts.key("coverage"), torch.arange(total)[:, None], torch.arange(n), (members.count,)
     )
     for share in coverage:
         treated = luck < share if 0 < share < 1 else torch.full((1, n, members.count), bool(share))
-        means.append([population.mean_of("effect", y.mean(2)) for y in _own_arms(members, treated)])
+        means.append(
+            population.means_of("effect", *(y.mean(2) for y in _own_arms(members, treated)))
+        )
     (low, off_low, on_low), (high, off_high, on_high) = means
     direct = xr.concat(
         [on_low - off_low, on_high - off_high],

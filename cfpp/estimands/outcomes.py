@@ -13,6 +13,7 @@ from cfpp.noise.families import Distribution, unwrap
 from cfpp.program import validity
 from cfpp.program.plan import Ask
 from cfpp.program.settings import Factual
+from cfpp.program.stream import Stream
 from cfpp.program.variables import Target
 from cfpp.worlds import streams
 from cfpp.worlds.population import NotFinite, Population, chosen, is_among
@@ -187,13 +188,39 @@ def dataset(arrays: Mapping[str, xr.DataArray], found: dict[str, str], **attrs: 
     return result
 
 
-def outcome_values(world: World, outcome: str, event: Any = None, row: int | None = None) -> Tensor:
-    """Each unit's outcome, or whether it had the event, over (draws, units)."""
+def _scalar_codes(world: World, outcome: str, event: Any) -> Any:
     target = world._facts.program.target(outcome)
     if target.shape or not target.variable.per_unit:
         raise QueryError(f"{outcome!r} does not have one value for each unit.")
-    codes, values = event_codes(target, outcome, event), world._values(outcome, row)
-    return scored(values, codes)
+    return event_codes(target, outcome, event)
+
+
+def outcome_of(world: World, outcome: str, event: Any, row: int) -> Tensor:
+    """One unit's outcome, or whether it had the event, over (draws, 1)."""
+    codes = _scalar_codes(world, outcome, event)
+    return scored(world._values(outcome, row), codes)
+
+
+def outcome_stream(world: World, outcome: str, event: Any = None) -> Stream:
+    """Each unit's outcome, or whether it had the event."""
+    codes = _scalar_codes(world, outcome, event)
+    return world._stream(outcome).map(lambda values: scored(values, codes))
+
+
+def binary(stream: Stream, refusal: str) -> Stream:
+    """A stream of 0 and 1 as Booleans."""
+
+    def checked(values: Tensor) -> Tensor:
+        if ((values != 0) & (values != 1)).any():
+            raise QueryError(refusal)
+        return values == 1
+
+    return stream.map(checked)
+
+
+def differs(a: Tensor, b: Tensor, margin: float = 0.0) -> Tensor:
+    """By more than a margin, and more than rounding."""
+    return (a - b).abs() > margin + 1e-12 * torch.maximum(a.abs(), b.abs()).nan_to_num(0, 0)
 
 
 def outcome_means(

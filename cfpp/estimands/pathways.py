@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
@@ -11,14 +12,31 @@ from cfpp.estimands.caveats import caveats
 from cfpp.estimands.effects import compare
 from cfpp.estimands.outcomes import add_note, couplings, dataset, described, outcome_means
 from cfpp.estimands.treatments import arms, doses, levels_of, names_in, treatment_group
+from cfpp.program.settings import Factual, Setting
+from cfpp.program.staleness import check_products
 from cfpp.worlds.world import World
 
 
 def _with_mediators(world: World, source: World, mediators: Sequence[str]) -> World:
     """`world`, with the mediators as they are in `source`: which owe nothing to the outcome."""
-    nested = world.do({name: source[name] for name in mediators})
-    settings = [s if s in world._settings else replace(s, opaque=False) for s in nested._settings]
-    return World(nested._facts, settings, nested._grid)
+    facts, nested = world._facts, world.do(dict.fromkeys(mediators, Factual()))
+
+    def from_source(setting: Setting) -> Setting:
+        if not setting.target.variable.per_unit:
+            return replace(setting, value=source._values(setting.name)[:, None])
+        (stream,) = source._streams([setting.name])
+        grid = tuple(dim for dim in stream.dims if dim in source._grid)
+        return replace(setting, value=stream, grid=grid)
+
+    settings = [s if s in world._settings else from_source(s) for s in nested._settings]
+    check_products(facts, settings)
+    return World(facts, settings, source._grid | nested._grid)
+
+
+def _factual_mean(world: World, name: str) -> np.ndarray:
+    if not world._facts.program.target(name).variable.per_unit:
+        return world.factual[name].mean(["chain", "draw"]).values
+    return world.factual.mean(name, target="sample").mean(["chain", "draw"]).values
 
 
 def _controlled_values(world: World, mediators: Sequence[str], at: Any) -> dict[str, Any]:
@@ -28,9 +46,7 @@ def _controlled_values(world: World, mediators: Sequence[str], at: Any) -> dict[
     for name in mediators:
         target = world._facts.program.target(name)
         discrete = target.variable.discrete or world._facts.levels(target) is not None
-        found[name] = (
-            doses(world, name)[0] if discrete else world.factual._values(name).mean((0, 1)).numpy()
-        )
+        found[name] = doses(world, name)[0] if discrete else _factual_mean(world, name)
     return found
 
 

@@ -2,19 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
-from torch import Tensor
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.outcomes import couplings, dataset, note_couplings, outcome_values
+from cfpp.estimands.outcomes import (
+    couplings,
+    dataset,
+    differs,
+    note_couplings,
+    outcome_stream,
+    scored,
+)
 from cfpp.estimands.treatments import arms, levels_of, names_in, treatment_group
+from cfpp.program.stream import Stream
+from cfpp.worlds import streams
 from cfpp.worlds.arrays import labelled
-from cfpp.worlds.streams import Stream
 from cfpp.worlds.world import World
 
 Hold = str | Sequence[str]
@@ -55,10 +63,9 @@ def ignorability(world: World, treatment: str, outcome: str, given: Hold) -> Ign
 
 def _pair(
     world: World, treatment: str, outcome: str, values: Any, hold: Hold, event: Any
-) -> tuple[list[World], Tensor]:
+) -> tuple[list[World], list[Stream]]:
     worlds = arms(world, treatment, outcome, levels_of(world, treatment, values), hold)
-    reference, treated = (outcome_values(w, outcome, event) for w in worlds)
-    return worlds, treated - reference
+    return worlds, [outcome_stream(w, outcome, event) for w in worlds]
 
 
 def unit_effects(
@@ -71,7 +78,8 @@ def unit_effects(
     event: Any = None,
 ) -> xr.DataArray:
     """Each unit's own effect, over `(chain, draw, unit)`. It rests on the coupling."""
-    worlds, effects = _pair(world, treatment, outcome, values, hold, event)
+    worlds, (reference, treated) = _pair(world, treatment, outcome, values, hold, event)
+    effects = streams.array_of(world._facts, treated.map(torch.sub, reference))
     attrs = {"treatment": treatment, "outcome": outcome, "scale": "difference"}
     result = labelled(world._facts, effects, "effect", ["unit"], {}, attrs)
     note_couplings(result, couplings(worlds, outcome, None))
@@ -99,17 +107,18 @@ def shares(
         raise QueryError(f"`better` is 'higher' or 'lower', not {better!r}.")
     if not margin >= 0:
         raise QueryError("`margin` cannot be negative.")
-    worlds, effects = _pair(world, treatment, outcome, values, hold, event)
+    worlds, pair = _pair(world, treatment, outcome, values, hold, event)
     population = treatment_group(
         world, treatment, levels_of(world, treatment, values), among, **group
     )
-    gain = effects if better == "higher" else -effects
-    margin += 1e-12 * float(gain.nan_to_num().abs().max())
-    parts = {"helped": gain > margin, "harmed": gain < -margin, "unaffected": gain.abs() <= margin}
-    found = {
-        k: population.mean_of(outcome, torch.where(gain.isnan(), torch.nan, part.double()))
-        for k, part in parts.items()
-    }
+    worse, best = pair if better == "higher" else pair[::-1]
+    ways = best.map(
+        lambda a, b: torch.where((a - b).isnan(), a - b, (a - b).sign() * differs(a, b, margin)),
+        worse,
+    )
+    parts = {"helped": 1, "harmed": -1, "unaffected": 0}
+    counted = (ways.map(partial(scored, codes=torch.tensor([way]))) for way in parts.values())
+    found = dict(zip(parts, population.means_of(outcome, *counted), strict=True))
     return dataset(found, couplings(worlds, outcome, None), quantity="share of units")
 
 
@@ -169,18 +178,21 @@ def potential_outcomes(
     values, facts = levels_of(world, treatment, values, several=True), world._facts
     if draw and not (0 <= draw[0] < facts.chains and 0 <= draw[1] < facts.draws):
         raise QueryError(f"This world has {facts.chains} chains of {facts.draws} draws.")
-    picked = slice(None) if draw is None else [draw[0] * facts.draws + draw[1]]
-    taken, labels = world._values(treatment)[picked], facts.program.target(treatment).labels
-    known = pd.Series(torch.where((taken == taken[0]).all(0), taken[0], torch.nan).cpu().numpy())
+    worlds = [world, *arms(world, treatment, outcome, values, hold)]
+    sources = [world._stream(treatment), *(outcome_stream(w, outcome, event) for w in worlds)]
+    at = draw[0] * facts.draws + draw[1] if draw else 0
+    taken, *cells = (s.read(slice(at, at + 1), slice(0, facts.size[1])) for s in sources)
+    if not draw:  # as gaps from one draw, so that a known value stays exact
+        gaps = [
+            s.map(torch.sub, Stream.of(a)) for s, a in zip(sources, (taken, *cells), strict=True)
+        ]
+        unsure, *shifts = streams.unit_means(facts, gaps[0].map(torch.abs), *gaps[1:])
+        taken = torch.where(unsure == 0, taken, torch.nan)
+        cells = [first + shift for first, shift in zip(cells, shifts, strict=True)]
+    known, labels = pd.Series(taken[0].cpu().numpy()), facts.program.target(treatment).labels
     table = {treatment: known.map(dict(enumerate(labels.levels))) if labels else known}
     names = [outcome, *(f"{outcome}({treatment}={value})" for value in values)]
-    for name, own in zip(
-        names, [world, *arms(world, treatment, outcome, values, hold)], strict=True
-    ):
-        drawn = outcome_values(own, outcome, event)[picked]
-        table[name] = (
-            (drawn[0] + (drawn - drawn[0]).mean(0)).cpu().numpy()
-        )  # a known value stays exact
+    table |= {name: own[0].cpu().numpy() for name, own in zip(names, cells, strict=True)}
     if len(values) == 2:
         table["effect"] = table[names[2]] - table[names[1]]
     return pd.DataFrame(table).set_axis(facts.units.index.copy())

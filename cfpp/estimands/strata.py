@@ -1,15 +1,25 @@
 """Principal strata: units grouped by how an intermediate responds to an assignment."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.outcomes import add_note, couplings, dataset, outcome_means, outcome_values
+from cfpp.estimands.outcomes import (
+    add_note,
+    binary,
+    couplings,
+    dataset,
+    outcome_means,
+    outcome_stream,
+)
 from cfpp.estimands.treatments import arms, levels_of, treatment_group
+from cfpp.program.stream import Stream
+from cfpp.worlds import streams
+from cfpp.worlds.arrays import by_unit
 from cfpp.worlds.population import Population
 from cfpp.worlds.world import World
 
@@ -57,19 +67,17 @@ def principal_strata(
     values, facts, names = levels_of(world, assignment, values), world._facts, _NAMES[kind]
     labels = facts.program.target(intermediate).labels
     worlds = arms(world, assignment, outcome, values)
-    needs_label = QueryError(
+    needs_label = (
         f"{intermediate!r} is not a 0/1 variable. Say which of its values count, with `taken=`."
     )
     if taken is None and labels and not labels.are_codes:
-        raise needs_label
-    without, under = (outcome_values(w, intermediate, taken) for w in worlds)
-    if any(((d != 0) & (d != 1)).any() for d in (without, under)):
-        raise needs_label
-    codes = torch.where(under == 1, without, 2 + without).to(torch.int8)
-    del without, under
+        raise QueryError(needs_label)
+    without, under = (binary(outcome_stream(w, intermediate, taken), needs_label) for w in worlds)
+    codes = streams.kept(facts, without.map(lambda d0, d1: 2 * (~d1).to(torch.int8) + d0, under))
+    members = [codes.map(partial(torch.eq, other=i)) for i in range(len(names))]
 
     population = treatment_group(world, assignment, values, among, **group)
-    shares = [population.mean_of("share", codes == i) for i in range(len(names))]
+    shares = population.means_of("share", *members)
     within = population.split("stratum", names, codes, depends_on=intermediate)
     if kind == "survival":
         means = _among_survivors(worlds, outcome, within, codes, event)
@@ -86,26 +94,21 @@ def principal_strata(
     assumed = couplings(worlds, intermediate, None)
     about = {"treatment": assignment, "outcome": outcome, "scale": "difference"}
     result = dataset(arrays, couplings(worlds, outcome, within) | assumed, **about)
-    membership = torch.stack(
-        [(codes == i).sum(0).double() / len(codes) for i in range(len(names))], 1
-    )
-    table = xr.DataArray(membership.cpu().numpy(), facts.units.coords(), ["unit", "stratum"])
-    result["membership"] = table.squeeze("unit") if facts.units.single else table
+    membership = torch.stack(streams.unit_means(facts, *members), 1)
+    result["membership"] = by_unit(facts, membership, "stratum")
     for part in (result, *(result[name].variable for name in arrays)):
-        add_note(
-            part, _basis(intermediate, names[3], assumed, bool(np.any(membership[:, 3].numpy())))
-        )
+        add_note(part, _basis(intermediate, names[3], assumed, bool(membership[:, 3].any())))
     return result
 
 
 def _among_survivors(
-    worlds: list[World], outcome: str, within: Population, codes: torch.Tensor, event: Any
+    worlds: list[World], outcome: str, within: Population, codes: Stream, event: Any
 ) -> list[xr.DataArray]:
     """Each arm's means over the strata that survive in it. The dead have no outcome."""
     means = []
     for world, other in zip(worlds, (3, 0), strict=True):
         alive = within.copy()
-        alive.weigh((codes == 1) | (codes == other))
+        alive.weigh(codes.map(partial(torch.isin, test_elements=torch.tensor([1, other]))))
         means += outcome_means([world], [outcome], alive, event)
     return means
 

@@ -1,15 +1,22 @@
 """A table of a posterior, with what a reader should know about it."""
 
 import html
-from collections.abc import Iterator
-from typing import ClassVar
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
+import dask
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from cfpp import arviz_bridge
 from cfpp.errors import QueryError
+from cfpp.program.tiles import check_size, spans
+from cfpp.worlds import chunks
+
+_MAX_DIAGNOSED = 5000  # quantities; ArviZ takes some milliseconds over each
 
 
 class Summary(pd.DataFrame):
@@ -31,47 +38,105 @@ class Summary(pd.DataFrame):
 
 
 def _rows(name: str, array: xr.DataArray) -> Iterator[str]:
-    labels = [array[dim].values for dim in array.dims[2:]]
-    for index in np.ndindex(array.shape[2:]):
-        place = ", ".join(str(own[i]) for own, i in zip(labels, index, strict=True))
-        yield f"{name}[{place}]" if index else name
+    labels = (map(str, array[dim].values) for dim in array.dims[2:])
+    return (f"{name}[{', '.join(at)}]" if at else name for at in itertools.product(*labels))
+
+
+def _with_draws(x: xr.DataArray | xr.Dataset) -> dict[str, xr.DataArray]:
+    if not isinstance(x, xr.DataArray | xr.Dataset):
+        raise QueryError(f"Expected a DataArray or a Dataset, not a {type(x).__name__}.")
+    found = {x.name or "x": x} if isinstance(x, xr.DataArray) else dict(x.data_vars)
+    arrays = {
+        str(k): v.transpose("chain", "draw", ...)
+        for k, v in found.items()
+        if {"chain", "draw"} <= set(v.dims)
+    }
+    if not arrays:
+        raise QueryError("There are no draws here: no array has `chain` and `draw`.")
+    return arrays
 
 
 def flattened(x: xr.DataArray | xr.Dataset) -> tuple[list[str], np.ndarray]:
     """A name for each quantity, and their draws over (chain, draw, quantity)."""
-    if not isinstance(x, xr.DataArray | xr.Dataset):
-        raise QueryError(f"Expected a DataArray or a Dataset, not a {type(x).__name__}.")
-    found = {x.name or "x": x} if isinstance(x, xr.DataArray) else dict(x.data_vars)
-    found = {
-        k: v.transpose("chain", "draw", ...)
-        for k, v in found.items()
-        if {"chain", "draw"} <= set(v.dims)
-    }
-    if not found:
-        raise QueryError("There are no draws here: no array has `chain` and `draw`.")
+    found = _with_draws(x)
+    check_size(sum(v.size for v in found.values()), "These draws", "Select some with `.sel`.")
     draws = np.concatenate([v.values.reshape(*v.shape[:2], -1) for v in found.values()], -1)
-    return [row for name, v in found.items() for row in _rows(str(name), v)], draws.astype(float)
+    return [row for name, v in found.items() for row in _rows(name, v)], draws.astype(float)
+
+
+def _described(
+    draws: np.ndarray, watched: np.ndarray, tails: Sequence[float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each quantity its mean, sd, tails and share of NaN; and the draws of those `watched`."""
+    draws = np.asarray(draws, dtype=float).reshape(*draws.shape[:2], -1)
+    ordered = draws.reshape(-1, draws.shape[2]).T.copy()
+    ordered.sort()  # NaN goes last
+    known = ~np.isnan(ordered)
+    count, rows = known.sum(1), np.arange(len(ordered))
+    with np.errstate(all="ignore"):
+        quantiles = []
+        for place in (share * np.maximum(count - 1, 0) for share in tails):
+            low, high = (ordered[rows, end(place).astype(int)] for end in (np.floor, np.ceil))
+            quantiles.append(np.where(low == high, low, low + (high - low) * (place % 1)))
+        mean = np.where(known, ordered, 0).sum(1) / count
+        spread = np.square(np.where(known, ordered - mean[:, None], 0)).sum(1)
+        sd = np.sqrt(spread / np.maximum(count - 1, 0))
+    return np.stack([mean, sd, *quantiles, 1 - count / ordered.shape[1]]), draws[
+        ..., watched.ravel()
+    ]
+
+
+def _statistics(array: xr.DataArray, watched: np.ndarray, tails: Sequence[float]) -> list[Any]:
+    """`_described`, for one block of quantities after another."""
+    data = array.data if array.ndim > 2 else array.data[..., None]
+    watched = watched.reshape(data.shape[2:])
+    if array.chunks is None:
+        parts = spans(slice(0, len(watched)), max(data[:, :, :1].size, 1))
+        return [_described(data[:, :, own], watched[own], tails) for own in parts]
+    found: list[Any] = []
+    for own, group in chunks.with_every_draw(data):
+        marks = np.split(watched[own], np.cumsum(group.chunks[2])[:-1])
+        blocks = zip(group.to_delayed().ravel(), marks, strict=True)
+        tasks = (dask.delayed(_described)(block, mark, tails) for block, mark in blocks)
+        found += chunks.compute(*tasks, what="Summarising")
+    return found
 
 
 def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
     """The mean, standard deviation, central interval and ArviZ's diagnostics of some draws.
 
     Nothing is rounded. Draws in which a group is empty (NaN) are left out, and the column `empty`
-    gives their share. SVI has no R-hat or effective sample size, so those are NaN.
+    gives their share. SVI has no R-hat or effective sample size, so those are NaN. A lazy array is
+    read a chunk at a time.
     """
     if not 0 < prob < 1:
         raise QueryError(f"`prob` is a probability, such as 0.9, not {prob!r}.")
-    index, draws = flattened(x)
-    pooled = pd.DataFrame(draws.reshape(-1, draws.shape[-1]))
-    tails = [(1 - prob) / 2, (1 + prob) / 2]
-    columns = {"mean": pooled.mean(), "sd": pooled.std()}
-    columns |= {f"{100 * q:.4g}%": pooled.quantile(q) for q in tails}
+    arrays, tails = _with_draws(x), [(1 - prob) / 2, (1 + prob) / 2]
+    index = [row for name, array in arrays.items() for row in _rows(name, array)]
     everything = [x, *(x.data_vars.values() if isinstance(x, xr.Dataset) else ())]
     from_svi = any(part.attrs.get("method") == "svi" for part in everything)
-    columns |= arviz_bridge.diagnostics(draws, markov=not from_svi)
+    sizes = [math.prod(array.shape[2:]) for array in arrays.values()]
+    many = sum(sizes) > _MAX_DIAGNOSED
+    marks = [np.arange(size) % (-(-size // 200) if many else 1) == 0 for size in sizes]
+    parts = [
+        p
+        for a, mark in zip(arrays.values(), marks, strict=True)
+        for p in _statistics(a, mark, tails)
+    ]
+    *figures, empty = np.concatenate([part[0] for part in parts], 1)
+    columns = dict(zip(["mean", "sd", *(f"{100 * q:.4g}%" for q in tails)], figures, strict=True))
+    watched = np.concatenate([part[1] for part in parts], 2)
+    for name, found in arviz_bridge.diagnostics(watched, markov=not from_svi).items():
+        columns[name] = np.full(len(index), np.nan)
+        columns[name][np.concatenate(marks)] = found
     notes = []
-    if pooled.isna().any(axis=None):
-        columns["empty"] = pooled.isna().mean()
+    if many and not from_svi:
+        notes.append(
+            f"With so many rows, only {watched.shape[2]:,} evenly spaced ones have diagnostics. "
+            "For others, select them before the summary."
+        )
+    if empty.any():
+        columns["empty"] = empty
         meaning = x.attrs.get("empty", "with nobody in the group")
         notes.append(f"'empty' is the share of draws {meaning}; the other columns leave them out.")
     for rests_on in dict.fromkeys(part.attrs.get("couplings") for part in everything):
@@ -81,6 +146,6 @@ def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
     notes += [
         note for note in said if not any(note in longer and note != longer for longer in said)
     ]
-    table = Summary({name: np.asarray(column) for name, column in columns.items()}, index=index)
+    table = Summary(columns, index=index)
     table.notes = tuple(notes)
     return table

@@ -13,7 +13,6 @@ from cfpp.estimands.effects import effect
 from cfpp.estimands.outcomes import couplings, note_couplings, outcome_means, same_units
 from cfpp.estimands.treatments import levels_of
 from cfpp.worlds.population import Population
-from cfpp.worlds.streams import Stream
 from cfpp.worlds.world import World
 
 
@@ -95,17 +94,13 @@ def _of_time(
     (times,) = world._streams([time])
     dim = "time" if "time" not in times.dims else "at"
 
-    def read(draws: slice, rows: slice) -> Tensor:
-        values = times.read(draws, rows).unsqueeze(-1)
+    def at_points(values: Tensor) -> Tensor:
+        values = values.unsqueeze(-1)
         return torch.where(values.isnan(), values, function(values, points).double())
 
-    quantity = Stream(
-        name,
-        read,
-        (*times.dims, dim),
-        {**times.coords, dim: points.numpy()},
-        times.whole_table,
-        len(points),
+    coords = {**times.coords, dim: points.cpu().numpy()}
+    quantity = times.map(
+        at_points, name=name, dims=(*times.dims, dim), coords=coords, width=len(points)
     )
     result = population.label(population.averages(quantity)[0], quantity)
     result.attrs |= {"quantity": name.replace("_", " "), "time": time}

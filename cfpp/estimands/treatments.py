@@ -12,8 +12,9 @@ from cfpp.errors import QueryError
 from cfpp.estimands.outcomes import same_units
 from cfpp.noise.families import Distribution
 from cfpp.program import validity
-from cfpp.program.plan import Ask
 from cfpp.program.settings import Factual
+from cfpp.program.stream import Stream
+from cfpp.worlds import streams
 from cfpp.worlds.population import Population, codes_of
 from cfpp.worlds.world import World
 
@@ -28,9 +29,8 @@ def _some_values(world: World, name: str) -> Tensor:
     seen = world._facts.seen(target)
     if len(seen) > 1:
         return seen
-    return target.select(
-        world.factual._compute([Ask(target.variable.name)], slice(200))[0][0]
-    ).flatten()
+    some = slice(min(200, 1 + 2**22 // len(world._facts.units)))
+    return world.factual._values(name, draws=some).flatten()
 
 
 def doses(world: World, name: str, count: int = 15, share: float = 0.95) -> list[Any]:
@@ -93,7 +93,7 @@ def arms(
     return [world.do({**held, treatment: value}) for value in values]
 
 
-def _overlap_weights(world: World, treatment: str, values: Sequence[Any]) -> Tensor:
+def _overlap_weights(world: World, treatment: str, values: Sequence[Any]) -> Stream:
     target = world._facts.program.target(treatment)
     v = target.variable
     if v.kind != "sample" or not v.discrete or target.shape:
@@ -107,7 +107,7 @@ def _overlap_weights(world: World, treatment: str, values: Sequence[Any]) -> Ten
         logs = [validity.log_density(dist, code.expand(value.shape)) for code in codes]
         return (-torch.logaddexp(-logs[0], -logs[1])).exp()  # p (1 - p) for two levels
 
-    return target.select(world.factual._compute([Ask(v.name, weight)])[0][0])
+    return streams.kept(world._facts, world.factual._streams([treatment], weight)[0])
 
 
 def treatment_group(

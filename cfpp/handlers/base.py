@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,11 @@ from cfpp.handlers.sites import Model, Site
 
 def as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(np.asarray(value, dtype=float))
+
+
+def joint_shape(*shapes: Sequence[int]) -> torch.Size:
+    """`torch.broadcast_shapes` would import SymPy, which takes longer than a small fit."""
+    return torch.Size(np.broadcast_shapes(*shapes))
 
 
 def fit_to(value: Any, shape: torch.Size, like: Tensor | None, name: str) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cfpp.errors import QueryError, listing
 from cfpp.handlers import sites
-from cfpp.handlers.base import ByName, as_tensor, fit_to, template
+from cfpp.handlers.base import ByName, as_tensor, fit_to, joint_shape, template
 from cfpp.handlers.sites import Model, Site
 
 _SERIAL = itertools.count()
@@ -79,7 +79,7 @@ class DoMessenger(ByName):
                 natural = sites.computed(msg) if natural is None else natural
                 shape = self._deterministic_shape(msg, natural)
             else:
-                shape = torch.broadcast_shapes(fn.shape(), () if given is None else given.shape)
+                shape = joint_shape(fn.shape(), () if given is None else given.shape)
             value = self._resolve(
                 name, lambda: fn.sample() if natural is None else natural, shape, template(msg)
             )

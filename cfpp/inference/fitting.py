@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from cfpp.errors import DataError, FitError
-from cfpp.inference import gaussian, guided, health, nuts, optimise
+from cfpp.inference import default_svi, guided, health, minibatches, nuts
 from cfpp.inference.health import Diagnostics
 from cfpp.inference.options import Options
 from cfpp.inference.planning import guesses, replanned
 from cfpp.inference.potential import Potential
 from cfpp.inference.unknowns import Unknowns
 from cfpp.program.evidence import Evidence
+from cfpp.program.tiles import check_size
 from cfpp.program.variables import Program
 
 
@@ -45,29 +45,18 @@ def _nuts(potential: Potential, options: Options) -> tuple[np.ndarray, dict[str,
         seed=options.seed,
         parallel=potential.route == "traced",
         progress=options.progress,
+        native=potential.native,
     )
     return x.reshape(-1, potential.dim), stats
 
 
-def _default_svi(potential: Potential, options: Options) -> tuple[np.ndarray, Diagnostics]:
-    rng, density = np.random.default_rng(options.seed), potential.density()
-    with tqdm(desc="SVI", unit=" steps", disable=not options.progress, mininterval=0.5) as bar:
-        start = gaussian.warm_start(potential, density, rng, bar.update)
-        guide = gaussian.Gaussian(potential, density, start, rng)
-        climb = optimise.adam(
-            guide.elbo,
-            guide.initial,
-            guide.scale,
-            options.max_steps,
-            optimise.tolerance(potential.program.has_modules, len(potential.joint.rows)),
-            bar.update,
-        )
-    x, log_q = guide.sample(climb.x, options.chains * options.draws)
-    return x, health.of_guide(potential, x, log_q, climb)
-
-
 def _sample(potential: Potential, options: Options) -> Posterior:
     count, stats, guide = options.chains * options.draws, dict[str, np.ndarray](), None
+    check_size(
+        count * potential.dim,
+        f"{count:,} draws of {potential.dim:,} unknowns",
+        "Use fewer draws; or fit a sample of the rows, and abduct the others a part at a time.",
+    )
     potential.centre  # noqa: B018  (impossible evidence is refused here, before any sampling)
     diagnostics = Diagnostics("exact")
     if not potential.dim:
@@ -75,7 +64,7 @@ def _sample(potential: Potential, options: Options) -> Posterior:
     elif options.method == "nuts":
         x, stats = _nuts(potential, options)
     elif options.guide is None:
-        x, diagnostics = _default_svi(potential, options)
+        x, diagnostics = default_svi.fit(potential, options)
     else:
         x, diagnostics, guide = guided.fit(potential, options)
     state = potential.state(torch.from_numpy(x))
@@ -107,7 +96,8 @@ def fit(program: Program, evidence: Evidence, learn: str, options: Options) -> P
     unknowns = Unknowns(program, evidence, learn, guesses(program, evidence), points)
     for _ in range(6):
         refuse_rough(unknowns)
-        posterior = _sample(Potential(unknowns, points, learn == "all"), options)
+        potential = minibatches.chosen(unknowns, points, learn == "all", options)
+        posterior = _sample(potential or Potential(unknowns, points, learn == "all"), options)
         better = replanned(unknowns, posterior.shared, posterior.points, posterior.free)
         if better is None:
             return posterior

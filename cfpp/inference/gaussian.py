@@ -13,7 +13,7 @@ import torch
 
 from cfpp.errors import FitError
 from cfpp.inference import optimise
-from cfpp.inference.potential import Density, Potential
+from cfpp.inference.potential import Density, Potential, at_each
 
 _PAIRS = 4  # of antithetic draws, in the warm start
 _MAX_DENSE = 3000
@@ -28,10 +28,17 @@ class Start:
 
 
 def warm_start(
-    potential: Potential, density: Density, rng: np.random.Generator, tick: Callable[[], object]
+    potential: Potential,
+    density: Density,
+    rng: np.random.Generator,
+    tick: Callable[[], object],
+    pilot: Start | None = None,
 ) -> Start:
     """A mean-field fit on a few fixed draws, by L-BFGS. Unlike the mode, it exists in a funnel."""
-    d, x, scale = potential.dim - potential.sizes[2], potential.centre, potential.scale.copy()
+    d = potential.dim - potential.sizes[2]
+    x, scale = (
+        (pilot.x, pilot.scale.copy()) if pilot else (potential.centre, potential.scale.copy())
+    )
     noise = rng.normal(size=(_PAIRS, d))
     noise = np.concatenate([noise, -noise]) / np.sqrt((noise**2).mean(0)) if d else noise[:1]
 
@@ -39,9 +46,7 @@ def warm_start(
         tick()
         log_sd = params[len(x) :].clip(max=50)
         shifts = np.pad(noise * np.exp(log_sd), [(0, 0), (0, len(x) - d)])
-        values, slopes = map(
-            np.array, zip(*(density(params[: len(x)] + s) for s in shifts), strict=True)
-        )
+        values, slopes = at_each(density, params[: len(x)] + shifts)
         return values.mean() + log_sd.sum(), np.concatenate(
             [slopes.mean(0), (slopes * shifts).mean(0)[:d] + 1]
         )
@@ -133,21 +138,24 @@ class Whitening:
         )
 
     def _by_row(self, matrices: np.ndarray, flat: np.ndarray) -> np.ndarray:
-        padded = np.zeros(self.shape)
-        padded[self.row, self.slot] = flat
-        return (matrices @ padded[..., None])[self.row, self.slot, 0]
+        padded = np.zeros((*self.shape, len(flat)))
+        padded[self.row, self.slot] = flat.T
+        return (matrices @ padded)[self.row, self.slot].T
 
     def forward(self, z: np.ndarray) -> np.ndarray:
-        shared, own = z[: self.shared], z[self.shared :]
-        return self.scale * np.concatenate(
-            [self.root @ shared, self.follow @ shared + self._by_row(self.local, own)]
-        )
+        """For vectors over (draws, dim), as is `backward`."""
+        shared, own = z[:, : self.shared], z[:, self.shared :]
+        x = shared @ self.root.T
+        if own.size:
+            x = np.hstack([x, shared @ self.follow.T + self._by_row(self.local, own)])
+        return self.scale * x
 
     def backward(self, slope: np.ndarray) -> np.ndarray:
-        shared, own = np.split(slope * self.scale, [self.shared])
-        return np.concatenate(
-            [shared @ self.root + own @ self.follow, self._by_row(self.local.swapaxes(1, 2), own)]
-        )
+        slope = slope * self.scale
+        shared, own = slope[:, : self.shared] @ self.root, slope[:, self.shared :]
+        if not own.size:
+            return shared
+        return np.hstack([shared + own @ self.follow, self._by_row(self.local.swapaxes(1, 2), own)])
 
 
 class Gaussian:
@@ -156,7 +164,7 @@ class Gaussian:
     def __init__(
         self, potential: Potential, density: Density, start: Start, rng: np.random.Generator
     ) -> None:
-        self.density, self.start, self.rng = density, start, rng
+        self.start, self.rng = start, rng
         self.whitening = Whitening(potential, density, start)
         self.d = d = len(self.whitening.scale)
         self.k = self.whitening.learned
@@ -166,59 +174,36 @@ class Gaussian:
         self.scale = np.concatenate([np.full(d, 0.5), np.full(d, 0.3), triangle, start.scale[d:]])
         self._log_det = self.whitening.log_det(d)
 
-    def draw(
+    def _draw(
         self, params: np.ndarray, noise: np.ndarray
-    ) -> tuple[np.ndarray, float, np.ndarray, np.ndarray]:
-        """A vector, its log density under the guide, its whitened offset, and the triangle."""
-        d, k = self.d, self.k
-        shift, log_sd, below, points = np.split(params, [d, 2 * d, 2 * d + len(self._below[0])])
-        triangle = np.eye(k)
-        triangle[self._below] = below
-        offset = np.exp(log_sd) * np.concatenate([triangle @ noise[:k], noise[k:]])
-        x = np.concatenate([self.start.x[:d] + self.whitening.forward(shift + offset), points])
-        log_q = -0.5 * (noise @ noise + d * np.log(2 * np.pi)) - log_sd.sum() - self._log_det
-        return x, log_q, offset, triangle
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Vectors, their log density under the guide, their whitened offsets, and the triangle."""
+        d, k, end = self.d, self.k, 2 * self.d + len(self._below[0])
+        shift, log_sd, triangle = params[:d], params[d : 2 * d], np.eye(k)
+        triangle[self._below] = params[2 * d : end]
+        offset = np.exp(log_sd) * np.hstack([noise[:, :k] @ triangle.T, noise[:, k:]])
+        x = np.empty((len(noise), len(self.start.x)))
+        x[:, :d], x[:, d:] = self.start.x[:d] + self.whitening.forward(shift + offset), params[end:]
+        log_q = -0.5 * (np.square(noise).sum(1) + d * np.log(2 * np.pi))
+        return x, log_q - log_sd.sum() - self._log_det, offset, triangle
 
-    def elbo(self, params: np.ndarray) -> tuple[float, np.ndarray]:
+    def elbo(self, params: np.ndarray, density: Density) -> tuple[float, np.ndarray]:
         """From two antithetic pairs, with the gradient that vanishes where the guide is exact."""
         d, k, sd = self.d, self.k, np.exp(params[self.d : 2 * self.d])
         fresh = self.rng.normal(size=(2, d))
-        values, slopes = [], []
-        for noise in [*fresh, *-fresh] if d else fresh[:1]:
-            x, log_q, offset, triangle = self.draw(params, noise)
-            value, slope = self.density(x)
-            if not np.isfinite(value):
-                continue
-            own = (
-                scipy.linalg.solve_triangular(triangle.T, noise[:k], check_finite=False)
-                if k
-                else noise[:0]
-            )
-            pull = self.whitening.backward(slope[:d]) + np.concatenate([own, noise[k:]]) / sd
-            values.append(value - log_q)
-            slopes.append(
-                np.concatenate(
-                    [
-                        pull,
-                        pull * offset,
-                        np.outer((pull * sd)[:k], noise[:k])[self._below],
-                        slope[d:],
-                    ]
-                )
-            )
-        return (
-            (float(np.mean(values)), np.mean(slopes, 0))
-            if values
-            else (-np.inf, np.zeros_like(params))
-        )
+        noise = np.vstack([fresh, -fresh]) if d else fresh[:1]
+        x, log_q, offset, triangle = self._draw(params, noise)
+        values, slopes = at_each(density, x)
+        if not (possible := np.isfinite(values)).any():
+            return -np.inf, np.zeros_like(params)
+        own, shares = noise.copy(), possible / possible.sum()
+        if k:
+            own[:, :k] = scipy.linalg.blas.dtrsm(1.0, triangle, noise[:, :k], side=1, lower=1)
+        pull = (self.whitening.backward(slopes[:, :d]) + own / sd) * shares[:, None]
+        below = ((pull * sd)[:, :k].T @ noise[:, :k])[self._below]
+        slope = np.concatenate([pull.sum(0), (pull * offset).sum(0), below, shares @ slopes[:, d:]])
+        return float((values - log_q)[possible].mean()), slope
 
     def sample(self, params: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Vectors at which the data is possible, and their log density under the guide."""
-        found: list[tuple[np.ndarray, float]] = []
-        for _ in range(20 * count):
-            x, log_q, _, _ = self.draw(params, self.rng.normal(size=self.d))
-            if not self.d or np.isfinite(self.density(x)[0]):
-                found.append((x, log_q))
-            if len(found) == count:
-                return np.array([x for x, _ in found]), np.array([log_q for _, log_q in found])
-        raise FitError("SVI ended where the data is nearly always impossible. Use `method='nuts'`.")
+        """Vectors, and their log density under the guide."""
+        return self._draw(params, self.rng.normal(size=(count, self.d)))[:2]

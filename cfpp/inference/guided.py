@@ -26,7 +26,7 @@ from cfpp.inference.guides import Amortised
 from cfpp.inference.health import Diagnostics
 from cfpp.inference.latents import Collapsed, latents
 from cfpp.inference.options import Options
-from cfpp.inference.potential import Potential
+from cfpp.inference.potential import Potential, at_each
 from cfpp.program.arithmetic import Arithmetic
 from cfpp.program.isolation import isolated
 from cfpp.program.tiles import spans
@@ -188,7 +188,10 @@ def fit(potential: Potential, options: Options) -> tuple[np.ndarray, Diagnostics
     if (amortised and options.guide not in ("amortised", "amortized")) or (
         options.batch_size and not amortised
     ):
-        raise FitError("The only guide with a name is 'amortised', and only it takes `batch_size`.")
+        raise FitError(
+            "The only guide with a name is 'amortised', and a guide of your own takes no "
+            "`batch_size`."
+        )
     # Copies, so that the user's modules keep their weights.
     points = {k: point._replace(weight=None) for k, point in potential.program.points.items()}
     model = Collapsed(
@@ -223,4 +226,6 @@ def fit(potential: Potential, options: Options) -> tuple[np.ndarray, Diagnostics
                 climb = _train(model, guide, options, False, bar.update)
                 with torch.no_grad():
                     x, log_q = _drawn(model, guide, count)
-    return x.numpy(), health.of_guide(potential, x.numpy(), log_q.numpy(), climb), encoder
+    vectors = x.cpu().numpy()
+    found = at_each(potential.density(), vectors[: health.checked_draws(potential)])
+    return vectors, health.of_guide(potential, vectors, log_q.cpu().numpy(), found, climb), encoder

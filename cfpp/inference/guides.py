@@ -37,13 +37,11 @@ class _Whiten(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor, whitening: gaussian.Whitening) -> Tensor:
         ctx.whitening = whitening
-        return torch.from_numpy(np.stack([whitening.forward(row) for row in z.detach().numpy()]))
+        return torch.from_numpy(whitening.forward(z.detach().cpu().numpy())).to(z.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return torch.from_numpy(
-            np.stack([ctx.whitening.backward(row) for row in grad.numpy()])
-        ), None
+        return torch.from_numpy(ctx.whitening.backward(grad.cpu().numpy())).to(grad.device), None
 
 
 class Correlated(nn.Module):

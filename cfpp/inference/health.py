@@ -8,9 +8,10 @@ from scipy import special
 
 from cfpp import arviz_bridge
 from cfpp.inference.optimise import Climb
-from cfpp.inference.potential import Potential
+from cfpp.inference.potential import Evaluated, Potential
 
 CHECKED = 2000  # draws of a guide at which the posterior is evaluated
+_MAX_WORK = 2 * 10**8  # such draws times rows
 _MAX_CHECKED = 300  # elements of one array; more would take longer than the fit
 
 
@@ -88,13 +89,19 @@ def _narrowest(x: np.ndarray, slopes: np.ndarray) -> float:
     return min(np.sqrt(max(least, 0)) / (1 - np.sqrt(d / count)), 1.0)  # less what chance takes
 
 
-def of_guide(potential: Potential, x: np.ndarray, log_q: np.ndarray, climb: Climb) -> Diagnostics:
-    """For vectors drawn from a guide, and the guide's log density at the first of them."""
-    density, x = (
-        potential.density(),
-        x[: min(len(log_q), CHECKED) if any(potential.sizes[:2]) else 1],
-    )
-    log_p, slopes = map(np.array, zip(*map(density, x), strict=True))
+def checked_draws(potential: Potential) -> int:
+    """At how many draws of a guide the posterior is evaluated: fewer where the table is long."""
+    if not any(potential.sizes[:2]):
+        return 1
+    return int(np.clip(_MAX_WORK // potential.unknowns.roles.n, CHECKED // 4, CHECKED))
+
+
+def of_guide(
+    potential: Potential, x: np.ndarray, log_q: np.ndarray, found: Evaluated, climb: Climb
+) -> Diagnostics:
+    """For vectors drawn from a guide, with its log density and the posterior's at the first few."""
+    log_p, slopes = found
+    x = x[: len(log_p)]
     possible, shared, problems = np.isfinite(log_p), slice(potential.sizes[0]), []
     ratios = (log_p - log_q[: len(x)])[possible]
     # With ratios this even the guide is all but exact, and a fit to their tail is only noise.

@@ -31,6 +31,9 @@ class HiddenCells:
         self._tables: tuple[object, list[Any]] = (None, [])
         self._last: tuple[object, Mapping[str, Tensor]] = (None, {})
 
+    def __reduce__(self) -> Any:
+        return HiddenCells, (self.unknowns, self.free)  # without what it has at hand
+
     def fill(self, facts: Facts, draws: slice, rows: slice) -> Mapping[str, Tensor]:
         # Worlds that are compared ask for the same tile in turn.
         if self._last[0] != (facts.identity, draws, rows):

@@ -1,5 +1,6 @@
 """The log density of each row's evidence, with everything that can be summed or solved done so."""
 
+import copy
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -41,13 +42,14 @@ class Evaluation:
 
 
 class Joint:
-    """For some rows of the evidence. Identical rows with no free cell are evaluated once."""
+    """For some rows of the evidence. With `merge`, identical rows with no free cell are evaluated
+    once."""
 
-    def __init__(self, unknowns: Unknowns, rows: Tensor | None = None) -> None:
+    def __init__(self, unknowns: Unknowns, rows: Tensor | None = None, merge: bool = True) -> None:
         self.unknowns, self.program, roles = unknowns, unknowns.program, unknowns.roles
         self.rows = rows = torch.arange(roles.n) if rows is None else rows
         self.first = self.kind = torch.arange(len(rows))
-        if self.program.tileable and not any(v.pooled for v in roles.shared):
+        if merge and self.program.tileable and not any(v.pooled for v in roles.shared):
             evidence, variables = unknowns.evidence, self.program.variables
             seen = [a[rows] for k, a in evidence.values.items() if variables[k].per_unit]
             own = [in_rows(mask[rows]) * (self.kind + 1) for mask in unknowns.free.values()]
@@ -69,13 +71,23 @@ class Joint:
                 b.values.get(name, blank).expand(len(b.rows), b.width, *shape) for b in self.blocks
             )
             summed[name] = torch.cat([part.flatten(0, 1) for part in parts])[None]
-        self._unit = self._arrays(self.passes.source, summed)
+        self._summed, self._unit = summed, self._arrays(self.passes.source, summed)
         self._once = Passes(self.program, rows, roles.n)
 
     @property
     def width(self) -> int:
         """About how many numbers one draw takes at a site."""
         return len(self._repeats) * self.program.width
+
+    def cells(self, rows: Tensor) -> dict[Hashable, Tensor]:
+        """The inputs that hold data, for other rows that have the same cells unknown as these."""
+        unit = self._arrays(rows[self.first[self._repeats]], self._summed)
+        return {key: array for key, array in unit.items() if array.is_floating_point()}
+
+    def with_cells(self, cells: Mapping[Hashable, Tensor]) -> "Joint":
+        other = copy.copy(self)
+        other._unit = {**self._unit, **cells}
+        return other
 
     def _arrays(self, source: Tensor, summed: Values) -> dict[Hashable, Tensor]:
         """The inputs of a pass over these rows of the evidence."""

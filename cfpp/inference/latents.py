@@ -15,6 +15,7 @@ from pyro.poutine.runtime import get_plates
 from torch import Tensor
 from torch.distributions import biject_to, constraints
 
+from cfpp.handlers.base import joint_shape
 from cfpp.handlers.units import PLATE
 from cfpp.inference.potential import Density, Potential
 from cfpp.inference.terms import NEVER
@@ -99,7 +100,7 @@ class Latent:
 
     def free(self, value: Tensor, outer: torch.Size) -> Tensor:
         """The inverse of `value`, for what a site returned under plates of shape `outer`."""
-        batch = torch.broadcast_shapes(outer, self.shape[: len(self.shape) - self.event_dim])
+        batch = joint_shape(outer, self.shape[: len(self.shape) - self.event_dim])
         event = self.shape[len(self.shape) - self.event_dim :]
         lead = max(value.dim() - len(batch) - len(event), 0)
         value = value.double().reshape(value.shape[lead:]).expand(batch + event)

@@ -1,7 +1,6 @@
 """The posterior's log density as a function of one flat, unconstrained vector."""
 
 import math
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.distributions import transform_to
 
-from cfpp.errors import CfppError, FitError, ModelError, SlowPathWarning, listing
-from cfpp.inference import optimise, tracing
+from cfpp.compiling.compiled import Compiled
+from cfpp.compiling.native import Native
+from cfpp.errors import CfppError, FitError, ModelError, listing, slow_path
+from cfpp.inference import optimise
 from cfpp.inference.elimination import MAX_TABLE, TooWide, grid
 from cfpp.inference.equations import newton, reach_of
 from cfpp.inference.joint import Evaluation, Joint, State
@@ -23,6 +24,15 @@ from cfpp.program.isolation import isolated
 from cfpp.program.tiles import spans
 
 Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
+Evaluated = tuple[np.ndarray, np.ndarray]
+
+
+def at_each(density: Density, points: np.ndarray) -> Evaluated:
+    """The values and the gradients at several vectors."""
+    values, slopes = np.empty(len(points)), np.empty(points.shape)
+    for i, x in enumerate(points):
+        values[i], slopes[i] = density(x)
+    return values, slopes
 
 
 class Potential:
@@ -35,11 +45,12 @@ class Potential:
         learn_points: bool,
         rows: Tensor | None = None,
         weight: float = 1.0,
+        merge: bool = True,
     ) -> None:
-        """With `rows`, only those count, each `weight` times."""
+        """With `rows`, only those count, each `weight` times. See `Joint` for `merge`."""
         self.unknowns, self.program = unknowns, unknowns.program
         with isolated():
-            self.joint = Joint(unknowns, rows)
+            self.joint = Joint(unknowns, rows, merge)
         self.free = {name: mask[self.joint.rows] for name, mask in unknowns.free.items()}
         self.weights = self.joint.counts * weight
         latents = unknowns.roles.shared_latents
@@ -114,14 +125,21 @@ class Potential:
         choices = max(map(len, self.choices.values()), default=1)
         parts = []
         with isolated(), torch.no_grad():
-            for part in spans(slice(0, count), self.joint.width * choices) if names else ():
+            joint, variables = self.joint, self.program.variables
+            behind = [variables[name] for name in self.program.ancestors(names)]
+            if self.program.tileable and not (
+                self.choices or any(v.per_unit or v.whole_table for v in behind)
+            ):
+                joint = Joint(self.unknowns, joint.rows[:2])  # no row bears on them
+                state = State(state.shared, state.points, {})
+            for part in spans(slice(0, count), joint.width * choices) if names else ():
                 draws = torch.arange(part.start, part.stop)
                 draw, choice = torch.cartesian_prod(draws, torch.arange(choices)).T
                 shared = {k: a[draw] for k, a in state.shared.items()}
                 shared |= {k: a[choice] for k, a in self.choices.items()}
                 each = State(shared, state.points, {k: a[draw] for k, a in state.free.items()})
                 if not self.choices:
-                    parts.append(self.joint.shared_values(each, names))
+                    parts.append(joint.shared_values(each, names))
                     continue
                 found = self.joint(each, values=names)
                 total = (found.shared + found.rows @ self.weights).nan_to_num(NEVER, NEVER, NEVER)
@@ -130,6 +148,11 @@ class Potential:
                 chosen = torch.arange(len(draws)) * choices + (below < u[:, None]).sum(1)
                 parts.append({name: found.found[name][chosen] for name in names})
         return {name: torch.cat([part[name] for part in parts]) for name in names}
+
+    @property
+    def _inputs(self) -> Sequence[Tensor]:
+        """What the trace is given on each call, after the vector and the roots."""
+        return ()
 
     def _with_gradient(self, x: Tensor, *roots: Tensor) -> tuple[Tensor, ...]:
         with torch.enable_grad():
@@ -147,7 +170,7 @@ class Potential:
     def eager(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         try:
             with isolated():
-                total, gradient = self._with_gradient(torch.tensor(x))
+                total, gradient = self._with_gradient(torch.tensor(x), *self._inputs)
         except (torch.linalg.LinAlgError, OverflowError):
             return -np.inf, np.zeros_like(x)
         return _finite(total, gradient)
@@ -190,7 +213,7 @@ class Potential:
         )
 
     @cached_property
-    def _traced(self) -> tracing.Function | str:
+    def _traced(self) -> Compiled | str:
         """The traced graph, or why there is none."""
         observed = {k for k, a in self.unknowns.evidence.values.items() if not a.isnan().any()}
         steering = [
@@ -203,8 +226,9 @@ class Potential:
             return f"Python reads the value of {names}, as in `if` or `.item()`"
         try:
             with isolated():
-                return tracing.trace(
-                    self._with_gradient, [torch.tensor(self.centre), *self._first_roots().values()]
+                return Compiled(
+                    self._with_gradient,
+                    [torch.tensor(self.centre), *self._first_roots().values(), *self._inputs],
                 )
         except (RuntimeError, TypeError, ValueError) as error:
             return f"torch cannot trace it ({str(error).splitlines()[0][:150]})"
@@ -219,28 +243,25 @@ class Potential:
             for key in self._reach
         }
 
-    def _compiled(self, graph: tracing.Function) -> Density:
+    def _compiled(self, compiled: Compiled, otherwise: Density) -> Density:
+        graph = compiled.runner()
         roots = self._first_roots()  # each search starts where the last one ended
 
         def density(x: np.ndarray) -> tuple[float, np.ndarray]:
             position = torch.from_numpy(x)
 
             def evaluate(roots: dict[Any, Tensor]) -> Any:
-                total, gradient, *steps = graph(position, *roots.values())
+                total, gradient, *steps = graph(position, *roots.values(), *self._inputs)
                 return dict(zip(roots, steps, strict=True)), (total, gradient)
 
             try:
-                with torch.jit.optimized_execution(False):
-                    if not roots:
-                        return _finite(*graph(position))
-                    for stage in sorted({stage for stage, _ in self._reach.values()}):
-                        result = newton(
-                            evaluate,
-                            roots,
-                            {k: far for k, (at, far) in self._reach.items() if at == stage},
-                        )
+                if not roots:
+                    return _finite(*graph(position, *self._inputs))
+                for stage in sorted({stage for stage, _ in self._reach.values()}):
+                    reach = {k: far for k, (at, far) in self._reach.items() if at == stage}
+                    result = newton(evaluate, roots, reach)
             except RuntimeError:  # such as a matrix that is not positive definite
-                return self.eager(x)
+                return otherwise(x)
             return _finite(*result)
 
         return density
@@ -249,7 +270,7 @@ class Potential:
     def scale(self) -> np.ndarray:
         """A step in each coordinate that changes the log density by about 1."""
         graph = self._traced
-        density = self.eager if isinstance(graph, str) else self._compiled(graph)
+        density = self.eager if isinstance(graph, str) else self._compiled(graph, self.eager)
         return optimise.natural_scale(density, self.centre)
 
     def nearby(self, rng: np.random.Generator) -> np.ndarray:
@@ -278,15 +299,10 @@ class Potential:
             )
         elif isinstance(graph, str):
             route, reason = "eager", graph
-        elif not all(self._agrees(self._compiled(graph), *probe) for probe in probes):
+        elif not all(self._agrees(self._compiled(graph, _nowhere), *probe) for probe in probes):
             route, reason = "eager", "its trace gives other numbers than the model does"
         if reason:
-            warnings.warn(
-                f"The model is fitted without compiling it, because {reason}. "
-                "The answer is the same, but it takes much longer.",
-                SlowPathWarning,
-                stacklevel=2,
-            )
+            slow_path(f"The model is fitted without compiling it, because {reason}.")
         return route
 
     def _slope_holds(
@@ -320,12 +336,24 @@ class Potential:
     def density(self) -> Density:
         """The log density and its gradient. Each thread needs its own."""
         if self.route == "traced":
-            return self._compiled(self._traced)  # type: ignore[arg-type]
+            return self._compiled(self._traced, self.eager)  # type: ignore[arg-type]
         return self.eager if self.route == "eager" else self._numeric
+
+    @property
+    def native(self) -> Native | None:
+        """The density as machine code, if it needs nothing else."""
+        compiled = self._traced
+        if self.route != "traced" or self._reach or isinstance(compiled, str):
+            return None
+        return compiled.native if compiled.native and compiled.native.is_pure else None
+
+
+def _nowhere(x: np.ndarray) -> tuple[float, np.ndarray]:
+    return -np.inf, np.zeros_like(x)
 
 
 def _finite(total: Tensor, gradient: Tensor) -> tuple[float, np.ndarray]:
-    value, slope = total.item(), gradient.numpy()
+    value, slope = total.item(), gradient.cpu().numpy()
     if NEVER / 2 < value < np.inf and math.isfinite(slope.sum()):
         return value, slope
     return -np.inf, np.zeros_like(slope)

@@ -8,11 +8,15 @@ SplitMix64 output function (Steele, Lea and Flood, 2014) applied to a counter.
 import hashlib
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from cfpp.batching import LIBRARY
+
 _STEP = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 0)
 
 
 def key(seed: int, *purpose: str) -> int:
@@ -22,22 +26,41 @@ def key(seed: int, *purpose: str) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def _shift(bits: Tensor, by: int) -> Tensor:
-    return (bits >> by) & ((1 << (64 - by)) - 1)  # torch's own shift keeps the sign
+def _mixed(bits: Tensor) -> Tensor:
+    """In place."""
+    spare = torch.empty_like(bits)
+    for by, times in _ROUNDS:
+        # Torch's own shift keeps the sign.
+        bits ^= torch.bitwise_right_shift(bits, by, out=spare).bitwise_and_((1 << (64 - by)) - 1)
+        bits = bits.mul_(times) if times else bits
+    return bits
 
 
-def _mix(bits: Tensor) -> Tensor:
-    bits = (bits ^ _shift(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
-    bits = (bits ^ _shift(bits, 27)) * (0x94D049BB133111EB - 2**64)
-    return bits ^ _shift(bits, 31)
+def _uniform(key: int, draw: Tensor, counter: Tensor) -> Tensor:
+    bits = _mixed(_mixed(draw * _STEP + key) + counter * _STEP)
+    bits.bitwise_right_shift_(12).bitwise_and_(2**52 - 1)
+    return bits.double().add_(0.5).mul_(2.0**-52)
+
+
+def _batched(info: Any, dims: Any, key: int, draw: Tensor, counter: Tensor) -> tuple[Tensor, int]:
+    parts = (
+        t[None] if d is None else t.movedim(d, 0)
+        for t, d in zip((draw, counter), dims[1:], strict=True)
+    )
+    return torch.ops.cfpp.uniform(key, *parts), 0
+
+
+# One operator, because compiled code holds every number as a double, which has too few bits.
+LIBRARY.define("uniform(int key, Tensor draw, Tensor counter) -> Tensor")
+LIBRARY.impl("uniform", _uniform, "CompositeExplicitAutograd")
+torch.library.register_vmap("cfpp::uniform", _batched, lib=LIBRARY)
 
 
 def uniform(key: int, draw: Tensor, row: Tensor, shape: Sequence[int] = ()) -> Tensor:
     """Uniforms inside (0, 1), of shape `(*broadcast(draw, row), *shape)`."""
-    size = math.prod(shape)
-    counter = row.long().unsqueeze(-1) * size + torch.arange(size, device=row.device)
-    bits = _mix(_mix(draw.long() * _STEP + key).unsqueeze(-1) + counter * _STEP)
-    values = (_shift(bits, 12).double() + 0.5) * 2.0**-52
+    size, rank = math.prod(shape), max(draw.dim(), row.dim())
+    draw, row = (t.long().reshape(*[1] * (rank - t.dim()), *t.shape, 1) for t in (draw, row))
+    values = torch.ops.cfpp.uniform(key, draw, row * size + torch.arange(size, device=row.device))
     return values.reshape((*values.shape[:-1], *shape))
 
 

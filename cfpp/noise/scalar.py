@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cfpp.batching import anywhere, elementwise
 from cfpp.errors import NoiseError
-from cfpp.noise import special
+from cfpp.noise import counts, special
 from cfpp.noise.families import (
     Distribution,
     family,
@@ -109,8 +109,20 @@ def _whole(score: Map, quantile: Map) -> Law:
     )
 
 
-def _count(score: special.Function, quantile: special.Function, *args: Tensor | float) -> Law:
-    return _whole(lambda k: elementwise(score, k, *args), lambda z: elementwise(quantile, z, *args))
+def _count(
+    score: special.Function,
+    quantile: special.Function,
+    noise: special.Function,
+    *args: Tensor | float,
+) -> Law:
+    found = _whole(
+        lambda k: elementwise(score, k, *args), lambda z: elementwise(quantile, z, *args)
+    )
+    return replace(found, quick_noise=lambda k, fresh: elementwise(noise, k, fresh, *args))
+
+
+def _of_family(family: counts.Count, *args: Tensor | float) -> Law:
+    return _count(family.score, family.quantile, family.noise, *args)
 
 
 def _normal(d: Distribution) -> Law:
@@ -160,21 +172,16 @@ def _kumaraswamy(d: Distribution) -> Law:
 
 
 def binomial(count: Tensor, logit: Tensor) -> Law:
-    return _count(special.binomial_score, special.binomial_quantile, count, logit)
+    return _of_family(counts.BINOMIAL, count, logit)
 
 
 def _negative_binomial(failures: Tensor | float, logit: Tensor) -> Law:
-    return _count(
-        special.negative_binomial_score, special.negative_binomial_quantile, failures, logit
-    )
+    return _of_family(counts.NEGATIVE_BINOMIAL, failures, logit)
 
 
 def _bernoulli(d: Distribution) -> Law:
-    logit = log_odds(d)
-    return replace(
-        _count(special.bernoulli_score, special.bernoulli_quantile, logit),
-        quick_noise=lambda k, fresh: elementwise(special.bernoulli_noise, k, logit, fresh),
-    )
+    parts = counts.bernoulli_score, counts.bernoulli_quantile, counts.bernoulli_noise
+    return _count(*parts, log_odds(d))
 
 
 def finite(log_masses: Tensor, values: Tensor | None = None) -> Law:
@@ -377,14 +384,10 @@ _LAWS: dict[type, Callable[[Distribution], Law]] = {
     td.Categorical: lambda d: finite(log_probs(d)),
     pd.Empirical: lambda d: finite(d.log_weights, d.enumerate_support()),
     td.Binomial: lambda d: binomial(d.total_count, log_odds(d)),
-    pd.BetaBinomial: lambda d: _count(
-        special.beta_binomial_score,
-        special.beta_binomial_quantile,
-        d.total_count,
-        d.concentration1,
-        d.concentration0,
+    pd.BetaBinomial: lambda d: _of_family(
+        counts.BETA_BINOMIAL, d.total_count, d.concentration1, d.concentration0
     ),
-    td.Poisson: lambda d: _count(special.poisson_score, special.poisson_quantile, d.rate),
+    td.Poisson: lambda d: _of_family(counts.POISSON, d.rate),
     td.NegativeBinomial: lambda d: _negative_binomial(d.total_count, log_odds(d)),
     pd.GammaPoisson: lambda d: _negative_binomial(d.concentration, -d.rate.double().log()),
     td.Geometric: lambda d: _negative_binomial(1.0, -log_odds(d)),

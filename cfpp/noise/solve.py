@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cfpp.batching import anywhere
+from cfpp.compiling.tracing import Untraceable
 
 LARGEST = 1e305
 _SMALLEST = 1e-305
@@ -30,6 +31,8 @@ def solve(
     it has converged, so its result does not depend on the others. A root that overflows is
     infinite.
     """
+    if torch._C._len_torch_dispatch_stack():  # a trace would keep this one length for ever
+        raise Untraceable("a quantile is found by a search, whose length varies")
     low, high = low.clamp(-LARGEST, LARGEST), high.clamp(-LARGEST, LARGEST)
     target, low, high = torch.broadcast_tensors(target, low, high)
     under, over = torch.full_like(target, -torch.inf), torch.full_like(target, torch.inf)

@@ -16,8 +16,7 @@ Array = np.ndarray
 Function = Callable[..., Array]
 
 _LOG2 = np.log(2.0)
-_UNDERFLOW = 1e-280  # smaller tails are summed as logarithms
-_SCAN_STEPS = 200
+UNDERFLOW = 1e-280  # smaller tails are summed as logarithms
 _HUGE_SHAPE = 1e5  # past this, SciPy cuts the series for the tails of a gamma law short
 
 
@@ -28,6 +27,11 @@ def from_tails(log_below: Array, log_above: Array) -> Array:
 
 def _log_minus(larger: Array, smaller: Array) -> Array:
     return larger + np.log(-np.expm1(smaller - larger))
+
+
+def normal_cdf(z: Array) -> Array:
+    """By torch, whose kernel is several times as fast as SciPy's."""
+    return torch.from_numpy(z * -np.sqrt(0.5)).erfc_().mul_(0.5).numpy()
 
 
 def _tails(z: Array) -> tuple[Array, Array]:
@@ -46,7 +50,7 @@ def truncated_normal(low: Array, high: Array, fresh: Array) -> Array:
     u, v = _tails(fresh)
     below, above = (v * a + u * b for a, b in zip(_tails(low), _tails(high), strict=True))
     tail = np.minimum(below, above)
-    z = _patch(np.copysign(sp.ndtri(tail), below - above), tail < _UNDERFLOW, far, low, high, fresh)
+    z = patch(np.copysign(sp.ndtri(tail), below - above), tail < UNDERFLOW, far, low, high, fresh)
     return np.where(low < high, np.clip(z, np.nextafter(low, np.inf), high), np.nan)
 
 
@@ -61,14 +65,15 @@ def log_between(low: Array, high: Array) -> Array:
     )
 
 
-def _patch(result: Array, where: Array, function: Function, *arrays: Array) -> Array:
+def patch(result: Array, where: Array, function: Function, *arrays: Array) -> Array:
     """Recompute some elements by a slower or more careful function."""
     if where.any():
-        result[where] = function(*(a[where] for a in arrays))
+        own = slice(None) if where.all() else np.flatnonzero(where)
+        result[own] = function(*(a[own] for a in arrays))
     return result
 
 
-def _search(
+def search(
     score: Function, z: Array, low: Array | float, high: Array | float, *args: Array, whole: bool
 ) -> Array:
     bounds = (torch.as_tensor(b, dtype=torch.float64) for b in (low, high))
@@ -84,9 +89,9 @@ def _invert(
     """Keep a library's quantiles where they can be trusted, and solve for the rest."""
 
     def careful(z: Array, *args: Array) -> Array:
-        return _search(score, z, low, high, *args, whole=False)
+        return search(score, z, low, high, *args, whole=False)
 
-    return _patch(quick, np.isfinite(z) & ~(trusted & np.isfinite(quick)), careful, z, *args)
+    return patch(quick, np.isfinite(z) & ~(trusted & np.isfinite(quick)), careful, z, *args)
 
 
 def _fraction(first: Array, term: Callable[[int], tuple[Array, Array | float]]) -> Array:
@@ -125,7 +130,7 @@ def _log_beta_below(x: Array, a: Array, b: Array) -> Array:
 
 
 def _tail_score(tail: Array, log_tail: Function, *args: Array) -> Array:
-    return _patch(sp.ndtri(tail), tail < _UNDERFLOW, lambda *a: sp.ndtri_exp(log_tail(*a)), *args)
+    return patch(sp.ndtri(tail), tail < UNDERFLOW, lambda *a: sp.ndtri_exp(log_tail(*a)), *args)
 
 
 def gamma_score(x: Array, a: Array) -> Array:
@@ -139,15 +144,33 @@ def gamma_score(x: Array, a: Array) -> Array:
 
     x = np.maximum(x, 0)
     below = sp.gammainc(a, x)
-    z = _patch(_tail_score(below, _log_gamma_below, x, a), below > 0.9, upper, x, a)
+    z = patch(_tail_score(below, _log_gamma_below, x, a), below > 0.99, upper, x, a)
     huge = (a > _HUGE_SHAPE) & (np.abs(x - a) > 4 * np.sqrt(a)) & np.isfinite(z)
-    return _patch(z, huge, saddlepoint, x, a)
+    return patch(z, huge, saddlepoint, x, a)
+
+
+def _central_gamma_quantile(z: Array, a: Array) -> Array:
+    """Halley's method in log x, from Wilson and Hilferty's cube root. NaN if it has not settled."""
+    p, log_gamma = normal_cdf(z), sp.gammaln(a)
+    lowest = np.exp((np.log(p * a) + log_gamma) / a)
+    x = np.maximum(a * (1 - 1 / (9 * a) + z / (3 * np.sqrt(a))) ** 3, lowest)
+    result, left = np.full_like(z, np.nan), np.arange(len(z))
+    for _ in range(4):
+        step = (sp.gammainc(a, x) - p) * np.exp(x + log_gamma - a * np.log(x))
+        x = x * np.exp(-step / (1 - step * (a - x) / 2))
+        settled = step**2 * (1 + a) < 1e-10
+        result[left] = np.where(settled, x, np.nan)
+        keep = np.flatnonzero(~settled)
+        left, x, a, p, log_gamma = (own[keep] for own in (left, x, a, p, log_gamma))
+    return result
 
 
 def gamma_quantile(z: Array, a: Array) -> Array:
-    x, tail = np.full_like(z, np.nan), sp.ndtr(-np.abs(z))
-    _patch(x, z <= 0, sp.gammaincinv, a, tail)
-    _patch(x, z > 0, sp.gammainccinv, a, tail)
+    x = np.full_like(z, np.nan)
+    patch(x, (np.abs(z) < 3) & (a > 0.2) & (a < 1e4), _central_gamma_quantile, z, a)
+    left = np.isnan(x)
+    patch(x, left & (z <= 0), lambda z, a: sp.gammaincinv(a, sp.ndtr(z)), z, a)
+    patch(x, left & (z > 0), lambda z, a: sp.gammainccinv(a, sp.ndtr(-z)), z, a)
     return _invert(x, np.abs(z) < np.where(a > _HUGE_SHAPE, 4, 30), gamma_score, 0.0, LARGEST, z, a)
 
 
@@ -165,8 +188,8 @@ def beta_score(x: Array, rest: Array, a: Array, b: Array) -> Array:
     x, rest = np.where(flip, rest, x), np.where(flip, x, rest)
     a, b = np.where(flip, b, a), np.where(flip, a, b)
     below = sp.betainc(a, b, x)
-    z = _patch(_tail_score(below, _log_beta_below, x, a, b), below > 0.999, upper, rest, b, a)
-    z = _patch(z, (below > 0.999) & (x < 1e-5) & (z < 35), upper_near_zero, x, a, b)
+    z = patch(_tail_score(below, _log_beta_below, x, a, b), below > 0.999, upper, rest, b, a)
+    z = patch(z, (below > 0.999) & (x < 1e-5) & (z < 35), upper_near_zero, x, a, b)
     return np.where(flip, -z, z)
 
 
@@ -175,8 +198,8 @@ def beta_quantile(z: Array, a: Array, b: Array) -> Array:
         return beta_score(x, 1 - x, a, b)
 
     x, tail = np.full_like(z, np.nan), sp.ndtr(-np.abs(z))
-    _patch(x, z <= 0, sp.betaincinv, a, b, tail)
-    _patch(x, z > 0, sp.betainccinv, a, b, tail)
+    patch(x, z <= 0, sp.betaincinv, a, b, tail)
+    patch(x, z > 0, sp.betainccinv, a, b, tail)
     return _invert(x, np.abs(z) < 8, score, 0.0, 1.0, z, a, b)
 
 
@@ -240,7 +263,7 @@ def gumbel_score(x: Array) -> Array:
 
 
 def gumbel_quantile(z: Array) -> Array:
-    return _patch(-np.log(-sp.log_ndtr(z)), z > 9, exponential_quantile, z)
+    return patch(-np.log(-sp.log_ndtr(z)), z > 9, exponential_quantile, z)
 
 
 def half_normal_score(x: Array) -> Array:
@@ -274,155 +297,3 @@ def deflate(z: Array, side: Array, logit: Array) -> Array:
     near, atom = sp.log_ndtr(side * z), sp.log_expit(logit)
     tails = _log_minus(near, np.minimum(atom, near * (1 + 1e-15))), sp.log_ndtr(-side * z)
     return side * from_tails(*(tail - sp.log_expit(-logit) for tail in tails))
-
-
-def _count_quantile(
-    z: Array,
-    args: tuple[Array, ...],
-    score: Function,
-    log_first: Array,
-    ratio: Function,
-    mean: Array,
-    variance: Array,
-    top: Array | float = LARGEST,
-) -> Array:
-    """Add up the probabilities of small counts, and search for the others.
-
-    `log_first` is the log probability of 0, and `ratio(k, *args)` is P(k + 1) / P(k).
-    """
-    result = np.full_like(z, np.nan)
-    left = np.flatnonzero((np.abs(z) < 5) & (mean < _SCAN_STEPS / 4) & (log_first > -600))
-    mass = np.exp(log_first[left])
-    gap, own = sp.ndtr(z[left]) - mass, [a[left] for a in args]
-    for k in range(_SCAN_STEPS):
-        result[left[gap < -1e-12]] = (
-            k  # a near tie is left to the search, which agrees with `score`
-        )
-        keep = np.flatnonzero(gap > 1e-12)
-        if not keep.size:
-            break
-        left, own = left[keep], [a[keep] for a in own]
-        mass = mass[keep] * ratio(k, *own)
-        gap = gap[keep] - mass
-
-    def search(z: Array, mean: Array, variance: Array, top: Array, *args: Array) -> Array:
-        # Cantelli's inequality brackets the quantile.
-        odds = np.exp(np.minimum((sp.log_ndtr(z) - sp.log_ndtr(-z)) / 2, 600))
-        low = np.fmax(np.floor(mean - np.sqrt(variance) / odds) - 1, -1)
-        high = np.fmin(np.ceil(mean + np.sqrt(variance) * odds), top)
-        return _search(score, z, low, high, *args, whole=True)
-
-    rest = np.isnan(result) & ~np.isnan(z + mean)
-    return _patch(result, rest, search, z, mean, variance, np.broadcast_to(top, z.shape), *args)
-
-
-def _within(z: Array, k: Array, top: Array | float = np.inf) -> Array:
-    return np.where(k < 0, -np.inf, np.where(k >= top, np.inf, z))
-
-
-def bernoulli_score(k: Array, logit: Array) -> Array:
-    return _within(from_tails(sp.log_expit(-logit), sp.log_expit(logit)), k, 1)
-
-
-def _plain_tails(z: Array, logit: Array) -> tuple[Array, Array]:
-    """Normal and logistic CDFs by torch, whose kernels are several times as fast as SciPy's."""
-    normal = torch.from_numpy(z * -np.sqrt(0.5)).erfc_().mul_(0.5)
-    return normal.numpy(), torch.from_numpy(logit).sigmoid().numpy()
-
-
-def bernoulli_quantile(z: Array, logit: Array) -> Array:
-    def careful(z: Array, logit: Array) -> Array:
-        return z > bernoulli_score(np.zeros_like(z), logit)
-
-    above, p = _plain_tails(-z, logit)
-    tie = np.abs(above - p) <= 1e-9 * p + _UNDERFLOW
-    return _patch((above < p).astype(float), tie, careful, z, logit)
-
-
-def bernoulli_noise(k: Array, logit: Array, fresh: Array) -> Array:
-    """`truncated_normal` over the scores of `k`, which span one whole tail."""
-
-    def careful(k: Array, logit: Array, fresh: Array) -> Array:
-        low, high = (bernoulli_score(j, logit) for j in (np.ceil(k) - 1, np.floor(k)))
-        return truncated_normal(low, high, fresh)
-
-    sign = 1 - 2 * k
-    share, mass = _plain_tails(sign * fresh, -sign * logit)
-    tail = share * mass
-    plain = (tail > _UNDERFLOW) & (share < 0.9999) & (np.abs(sign) == 1)
-    z = sign * torch.special.ndtri(torch.from_numpy(tail)).numpy()
-    return _patch(z, ~plain, careful, k, logit, fresh)
-
-
-def poisson_score(k: Array, rate: Array) -> Array:
-    return _within(-gamma_score(rate, np.maximum(k, 0) + 1), k)
-
-
-def poisson_quantile(z: Array, rate: Array) -> Array:
-    return _count_quantile(
-        z, (rate,), poisson_score, -rate, lambda k, rate: rate / (k + 1), rate, rate
-    )
-
-
-def binomial_score(k: Array, n: Array, logit: Array) -> Array:
-    p, q = sp.expit(logit), sp.expit(-logit)
-    return _within(beta_score(q, p, np.maximum(n - k, 1), np.maximum(k, 0) + 1), k, n)
-
-
-def binomial_quantile(z: Array, n: Array, logit: Array) -> Array:
-    def score(k: Array, n: Array, logit: Array, odds: Array) -> Array:
-        return binomial_score(k, n, logit)
-
-    def ratio(k: int, n: Array, logit: Array, odds: Array) -> Array:
-        return odds * (n - k) / (k + 1)
-
-    mean, args = n * sp.expit(logit), (n, logit, np.exp(logit))
-    log_first = np.where(n == 0, 0, n * sp.log_expit(-logit))
-    return _count_quantile(z, args, score, log_first, ratio, mean, mean * sp.expit(-logit), n)
-
-
-def negative_binomial_score(k: Array, r: Array, logit: Array) -> Array:
-    """Successes, each of log odds `logit`, before `r` failures."""
-    z = beta_score(sp.expit(-logit), sp.expit(logit), r, np.maximum(k, 0) + 1)
-    return _within(z, k, np.where(r == 0, 0, np.inf))
-
-
-def negative_binomial_quantile(z: Array, r: Array, logit: Array) -> Array:
-    def score(k: Array, r: Array, logit: Array, p: Array) -> Array:
-        return negative_binomial_score(k, r, logit)
-
-    def ratio(k: int, r: Array, logit: Array, p: Array) -> Array:
-        return p * (k + r) / (k + 1)
-
-    mean, args = r * np.exp(logit), (r, logit, sp.expit(logit))
-    log_first = r * sp.log_expit(-logit)
-    return _count_quantile(z, args, score, log_first, ratio, mean, mean / sp.expit(-logit))
-
-
-def _beta_binomial_ratio(k: Array | int, n: Array, a: Array, b: Array) -> Array:
-    return np.where(k < n, (n - k) * (k + a) / ((k + 1) * (n - k - 1 + b)), 0)
-
-
-def beta_binomial_score(k: Array, n: Array, a: Array, b: Array) -> Array:
-    """Sums every probability, relative to that of 0, in blocks that bound the memory."""
-    below, above = np.where(k >= 0, 0, -np.inf), np.where(k >= 0, -np.inf, 0)
-    last, top = np.zeros_like(k), int(np.nan_to_num(n).max(initial=0))
-    block = 1 + 2**16 // (1 + k.size)
-    for start in range(0, top, block):
-        j = np.arange(start, min(start + block, top))[:, None]
-        masses = last + np.log(_beta_binomial_ratio(j, n, a, b)).cumsum(0)
-        for total, side in ((below, j + 1 <= k), (above, j + 1 > k)):
-            part = np.logaddexp.reduce(masses, where=side, initial=-np.inf)
-            np.logaddexp(total, part, out=total)
-        last = masses[-1]
-    return from_tails(sp.log_expit(below - above), sp.log_expit(above - below))
-
-
-def beta_binomial_quantile(z: Array, n: Array, a: Array, b: Array) -> Array:
-    mean = n * a / (a + b)
-    variance = mean * b * (a + b + n) / ((a + b) * (a + b + 1))
-    # With huge concentrations this difference has too few digits, so the search takes over.
-    log_first = np.where(a + b < 1e4, sp.betaln(a, n + b) - sp.betaln(a, b), -np.inf)
-    return _count_quantile(
-        z, (n, a, b), beta_binomial_score, log_first, _beta_binomial_ratio, mean, variance, n
-    )

@@ -13,6 +13,7 @@ from cfpp.data.units import Units
 from cfpp.errors import listing
 from cfpp.noise import keyed
 from cfpp.program.evidence import Evidence
+from cfpp.program.isolation import isolated
 from cfpp.program.tiles import Tile, cut
 from cfpp.program.variables import Program, Target
 
@@ -52,6 +53,7 @@ class Facts:
     redrawn: frozenset[str] = frozenset()  # sites that get new noise in every changed world
     diagnostics: Any = None  # of the sampler that made them
     routes: Any = None  # how each unit was abducted
+    chunks: Mapping[str, int] | None = None  # if set, arrays over units are lazy at any size
 
     @property
     def units(self) -> Units:
@@ -60,6 +62,10 @@ class Facts:
     @property
     def size(self) -> tuple[int, int]:
         return self.chains * self.draws, len(self.units)
+
+    @property
+    def everything(self) -> tuple[slice, slice]:
+        return slice(0, self.size[0]), slice(0, self.size[1])
 
     @cached_property
     def stored(self) -> dict[str, Tensor]:
@@ -162,14 +168,15 @@ class Facts:
         unit: dict[Hashable, Any] = {}
         shared: dict[Hashable, Any] = {}
         names = set(names)
-        for name in names & self.stored.keys():
+        for name in sorted(names & self.stored.keys()):
             if self.program.variables[name].per_unit:
                 unit[name] = cut(self.stored[name], draws, rows)
             else:
                 shared[name] = cut(self.stored[name], draws)
         if self.hidden and (wanted := names & self._hidden_cells.keys()):
-            drawn = self.hidden.fill(self, draws, rows)
-            for name in wanted & drawn.keys():
+            with isolated(), torch.no_grad():
+                drawn = self.hidden.fill(self, draws, rows)
+            for name in sorted(wanted & drawn.keys()):
                 cells = self._hidden_cells[name][rows]
                 unit[name] = torch.where(cells, drawn[name], unit.get(name, torch.nan))
         positions = torch.arange(draws.start, draws.stop)

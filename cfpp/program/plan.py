@@ -10,6 +10,7 @@ from cfpp.errors import NoiseError, QueryError
 from cfpp.noise.families import Distribution
 from cfpp.program.facts import Facts
 from cfpp.program.settings import Factual, Setting
+from cfpp.program.stream import Stream, inputs_of
 from cfpp.program.variables import Program, Variable, closure
 
 
@@ -83,7 +84,7 @@ class Plan:
             arguments = (k for k, v in variables.items() if not v.is_site and k != name)
             return {k for k in (*before, *arguments) if variables[k].kind != "factor"}
 
-        self._inputs = inputs
+        self._inputs_of = inputs
         needed = closure((a.variable for a in asks if a.what != "noise"), inputs)
         self.settings = {k: own for k, own in by_variable.items() if k in needed}
         # Sites that the second half of the work visits, and those whose mechanism it changes.
@@ -141,8 +142,13 @@ class Plan:
                 raise QueryError(f"The argument {ask.variable!r} was not given for these units.")
         # A site with no known noise is sampled directly, a draw and a whole table at a time.
         self.loop = any(variables[k].noise_problem for k in self.visited if k not in facts.complete)
+        streams = [
+            s.value for own in self.settings.values() for s in own if isinstance(s.value, Stream)
+        ]
+        self.inputs = inputs_of(streams)
         self.whole_table = (
             self.loop
+            or any(stream.whole_table for stream in streams)
             or not program.tileable
             or bool(ruled & needed)
             or any(variables[k].whole_table for k in (*self.visited, *self.changed))
@@ -152,7 +158,7 @@ class Plan:
         """The dimensions of the interventions that reach an answer."""
         if not self.grid:
             return []
-        reaching = closure([ask.variable], self._inputs) if ask.what != "noise" else set()
+        reaching = closure([ask.variable], self._inputs_of) if ask.what != "noise" else set()
         reaching -= {ask.variable} if ask.what == "natural" else set()
         dims = {
             d for k in reaching & self.settings.keys() for s in self.settings[k] for d in s.grid

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from cfpp.noise import keyed
 from cfpp.noise.families import Distribution
 from cfpp.program import validity
 from cfpp.program.evidence import violations
+from cfpp.program.fused import Fused
 from cfpp.program.isolation import isolated
 from cfpp.program.plan import Ask, Plan
 from cfpp.program.settings import Factual, Readable, Setting
@@ -24,6 +25,7 @@ from cfpp.program.sweep import Sweep, expression
 from cfpp.program.tiles import Draw, Mapper, Results, Tile
 from cfpp.program.variables import Variable, padded
 
+_WORTH_COMPILING = 2**24  # draws times units times the mechanisms that run
 _INVALID = (
     "The distribution of {name} has an invalid parameter {where}, such as a scale below zero or "
     "a probability above one. Keep to the range that the model was written for, or constrain "
@@ -92,7 +94,7 @@ class _Replay:
 
     def _flag(self, v: Variable, message: str, check: str, *bad: Tensor) -> None:
         if bad:
-            rows = torch.stack([v.by_row(b, self.draw.n).any(1) for b in bad]).any(0)
+            rows = reduce(torch.logical_or, (v.by_row(b, self.draw.n).any(1) for b in bad))
             self.results[not v.per_unit][_Problem(v.name, message, check)] = rows
 
     def _check(self, v: Variable, dist: Distribution, world: str) -> None:
@@ -247,23 +249,29 @@ class _Replay:
 class Replay:
     """Answers a plan's questions, a tile at a time."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._map = Mapper(plan.facts.program, lambda d: _Replay(plan, d).run(), loop=plan.loop)
+    def __init__(self, plan: Plan, cells: int) -> None:
+        """`cells` is the number of draws times the number of units that will be asked for."""
+        self.plan, program = plan, plan.facts.program
+        self._map = Mapper(program, lambda d: _Replay(plan, d).run(), loop=plan.loop)
+        work = cells * program.width * len({*plan.visited, *plan.replayed})
+        worth = work >= _WORTH_COMPILING and not (plan.loop or program.branched)
+        self._fused = Fused(self._map, plan.asks, plan.whole_table) if worth else None
 
     def __call__(
         self, draws: slice, rows: slice, point: Mapping[str, int] | None = None
     ) -> list[Tensor]:
         """For each question, an array over (draws, rows, ...), or (draws, ...) if shared."""
         plan = self.plan
+        tile = plan.facts.tile(draws, rows, plan.factual)
+        unit, shared = dict(tile.unit), dict(tile.shared)
+        for setting in (s for own in plan.settings.values() for s in own):
+            if not (setting.is_rule or isinstance(setting.value, Factual)):
+                held = unit if setting.target.variable.per_unit else shared
+                held[setting] = setting.tile(plan.facts, draws, rows, point or {})
+        tile = replace(tile, unit=unit, shared=shared)
+        if self._fused and len(tile.draws) > 1 and (answers := self._fused(tile)):
+            return answers
         with isolated(), torch.no_grad():
-            tile = plan.facts.tile(draws, rows, plan.factual)
-            unit, shared = dict(tile.unit), dict(tile.shared)
-            for setting in (s for own in plan.settings.values() for s in own):
-                if not (setting.is_rule or isinstance(setting.value, Factual)):
-                    held = unit if setting.target.variable.per_unit else shared
-                    held[setting] = setting.tile(plan.facts, draws, rows, point or {})
-            tile = replace(tile, unit=unit, shared=shared)
             by_unit, by_draw = self._map(tile)
         self._report(by_unit | by_draw, tile)
         return [(by_unit | by_draw)[ask] for ask in plan.asks]

@@ -15,6 +15,8 @@ from cfpp.handlers.do import SoFar
 from cfpp.noise import Default, keyed
 from cfpp.noise.families import Distribution
 from cfpp.program.facts import Facts
+from cfpp.program.isolation import isolated
+from cfpp.program.stream import Stream
 from cfpp.program.tiles import cut
 from cfpp.program.variables import Program, Target, padded
 
@@ -27,7 +29,8 @@ class Factual:
 class Setting:
     name: str  # as the user gave it
     target: Target
-    # An array over (draws or 1, rows or 1, *target.shape, *grid), a distribution, a rule, Factual.
+    # An array or a stream over (draws or 1, rows or 1, *target.shape, *grid), a distribution,
+    # a rule, or Factual.
     value: Any
     grid: tuple[str, ...] = ()
     opaque: bool = False  # it differs between units, and may have been computed from any variable
@@ -42,14 +45,17 @@ class Setting:
 
     def tile(self, facts: Facts, draws: slice, rows: slice, point: Mapping[str, int]) -> Tensor:
         """The values of an array or a distribution, over (draws or 1, rows or 1, ...)."""
+        at: Any = (..., *(point[dim] for dim in self.grid))
+        if isinstance(self.value, Stream):
+            return self.value.read(draws, rows)[at]
         if not self.is_random:
-            return cut(self.value[(..., *(point[dim] for dim in self.grid))], draws, rows)
+            return cut(self.value[at], draws, rows)
         n = len(facts.units) if self.target.variable.per_unit else 1
         own = len(self.value.shape()) > len(self.target.shape) and n > 1  # parameters by unit
         positions = torch.arange(n) if own or n == 1 else torch.arange(rows.start, rows.stop)
-        values = self.draw(
-            self.value, facts, torch.arange(draws.start, draws.stop)[:, None], positions
-        )
+        with isolated(), torch.no_grad():
+            down = torch.arange(draws.start, draws.stop)[:, None]
+            values = self.draw(self.value, facts, down, positions)
         return values[:, rows] if own else values
 
     def draw(self, dist: Distribution, facts: Facts, draws: Tensor, rows: Tensor) -> Tensor:

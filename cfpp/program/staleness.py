@@ -107,14 +107,25 @@ def _columns(program: Program, evidence: Evidence) -> Iterator[tuple[Target, str
                 yield Target(v, i), label, Target(v, i).select(values).cpu().numpy()[rows]
 
 
+def _suspects(made: np.ndarray, a: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A quick look at a few rows, for the `others` whose product with `a` may be in `made`."""
+    some = np.linspace(0, len(a) - 1, min(len(a), 24)).astype(int)
+    a, others = a[some], others[:, some]
+    terms = np.stack(np.broadcast_arrays(1.0, a, others, a * others), 2)
+    basis = np.linalg.qr(np.nan_to_num(terms))[0]
+    misses = np.abs(made[some] - basis @ (basis.swapaxes(1, 2) @ made[some])).max(1)
+    return np.flatnonzero((misses <= 1e-3 * made.std(0)).any(1) | np.isnan(terms).any((1, 2)))
+
+
 def _is_product(made: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Which columns of `made` are a * b, also after centring or scaling any of the three."""
     rows = ~np.isnan(a + b)
-    made, a, b = made[rows], a[rows], b[rows]
-    if len(a) < 3 or a.std() == 0 or b.std() == 0:
-        return np.zeros(made.shape[1], dtype=bool)
+    if not rows.all():
+        made, a, b = made[rows], a[rows], b[rows]
+    nothing = np.zeros(made.shape[1], dtype=bool)
+    if len(a) < 3 or a.min() == a.max() or b.min() == b.max():
+        return nothing
     spread = made.std(0)
-    levels = np.array([len(np.unique(column)) for column in made.T])
     product = np.abs(made - (a * b)[:, None]).max(0) <= 1e-4 * spread
     a, b = (a - a.mean()) / a.std(), (b - b.mean()) / b.std()
     terms = np.stack([np.ones_like(a), a, b, a * b], 1)
@@ -122,6 +133,7 @@ def _is_product(made: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     def fits(design: np.ndarray) -> np.ndarray:
         return np.abs(made - design @ np.linalg.lstsq(design, made)[0]).max(0) <= 1e-4 * spread
 
+    levels = np.array([len(np.unique(column)) for column in made.T])
     # With few rows or few levels, a column can fit by chance.
     evident = (fits(terms) & ((levels > 5) | (len(a) >= 30))) | (
         product & ((levels > 2) | (len(a) >= 12))
@@ -160,7 +172,12 @@ def check_products(facts: Facts, settings: Sequence[Setting]) -> None:
         made = np.stack([values for _, _, values in left], 1)
         # In a long series, looking at every pair of steps would cost more than the answer.
         thirds = [c for c in columns if len(columns) <= 60 or c[0].variable.kind == "argument"]
-        pairs = ((one, other) for one in changed for other in (one, *thirds))
+        table = np.stack([values for _, _, values in thirds])
+        pairs = (
+            (one, (one, *thirds)[i])
+            for one in changed
+            for i in _suspects(made, one[2], np.vstack([one[2], table]))
+        )
         for (_, name, a), (_, other, b) in pairs:
             for i in np.flatnonzero(_is_product(made, a, b)):
                 form = "the square of" if other == name else f"{other!r} times"

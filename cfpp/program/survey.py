@@ -12,7 +12,7 @@ from torch.distributions import constraints, transform_to
 
 from cfpp.errors import ModelError, NoiseError
 from cfpp.handlers import sites
-from cfpp.handlers.base import template
+from cfpp.handlers.base import joint_shape, template
 from cfpp.handlers.sites import Model, Site
 from cfpp.noise import Default, Noise
 from cfpp.noise.couplings import describe
@@ -165,8 +165,8 @@ class Survey(Execution):
         name, fn, tracer = site["name"], site["fn"], self.tracer
         obs = None if site["value"] is None else torch.as_tensor(site["value"])
         try:
-            shape = torch.broadcast_shapes(fn.shape(), () if obs is None else obs.shape)
-        except RuntimeError:
+            shape = joint_shape(fn.shape(), () if obs is None else obs.shape)
+        except ValueError:
             raise ModelError(
                 f"Site {name!r} has shape {tuple(fn.shape())}, but its `obs=` has shape "
                 f"{tuple(site['value'].shape)}. Make them agree."

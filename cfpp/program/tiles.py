@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cfpp.errors import CfppError, ModelError, QueryError, SlowPathWarning
+from cfpp.compiling.tracing import Untraceable
+from cfpp.errors import CfppError, ModelError, QueryError, size_in_words, slow_path
 from cfpp.noise import keyed
 from cfpp.program.arithmetic import Arithmetic, Diverged
 from cfpp.program.variables import Program, Variable
@@ -21,22 +22,32 @@ Arrays = dict[Any, Tensor]
 Results = tuple[Arrays, Arrays]  # those with a row axis, and those without
 
 
-def allocate(shape: Sequence[int], what: str) -> Tensor:
-    size = 8 * math.prod(shape)
-    if size > MAX_BYTES:
+def check_size(count: int, what: str, way_round: str) -> None:
+    """Refuse to hold this many numbers in memory, if they are too many."""
+    if 8 * count > MAX_BYTES:
         raise QueryError(
-            f"{what} would take {size / 2**30:.1f} GiB, and the limit is {MAX_BYTES / 2**30:g}. "
-            "Use fewer draws or abduct fewer units; `effect` and `contrast` have no such limit."
+            f"{what} would take {size_in_words(8 * count)}, and the limit for one array in memory "
+            f"is {size_in_words(MAX_BYTES)}. {way_round}"
         )
-    return torch.empty(tuple(shape), dtype=torch.float64)
 
 
-def tiles(draws: int, rows: int, width: int, whole: bool) -> Iterator[tuple[slice, slice]]:
+def allocate(shape: Sequence[int], what: str, dtype: torch.dtype = torch.float64) -> Tensor:
+    check_size(math.prod(shape), what, "Use fewer draws, or take the units a part at a time.")
+    return torch.empty(tuple(shape), dtype=dtype)
+
+
+def even_size(length: int, limit: int) -> int:
+    """The size, up to `limit`, that cuts a length into nearly equal parts."""
+    return -(-length // -(-length // limit))
+
+
+def tiles(draws: slice, rows: slice, width: int, whole: bool) -> Iterator[tuple[slice, slice]]:
     """Cover draws by units with tiles. `whole` keeps all the units together."""
-    across = rows if whole else min(rows, max(_TILE // width // 4, 1))
-    for row in range(0, rows, across):
-        for span in spans(slice(0, draws), across * width):
-            yield span, slice(row, min(row + across, rows))
+    across = rows.stop - rows.start
+    across = across if whole else even_size(across, max(_TILE // width // 32, 1))
+    for row in range(rows.start, rows.stop, across):
+        for span in spans(draws, across * width):
+            yield span, slice(row, min(row + across, rows.stop))
 
 
 def spans(draws: slice, width: int) -> Iterator[slice]:
@@ -129,6 +140,11 @@ class Mapper:
         self._reason = "a distribution has no known noise, so it is sampled directly"
         self._runs = 0
 
+    @property
+    def batches(self) -> bool:
+        """Whether every tile so far has been run in one piece."""
+        return self._level < 2 and not self._reason.startswith("Python")
+
     def __call__(self, tile: Tile) -> Results:
         """Results over (draws, rows, ...) and (draws, ...)."""
         if not self.program.one_unit:
@@ -197,7 +213,7 @@ class Mapper:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 return mapped(tile.draws, tile.rows[0] if same_rows else tile.rows, batched)
-        except CfppError:
+        except (CfppError, Untraceable):
             raise
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             # If the fault is the model's own, the loop meets it again and lets it through.
@@ -207,13 +223,8 @@ class Mapper:
 
     def _count_run(self) -> None:
         self._runs += 1
-        if self._runs == 500 and (self._level == 2 or self._reason.startswith("Python")):
-            warnings.warn(
-                f"The model is being run one draw at a time, because {self._reason}. "
-                "The answer is the same, but it takes longer.",
-                SlowPathWarning,
-                stacklevel=2,
-            )
+        if self._runs == 500 and not self.batches:
+            slow_path(f"The model is being run one draw at a time, because {self._reason}.")
 
 
 def _first(arrays: Mapping[Any, Tensor]) -> Arrays:

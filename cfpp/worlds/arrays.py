@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import torch
@@ -16,6 +17,7 @@ from cfpp.data.labels import Labels
 from cfpp.data.table import as_cells
 from cfpp.errors import DataError, QueryError
 from cfpp.program.facts import Facts
+from cfpp.program.stream import DaskInput, Stream
 from cfpp.program.variables import Program, Target, Variable
 
 
@@ -33,14 +35,16 @@ def own_coords(program: Program, v: Variable) -> dict[str, Any]:
 
 def labelled(
     facts: Facts,
-    values: Tensor,
+    values: Tensor | da.Array,
     name: str,
     dims: Sequence[str],
     coords: Mapping[str, Any],
     attrs: Mapping[str, Any] | None = None,
 ) -> xr.DataArray:
-    """An array over (draws, *dims) as a DataArray over (chain, draw, *dims)."""
-    data = values.reshape(facts.chains, facts.draws, *values.shape[1:]).cpu().numpy()
+    """A tensor over (draws, *dims), or a Dask array, as a DataArray over (chain, draw, *dims)."""
+    data: Any = values
+    if isinstance(values, Tensor):
+        data = values.reshape(facts.chains, facts.draws, *values.shape[1:]).cpu().numpy()
     found = {"chain": np.arange(facts.chains), "draw": np.arange(facts.draws), **coords}
     if "unit" in dims:
         found |= facts.units.coords()
@@ -50,10 +54,16 @@ def labelled(
     return array.squeeze("unit") if "unit" in dims and facts.units.single else array
 
 
+def by_unit(facts: Facts, values: Tensor, *dims: str) -> xr.DataArray:
+    """An array over (units, *dims), with no draws."""
+    array = xr.DataArray(values.cpu().numpy(), facts.units.coords(), ["unit", *dims])
+    return array.squeeze("unit") if facts.units.single else array
+
+
 def variable_array(
     facts: Facts,
     target: Target,
-    values: Tensor,
+    values: Any,
     name: str,
     grid: Mapping[str, Any],
     row: int | None = None,
@@ -64,7 +74,9 @@ def variable_array(
     coords = own_coords(facts.program, v) if target.column is None else {}
     coords |= {"unit": facts.units.labels[row]} if v.per_unit and row is not None else {}
     attrs = {"categories": list(target.labels.levels)} if target.labels else {}
-    if v.example.dtype == torch.long and not (values % 1).any():
+    if v.example.dtype == torch.long and isinstance(values, da.Array):
+        values = values if v.kind == "deterministic" else values.astype(int)
+    elif v.example.dtype == torch.long and not (values % 1).any():
         values = values.long()
     return labelled(facts, values, name, dims, {**coords, **grid}, attrs)
 
@@ -89,8 +101,20 @@ def columns(v: Variable, values: Tensor) -> dict[str, Any]:
 class Aligned:
     """Something that the user passed, over (draws or 1, units or 1, *own shape, *extra)."""
 
-    values: np.ndarray
+    values: Any  # or a Dask array over (chain, draw, units, ...)
     extra: dict[str, Any] = field(default_factory=dict)  # further dimensions, and their labels
+
+    @property
+    def is_lazy(self) -> bool:
+        return isinstance(self.values, da.Array)
+
+    def stream(self, what: str) -> Stream:
+        if not self.is_lazy:
+            return Stream.of(self.numbers(None, what))
+        if self.values.dtype.kind not in "biuf":
+            raise QueryError(f"{what} is lazy, so it must hold numbers, not {self.values.dtype}.")
+        source = DaskInput(self.values)
+        return Stream("", source.read, inputs=(source,))
 
     def numbers(self, labels: Labels | None, what: str) -> Tensor:
         labels = None if len(self.values) > 1 and self.values.dtype.kind != "O" else labels
@@ -133,10 +157,11 @@ def _from_xarray(
             raise QueryError(f"{what} has {array.sizes['unit']} units, not {len(labels)}.")
     extra = [str(d) for d in array.dims if d not in ("chain", "draw", "unit", *own)]
     order = ["chain", "draw", "unit", *own, *extra]
-    values = array.expand_dims([d for d in order if d not in array.dims]).transpose(*order).values
-    values = values.reshape(-1, *values.shape[2:])
-    if any(have not in (1, want) for have, want in zip(values.shape[2:], shape, strict=False)):
+    lazy = array.chunks is not None and by_draw and "unit" in array.dims
+    array = array.expand_dims([d for d in order if d not in array.dims]).transpose(*order)
+    if any(have not in (1, want) for have, want in zip(array.shape[3:], shape, strict=False)):
         raise QueryError(f"{what} does not have the variable's own shape, {shape}.")
+    values = array.data if lazy else array.values.reshape(-1, *array.shape[2:])
     return Aligned(values, {d: array[d].values for d in extra})
 
 

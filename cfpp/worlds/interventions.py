@@ -1,12 +1,14 @@
 """From what the user passes to `do`, to settings whose answers will be right."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cfpp.data.units import Units
 from cfpp.errors import QueryError, listing
 from cfpp.program.arithmetic import Arithmetic
 from cfpp.program.evidence import check_values
@@ -26,22 +28,35 @@ def _setting(facts: Facts, name: str, target: Target, value: Any) -> tuple[Setti
         return setting, {}
     v, what = target.variable, f"The value for {name!r}"
     aligned = align(facts, value, what, target.dims, target.shape)
-    values = aligned.numbers(target.labels, what).clone()
-    if values.shape[1] > 1 and not v.per_unit:
+    if (aligned.is_lazy or aligned.values.shape[1] > 1) and not v.per_unit:
         raise QueryError(
             f"{name!r} is shared by all units, so it takes one value, not one for each. "
             "To vary it, make it a column or a site inside `with cfpp.units():`."
         )
-    by_unit = facts.units if values.shape[1] > 1 else None
+    values: Any
+    if aligned.is_lazy:
+        given = aligned.stream(what)
+
+        def read(draws: slice, rows: slice) -> Tensor:
+            return _checked(target, given.read(draws, rows), what, Units(facts.units.index[rows]))
+
+        values, opaque = replace(given, read=read), True
+    else:
+        values = aligned.numbers(target.labels, what).clone()
+        _checked(target, values, what, facts.units if values.shape[1] > 1 else None)
+        opaque = values.shape[0] * values.shape[1] > 1
+    return Setting(name, target, values, tuple(aligned.extra), opaque), aligned.extra
+
+
+def _checked(target: Target, values: Tensor, what: str, units: Units | None) -> Tensor:
     own = range(2, 2 + len(target.shape))
     laid = values.movedim(tuple(own), tuple(range(-len(own), 0))).transpose(0, 1)
     laid = laid.expand((*laid.shape[: laid.dim() - len(own)], *target.shape))
     if laid.isnan().any():
-        where = f" {by_unit.where(laid.isnan())}" if by_unit else ""
+        where = f" {units.where(laid.isnan())}" if units else ""
         raise QueryError(f"{what} is missing{where}. To leave some units as they are, use a rule.")
-    check_values(target, laid, what, by_unit, QueryError)
-    opaque = values.shape[0] * values.shape[1] > 1
-    return Setting(name, target, values, tuple(aligned.extra), opaque), aligned.extra
+    check_values(target, laid, what, units, QueryError)
+    return values
 
 
 def _check_one_row_at_a_time(facts: Facts, setting: Setting) -> None:

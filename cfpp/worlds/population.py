@@ -4,6 +4,8 @@ import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,10 @@ from cfpp.errors import QueryError, listing
 from cfpp.noise import keyed
 from cfpp.program.facts import Facts
 from cfpp.program.plan import Ask, Plan
-from cfpp.program.tiles import allocate, cut, tiles
+from cfpp.program.stream import Stream
+from cfpp.program.tiles import check_size
 from cfpp.program.variables import Target, padded
-from cfpp.worlds import arrays, streams
-from cfpp.worlds.streams import Stream
+from cfpp.worlds import arrays, chunks, streams
 
 _MAX_LEVELS = 1000
 
@@ -65,8 +67,8 @@ class Population:
         self.target = "sample" if lone and not facts.simulated else target
         self.named: set[str] = set()  # the variables that define the group
         self.opaque = False  # the group also rests on an array, which may be anything
-        self._factors: list[Tensor] = []
-        self._splits: list[tuple[str, np.ndarray, Tensor]] = []
+        self._factors: list[Stream] = []
+        self._splits: list[tuple[str, np.ndarray, Stream]] = []
         if among is not None:
             self.restrict(among)
         if weights is not None:
@@ -76,14 +78,14 @@ class Population:
             by = None
         for key in by if isinstance(by, list | tuple) else [by] * (by is not None):
             self._splits.append(self._levels(key, "`by`", _MAX_LEVELS))
-        self._clusters = torch.arange(len(facts.units))[None]
+        self._clusters = Stream.of(torch.arange(len(facts.units))[None])
         if cluster is not None:
             named, opaque = set(self.named), self.opaque
             self._clusters = self._levels(cluster, "`cluster`", math.inf)[2]
             self.named, self.opaque = named, opaque
 
-    def factual(self, name: str) -> Tensor:
-        """A scalar variable's factual values, over (draws or 1, units)."""
+    def factual(self, name: str) -> Tensor | Stream:
+        """A scalar variable's factual values over (draws or 1, units), as a stream if large."""
         facts, target = self.facts, self.facts.program.target(name)
         v = target.variable
         if target.shape or not v.per_unit:
@@ -91,7 +93,8 @@ class Population:
         self.named.add(v.name)
         if v.name in facts.stored and not facts.stored[v.name].isnan().any():
             return target.select(facts.stored[v.name])
-        return target.select(streams.gather(Plan(facts, (), [Ask(v.name)]))[0][0])
+        (stream,) = streams.of_variables(lambda asks: Plan(facts, (), asks), {name: target}, {})
+        return stream if chunks.is_lazy(facts) else streams.array_of(facts, stream)
 
     def _aligned(self, value: Any, what: str) -> arrays.Aligned:
         aligned = arrays.align(self.facts, value, what)
@@ -102,10 +105,10 @@ class Population:
         self.opaque = True
         return aligned
 
-    def _numbers(self, value: Any, what: str) -> Tensor:
+    def _numbers(self, value: Any, what: str) -> Stream:
         if isinstance(value, str):
-            return self.factual(value)
-        return self._aligned(value, what).numbers(None, what)
+            return Stream.of(self.factual(value))
+        return self._aligned(value, what).stream(what)
 
     def restrict(self, among: Any) -> None:
         if isinstance(among, str):
@@ -114,19 +117,15 @@ class Population:
                 "'treated', 'untreated' and 'overlap' are for comparisons of two treatments."
             )
         if not isinstance(among, Mapping):
-            mask = self._numbers(among, "`among`")
-            if ((mask != 0) & (mask != 1)).any():
-                raise QueryError("`among` must be True or False for every unit.")
-            self._factors.append(mask.bool())
+            self._factors.append(self._numbers(among, "`among`").map(_as_mask))
             return
         for name, value in among.items():
             wanted = chosen(self.facts.program.target(name), value, f"`among[{name!r}]`")
-            self._factors.append(is_among(self.factual(name), wanted))
+            values = Stream.of(self.factual(name))
+            self._factors.append(values.map(partial(is_among, wanted=wanted)))
 
-    def weigh(self, weights: Tensor) -> None:
-        if not ((weights >= 0) & weights.isfinite()).all():
-            raise QueryError("`weights` must be finite and not negative for every unit.")
-        self._factors.append(weights)
+    def weigh(self, weights: Tensor | Stream) -> None:
+        self._factors.append(Stream.of(weights).map(_as_weights))
 
     def copy(self) -> "Population":
         other = copy.copy(self)
@@ -138,7 +137,7 @@ class Population:
         return other
 
     def split(
-        self, name: str, levels: Sequence[Any], codes: Tensor, depends_on: str
+        self, name: str, levels: Sequence[Any], codes: Stream, depends_on: str
     ) -> "Population":
         """A copy with one more subgroup dimension, from codes over (draws or 1, units)."""
         other = self.copy()
@@ -146,11 +145,16 @@ class Population:
         other.named.add(self.facts.program.target(depends_on).variable.name)
         return other
 
-    def _bins(self, name: str, bins: Any) -> tuple[str, np.ndarray, Tensor]:
+    def _bins(self, name: str, bins: Any) -> tuple[str, np.ndarray, Stream]:
         """A number of equally full bins, or their edges. None keeps each value apart."""
         if bins is None:
             return self._levels(name, "`by`", _MAX_LEVELS)
         values = self.factual(name)
+        if isinstance(values, Stream):
+            values = streams.gather(
+                Plan(self.facts, (), [Ask(self.facts.program.target(name).variable.name)])
+            )[0][0]
+            values = self.facts.program.target(name).select(values)
         edges = np.asarray(bins, dtype=float)
         if not edges.ndim:
             edges = np.unique(
@@ -173,62 +177,95 @@ class Population:
         return (
             name,
             np.array(labels),
-            torch.bucketize(values.contiguous(), torch.tensor(edges[1:-1])),
+            Stream.of(torch.bucketize(values.contiguous(), torch.tensor(edges[1:-1]))),
         )
 
-    def _levels(self, key: Any, what: str, limit: float) -> tuple[str, np.ndarray, Tensor]:
+    def _levels(self, key: Any, what: str, limit: float) -> tuple[str, np.ndarray, Stream]:
         """The name of a grouping, its levels, and each unit's level over (draws or 1, units)."""
         order = None
+        values: Any
         if isinstance(key, str):
-            name, values = key, self.factual(key).cpu().numpy()
+            name, values = key, self.factual(key)
             if labels := self.facts.program.target(key).labels:
                 order = pd.Index(labels.levels)
         else:
             name = str(getattr(key, "name", None) or f"group_{len(self._splits)}")
-            values = self._aligned(key, what).values
+            aligned = self._aligned(key, what)
+            values = aligned.stream(what) if aligned.is_lazy else aligned.values
             if isinstance(getattr(key, "dtype", None), pd.CategoricalDtype):
                 order = key.dtype.categories
-                values = order.get_indexer(values.ravel()).reshape(values.shape)
+                values = order.get_indexer(aligned.values.ravel()).reshape(aligned.values.shape)
                 values = np.where(values < 0, np.nan, values)
-            elif "categories" in getattr(key, "attrs", {}) and values.dtype.kind != "b":
+            elif "categories" in getattr(key, "attrs", {}) and aligned.values.dtype.kind != "b":
                 order = pd.Index(key.attrs["categories"])
-        codes, found = pd.factorize(values.ravel(), sort=True)
-        codes = codes.reshape(values.shape)
-        if (codes < 0).any():
-            where = self.facts.units.where(
-                np.broadcast_to(codes < 0, (len(codes), len(self.facts.units))).T
-            )
-            raise QueryError(f"{what} has no value {where}. Give every unit a group.")
+        found, codes = self._factorised(values, what, limit)
+        if isinstance(values, Stream) and getattr(key, "dtype", None) == np.bool_:
+            found = found.astype(bool)
         if len(found) > limit:
             raise QueryError(
-                f"{what} splits {name!r} into {len(found):,} groups, and the limit is {limit:,}. "
-                f"Bin it, as with `by={{{name!r}: 5}}`."
+                f"{what} splits {name!r} into {len(found):,} groups or more, and the limit is "
+                f"{limit:,}. Bin it, as with `by={{{name!r}: 5}}`."
             )
         if order is not None:
             found = order[found.astype(int)]
             found = np.asarray(found.astype(str) if isinstance(found, pd.IntervalIndex) else found)
         elif found.dtype.kind == "f" and not (found % 1).any():
             found = found.astype(int)
-        return name, found, torch.from_numpy(codes)
+        return name, found, codes
+
+    def _factorised(self, values: Any, what: str, limit: float) -> tuple[np.ndarray, Stream]:
+        """The distinct values, and each unit's place among them."""
+        if not isinstance(values, Stream):
+            values = values.cpu().numpy() if isinstance(values, Tensor) else values
+            codes, found = pd.factorize(values.ravel(), sort=True)
+            codes = torch.from_numpy(codes.reshape(values.shape))
+            self._refuse_gaps(codes < 0, slice(0, len(self.facts.units)), what)
+            return found, Stream.of(codes)
+
+        def distinct(draws: slice, rows: slice) -> chunks.Sums:
+            tile = values.read(draws, rows)
+            self._refuse_gaps(tile.isnan(), rows, what)
+            seen = tile.unique().tolist()
+            return dict.fromkeys(seen[: int(min(len(seen), limit + 1))], torch.ones(()))
+
+        found = np.array(sorted(chunks.total(self.facts, [values], distinct, "Finding groups")))
+        levels = torch.from_numpy(found)
+        return found, values.map(lambda tile: torch.searchsorted(levels, tile.contiguous()))
+
+    def _refuse_gaps(self, gaps: Tensor, rows: slice, what: str) -> None:
+        if gaps.any():
+            where = self._where(gaps.any(0), rows)
+            raise QueryError(f"{what} has no value {where}. Give every unit a group.")
+
+    def _where(self, bad: Tensor, rows: slice) -> str:
+        mask = torch.zeros(len(self.facts.units), dtype=torch.bool)
+        mask[rows] = bad
+        return self.facts.units.where(mask)
+
+    @property
+    def _streams(self) -> list[Stream]:
+        return [self._clusters, *self._factors, *(codes for _, _, codes in self._splits)]
 
     def _weights(self, draws: slice, rows: slice) -> Tensor:
         shape = (draws.stop - draws.start, rows.stop - rows.start)
         weights = torch.ones((), dtype=torch.float64)
         if self.target == "population" and not self.facts.simulated:
             positions = torch.arange(draws.start, draws.stop)[:, None]
-            clusters = cut(self._clusters, draws, rows)
-            weights = -keyed.uniform(self.facts.key("bootstrap"), positions, clusters).log()
+            clusters = self._clusters.read(draws, rows)
+            weights = keyed.uniform(self.facts.key("bootstrap"), positions, clusters).log_().neg_()
         for factor in self._factors:
-            weights = weights * cut(factor, draws, rows)
+            weights = weights * factor.read(draws, rows)
         return weights.expand(shape)
 
     def subgroups(self) -> dict[str, Any]:
         """A mask of the units for everyone, under the name "", and for each subgroup that has
         any."""
-        if any((codes != codes[0]).any() for _, _, codes in self._splits):
+        everyone, some = slice(0, len(self.facts.units)), slice(0, min(self.facts.size[0], 200))
+        tiles = (codes.read(some, everyone) for _, _, codes in self._splits)
+        if any((codes != codes[0]).any() for codes in tiles):
             raise QueryError("`by` must be observed for every unit here.")
         found: dict[str, Any] = {"": slice(None)}
-        groups = self._groups(slice(0, 1), slice(0, len(self.facts.units)))[0].numpy()
+        groups = self._groups(slice(0, 1), everyone)[0].cpu().numpy()
         labels = itertools.product(
             *([f"{name} = {level}" for level in levels] for name, levels, _ in self._splits)
         )
@@ -241,14 +278,15 @@ class Population:
     def _groups(self, draws: slice, rows: slice) -> Tensor:
         group = torch.zeros((), dtype=torch.long)
         for _, levels, codes in self._splits:
-            group = group * len(levels) + cut(codes, draws, rows).long()
+            group = group * len(levels) + codes.read(draws, rows).long()
         return group.expand(draws.stop - draws.start, rows.stop - rows.start)
 
     def quantiles(self, quantity: Stream, shares: Tensor) -> Tensor:
         """Weighted quantiles over (draws, *subgroups, shares); NaN where a subgroup is empty."""
-        (total, n), parts = self.facts.size, []
+        total, n = self.facts.size
         sizes = [len(levels) for _, levels, _ in self._splits]
-        for draws, rows in tiles(total, n, self.facts.program.width, whole=True):
+
+        def of_tile(draws: slice, rows: slice) -> chunks.Sums:
             values, order = quantity.read(draws, rows).sort(1)
             weights, groups = (
                 a(draws, rows).gather(1, order) for a in (self._weights, self._groups)
@@ -263,46 +301,56 @@ class Population:
                 below = (weights * (groups == group)).cumsum(1)
                 place = torch.searchsorted(below, below[:, -1:] * shares).clamp(max=n - 1)
                 found.append(torch.where(below[:, -1:] > 0, values.gather(1, place), torch.nan))
-            parts.append(torch.stack(found, 1))
-        return _unless_empty(torch.cat(parts).reshape(total, *sizes, len(shares)))
+            return {draws.start: torch.stack(found, 1)}
+
+        reads = [replace(quantity, whole_table=True), *self._streams]
+        parts = chunks.total(self.facts, reads, of_tile, "Ranking")
+        whole = torch.cat([parts[start] for start in sorted(parts)])
+        return _unless_empty(whole.reshape(total, *sizes, len(shares)))
 
     def averages(self, *quantities: Stream) -> list[Tensor]:
         """Weighted means over (draws, *subgroups, *dims); NaN where a subgroup is empty."""
-        total, n = self.facts.size
-        sizes = [len(levels) for _, levels, _ in self._splits]
-        mass = torch.zeros(total, math.prod(sizes), dtype=torch.float64)
-        sums: dict[int, Tensor] = {}
-        width = self.facts.program.width * max(q.width for q in quantities)
-        whole = any(q.whole_table for q in quantities)
-        for draws, rows in tiles(total, n, width, whole):
+        total, sizes = self.facts.size[0], [len(levels) for _, levels, _ in self._splits]
+
+        def of_tile(draws: slice, rows: slice) -> chunks.Sums:
             weights, group = self._weights(draws, rows), self._groups(draws, rows)
-            _add(mass[draws], group, weights)
-            for i, quantity in enumerate(quantities):
+            found = [_by_group(weights, group, math.prod(sizes))]
+            for quantity in quantities:
                 values = quantity.read(draws, rows)
                 own = padded(weights, values.dim())
-                terms = own * values
-                if not terms.isfinite().all():
-                    terms = self._finite(quantity.name, torch.where(own > 0, terms, 0.0), rows)
-                if i not in sums:
-                    sums[i] = allocate((*mass.shape, *values.shape[2:]), "The result").zero_()
-                _add(sums[i][draws], group, terms)
+                sums = _by_group(own * values, group, math.prod(sizes))
+                if not sums.isfinite().all():
+                    terms = self._finite(
+                        quantity.name, torch.where(own > 0, own * values, 0.0), rows
+                    )
+                    sums = _by_group(terms, group, math.prod(sizes))
+                check_size(total * sums[0].numel(), "The result", "Use fewer groups or draws.")
+                found.append(sums)
+            return {(i, draws.start, draws.stop): sums for i, sums in enumerate(found)}
+
+        parts = chunks.total(self.facts, [*quantities, *self._streams], of_tile, "Averaging")
+        sums: dict[int, Tensor] = {}
+        for (i, start, stop), part in sorted(parts.items()):
+            if i not in sums:
+                sums[i] = part.new_zeros(total, *part.shape[1:])
+            sums[i][start:stop] += part
+        mass = sums.pop(0)
         means = (s / padded(mass, s.dim()) for s in sums.values())
         return [_unless_empty(m.reshape(total, *sizes, *m.shape[2:])) for m in means]
 
     def _finite(self, name: str, terms: Tensor, rows: slice) -> Tensor:
-        bad = torch.zeros(len(self.facts.units), dtype=torch.bool)
-        bad[rows] = ~terms.isfinite().transpose(0, 1).flatten(1).all(1)
+        bad = ~terms.isfinite().transpose(0, 1).flatten(1).all(1)
         if bad.any():
             raise NotFinite(
-                f"{name!r} is not finite {self.facts.units.where(bad)}, so it has no mean. "
+                f"{name!r} is not finite {self._where(bad, rows)}, so it has no mean. "
                 "Leave those units out with `among`."
             )
         return terms
 
-    def mean_of(self, name: str, values: Tensor) -> xr.DataArray:
-        """The labelled average of an array over (draws or 1, units)."""
-        quantity = Stream(name, lambda draws, rows: cut(values, draws, rows).double())
-        return self.label(self.averages(quantity)[0], quantity)
+    def means_of(self, name: str, *values: Tensor | Stream) -> list[xr.DataArray]:
+        """The labelled averages of some arrays over (draws or 1, units), in one pass."""
+        quantities = [Stream.of(own).map(Tensor.double, name=name) for own in values]
+        return list(map(self.label, self.averages(*quantities), quantities))
 
     def label(self, means: Tensor, quantity: Stream) -> xr.DataArray:
         levels = {name: found for name, found, _ in self._splits}
@@ -326,9 +374,21 @@ def _unless_empty(results: Tensor) -> Tensor:
     return results
 
 
-def _add(sums: Tensor, group: Tensor, terms: Tensor) -> None:
-    if sums.shape[1] == 1:
-        sums += terms.sum(1, keepdim=True)
-    else:
-        index = padded(group, terms.dim()).expand(terms.shape)
-        sums.scatter_add_(1, index, terms)
+def _as_mask(values: Tensor) -> Tensor:
+    if ((values != 0) & (values != 1)).any():
+        raise QueryError("`among` must be True or False for every unit.")
+    return values
+
+
+def _as_weights(values: Tensor) -> Tensor:
+    if not ((values >= 0) & values.isfinite()).all():
+        raise QueryError("`weights` must be finite and not negative for every unit.")
+    return values
+
+
+def _by_group(terms: Tensor, group: Tensor, count: int) -> Tensor:
+    """Sums over (draws, groups, ...)."""
+    if count == 1:
+        return terms.sum(1, keepdim=True)
+    index = padded(group, terms.dim()).expand(terms.shape)
+    return terms.new_zeros(len(terms), count, *terms.shape[2:]).scatter_add_(1, index, terms)

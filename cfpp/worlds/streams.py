@@ -1,9 +1,9 @@
 """Streams of tiles: from a plan or from an array, gathered whole or left to be averaged."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,20 +14,67 @@ from cfpp.errors import QueryError
 from cfpp.program.facts import Facts
 from cfpp.program.plan import Ask, Plan
 from cfpp.program.replay import Replay
-from cfpp.program.tiles import allocate, cut, tiles
+from cfpp.program.stream import Stream
+from cfpp.program.tiles import allocate, tiles
 from cfpp.program.variables import Target
-from cfpp.worlds import arrays
+from cfpp.worlds import arrays, chunks
+
+Read = Callable[[slice, slice], Sequence[Tensor]]
 
 
-def _over_grid(
-    replay: Replay, grid: Mapping[str, Any], draws: slice, rows: slice
-) -> Iterator[Tensor]:
-    """Each answer for one tile, with the plan's grid as its last axes."""
-    dims = replay.plan.grid
-    sizes = [len(grid[dim]) for dim in dims]
-    points = (dict(zip(dims, at, strict=True)) for at in itertools.product(*map(range, sizes)))
-    for parts in zip(*(replay(draws, rows, point) for point in points), strict=True):
-        yield torch.stack(parts, -1).reshape(*parts[0].shape, *sizes) if dims else parts[0]
+class _Answers:
+    """A plan's answers for a tile, with the plan's grid as their last axes."""
+
+    def __init__(self, plan: Plan, grid: Mapping[str, Any], cells: int) -> None:
+        self._made_of, self._sizes = (plan, grid, cells), [len(grid[dim]) for dim in plan.grid]
+        self._replay = Replay(plan, cells * math.prod(self._sizes))
+        self._last = threading.local()  # streams of one plan ask for the same tile in turn
+
+    def __reduce__(self) -> Any:
+        return _Answers, self._made_of
+
+    def __call__(self, draws: slice, rows: slice) -> list[Tensor]:
+        if getattr(self._last, "tile", None) != (draws, rows):
+            dims, places = self._replay.plan.grid, itertools.product(*map(range, self._sizes))
+            runs = (self._replay(draws, rows, dict(zip(dims, at, strict=True))) for at in places)
+            self._last.answers = [
+                torch.stack(parts, -1).reshape(*parts[0].shape, *self._sizes) if dims else parts[0]
+                for parts in zip(*runs, strict=True)
+            ]
+            self._last.tile = draws, rows
+        return self._last.answers
+
+
+def _filled(
+    read: Read, draws: slice, rows: slice, width: int, whole: bool, names: Sequence[str]
+) -> list[Tensor]:
+    """Arrays over (draws, rows, ...), from a function that gives a tile of each."""
+    results, size = dict[int, Tensor](), (draws.stop - draws.start, rows.stop - rows.start)
+    for down, across in tiles(draws, rows, width, whole):
+        place = tuple(
+            slice(part.start - own.start, part.stop - own.start)
+            for part, own in ((down, draws), (across, rows))
+        )
+        for i, part in enumerate(read(down, across)):
+            if i not in results:
+                results[i] = allocate((*size, *part.shape[2:]), repr(names[i]), part.dtype)
+            results[i][place] = part
+    return list(results.values())
+
+
+def _reader(plan: Plan, grid: Mapping[str, Any], cells: int) -> Read:
+    """Answers with a row axis, shared ones too, and only the grid dimensions that reach them."""
+    answers, variables = _Answers(plan, grid, cells), plan.facts.program.variables
+    picks = [
+        (
+            slice(None),
+            slice(None) if variables[ask.variable].per_unit else None,
+            ...,
+            *(slice(None) if dim in plan.grid_of(ask) else 0 for dim in plan.grid),
+        )
+        for ask in plan.asks
+    ]
+    return lambda *tile: [a[pick].double() for a, pick in zip(answers(*tile), picks, strict=True)]
 
 
 def gather(
@@ -37,48 +84,92 @@ def gather(
     row: int | None = None,
 ) -> list[tuple[Tensor, list[str]]]:
     """Every answer in full, or for one `row`, with the grid dimensions that reach it last."""
-    facts, variables = plan.facts, plan.facts.program.variables
+    facts, names = plan.facts, [ask.variable for ask in plan.asks]
+    by_unit = [facts.program.variables[name].per_unit for name in names]
     start, stop, _ = (draws or slice(None)).indices(facts.size[0])
-    if not any(variables[ask.variable].per_unit for ask in plan.asks):
-        row = 0
-    first, n = (0, facts.size[1]) if row is None or plan.whole_table else (row, 1)
-    reaching = [plan.grid_of(ask) for ask in plan.asks]
-    replay, results = Replay(plan), dict[int, Tensor]()
-    for down, rows in tiles(stop - start, n, facts.program.width, plan.whole_table):
-        tile = (
-            slice(start + down.start, start + down.stop),
-            slice(first + rows.start, first + rows.stop),
-        )
-        for i, part in enumerate(_over_grid(replay, grid or {}, *tile)):
-            part = part[(..., *(slice(None) if d in reaching[i] else 0 for d in plan.grid))]
-            v = variables[plan.asks[i].variable]
-            if v.per_unit and row is not None:
-                part, rows = part[:, row - first, None], slice(1)
+    row, everyone = row if any(by_unit) else 0, slice(0, facts.size[1])
+    rows = everyone if row is None else slice(row, row + 1)
+    run = everyone if plan.whole_table else rows
+    read = _reader(plan, grid or {}, (stop - start) * (run.stop - run.start))
+    results: dict[int, Tensor] = {}
+    for down, across in tiles(slice(start, stop), run, facts.program.width, plan.whole_table):
+        for i, part in enumerate(read(down, across)):
+            own = across if by_unit[i] and row is None else slice(1)
+            if by_unit[i] and row is not None:
+                part = part[:, row - run.start, None]
             if i not in results:
-                shape = [stop - start, *[n if row is None else 1] * v.per_unit]
-                results[i] = allocate((*shape, *part.shape[len(shape) :]), repr(v.name))
-            results[i][(down, rows) if v.per_unit else down] = part
-    return list(zip(results.values(), reaching, strict=True))
+                size = stop - start, rows.stop - rows.start if by_unit[i] else 1
+                results[i] = allocate((*size, *part.shape[2:]), repr(names[i]))
+            results[i][down.start - start : down.stop - start, own] = part
+    return [
+        (results[i] if by_unit[i] else results[i][:, 0], plan.grid_of(ask))
+        for i, ask in enumerate(plan.asks)
+    ]
 
 
-def select(target: Target, values: Tensor) -> Tensor:
-    """A target's part of its variable's answer, whose last axes may be a grid."""
+def _lazy(
+    facts: Facts, read: Read, names: Sequence[str], whole: bool, width: int, inputs: Any
+) -> list[Any]:
+    """Dask arrays. A first tile is read now, for their shapes and for the commonest refusals."""
+    examples = read(slice(0, 1), slice(0, facts.size[1] if whole else 1))
+    size = max(width, sum(math.prod(example.shape[2:]) for example in examples))
+    return chunks.Blocks(facts, whole, size, inputs).arrays(
+        lambda draws, rows: _filled(read, draws, rows, width, whole, names), examples
+    )
+
+
+def of_plan(plan: Plan, grid: Mapping[str, Any]) -> list[Any]:
+    """The answers for every unit: tensors over (draws, units, ...), or if large, Dask arrays."""
+    facts, names = plan.facts, [ask.variable for ask in plan.asks]
+    width = sum(facts.program.variables[name].example.numel() for name in names)
+    if not chunks.is_lazy(facts, plan.inputs, width * math.prod(len(grid[d]) for d in plan.grid)):
+        return [values for values, _ in gather(plan, grid)]
+    read = _reader(plan, grid, math.prod(facts.size))
+    return _lazy(facts, read, names, plan.whole_table, facts.program.width, plan.inputs)
+
+
+def array_of(facts: Facts, stream: Stream) -> Any:
+    """The whole of a stream, as `of_plan` would give it."""
+    width, whole = facts.program.width, stream.whole_table
+
+    def read(draws: slice, rows: slice) -> list[Tensor]:
+        return [stream.read(draws, rows)]
+
+    if chunks.is_lazy(facts, stream.inputs):
+        return _lazy(facts, read, [stream.name], whole, width, stream.inputs)[0]
+    return _filled(read, *facts.everything, width, whole, [stream.name])[0]
+
+
+def kept(facts: Facts, stream: Stream) -> Stream:
+    """For a stream that is read several times: in memory, unless it is large."""
+    if chunks.is_lazy(facts, stream.inputs):
+        return stream
+    return Stream.of(array_of(facts, stream), stream.name)
+
+
+def unit_means(facts: Facts, *quantities: Stream) -> list[Tensor]:
+    """Each unit's mean over the draws."""
+
+    def sums(draws: slice, rows: slice) -> chunks.Sums:
+        size = draws.stop - draws.start, rows.stop - rows.start
+        return {
+            (i, rows.start, rows.stop): quantity.read(draws, rows).double().expand(size).sum(0)
+            for i, quantity in enumerate(quantities)
+        }
+
+    means = torch.zeros(len(quantities), facts.size[1], dtype=torch.float64)
+    for (i, start, stop), part in chunks.total(facts, quantities, sums, "Averaging").items():
+        means[i, start:stop] += part / facts.size[0]
+    return list(means)
+
+
+def select(target: Target, values: Any, lead: int = 1) -> Any:
+    """A target's part of its variable's answer, which has `lead` axes of draws and any grid
+    last."""
     if target.column is None:
         return values
-    own = 1 + target.variable.per_unit
-    return values.flatten(own, own + len(target.variable.shape) - 1).select(own, target.column)
-
-
-@dataclass(frozen=True)
-class Stream:
-    """A quantity over (draws, units, *dims), which can be read a tile at a time."""
-
-    name: str
-    read: Callable[[slice, slice], Tensor]
-    dims: Sequence[str] = ()
-    coords: Mapping[str, Any] = field(default_factory=dict)
-    whole_table: bool = False
-    width: int = 1  # how many numbers it makes of each value
+    place = torch.unravel_index(torch.tensor(target.column), target.variable.shape)
+    return values[(*[slice(None)] * (lead + target.variable.per_unit), *map(int, place))]
 
 
 def of_variables(
@@ -95,19 +186,16 @@ def of_variables(
                 f"{name!r} is shared by all units, so there is nothing to average over."
             )
     plan = plan_for([Ask(target.variable.name, what) for target in targets.values()])
-    replay = Replay(plan)
-
-    @lru_cache(1)
-    def tile(*ends: int) -> list[Tensor]:
-        return list(_over_grid(replay, grid, slice(*ends[:2]), slice(*ends[2:])))
+    answers = _Answers(plan, grid, math.prod(plan.facts.size))
 
     def stream(i: int, name: str, target: Target) -> Stream:
         def read(draws: slice, rows: slice) -> Tensor:
-            return then(select(target, tile(draws.start, draws.stop, rows.start, rows.stop)[i]))
+            return then(select(target, answers(draws, rows)[i]))
 
         coords = arrays.own_coords(plan.facts.program, target.variable) if target.dims else {}
         coords |= {dim: grid[dim] for dim in plan.grid}
-        return Stream(name, read, (*target.dims, *plan.grid), coords, plan.whole_table)
+        dims = *target.dims, *plan.grid
+        return Stream(name, read, dims, coords, plan.whole_table, inputs=plan.inputs)
 
     return [stream(i, *item) for i, item in enumerate(targets.items())]
 
@@ -116,6 +204,6 @@ def of_array(facts: Facts, x: Any) -> Stream:
     if isinstance(x, xr.DataArray) and "unit" not in x.dims and not facts.units.single:
         raise QueryError("The array to average has no `unit` dimension.")
     aligned = arrays.align(facts, x, "The array to average")
-    values = aligned.numbers(None, "The array to average")
-    name = str(getattr(x, "name", None) or "mean")
-    return Stream(name, lambda d, r: cut(values, d, r), tuple(aligned.extra), aligned.extra)
+    name, dims = str(getattr(x, "name", None) or "mean"), tuple(aligned.extra)
+    stream = aligned.stream("The array to average")
+    return stream.map(lambda values: values, name=name, dims=dims, coords=aligned.extra)

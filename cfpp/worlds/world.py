@@ -13,6 +13,7 @@ from cfpp.program.facts import Facts
 from cfpp.program.plan import Ask, Plan
 from cfpp.program.settings import Setting
 from cfpp.program.staleness import check_readable
+from cfpp.program.stream import Stream
 from cfpp.program.variables import Target
 from cfpp.worlds import arrays, streams
 from cfpp.worlds.interventions import intervene, recouple
@@ -87,7 +88,10 @@ class World:
         return self._arrays([name], "value", self._facts.units.position(label))[name]
 
     def __getitem__(self, name: str) -> xr.DataArray:
-        """A variable, over `(chain, draw, unit, ...)`. Shared variables have no `unit`."""
+        """A variable, over `(chain, draw, unit, ...)`. Shared variables have no `unit`.
+
+        Above 1 GiB, or if the world was made with `chunks=`, it is a lazy Dask array.
+        """
         return self._arrays([name], "value")[name]
 
     def __contains__(self, name: object) -> bool:
@@ -110,9 +114,9 @@ class World:
         v = target.variable
         if v.kind != "sample":
             raise QueryError(f"{name!r} has no noise: only a `pyro.sample` site has.")
-        values = self.factual._compute([Ask(v.name, "noise")])[0][0]
+        (values,) = self.factual._whole([Ask(v.name, "noise")])
         if v.noise_shape == v.shape:
-            dims, values = target.dims, target.select(values)
+            dims, values = target.dims, _part(target, values)
         else:
             kept = len(v.noise_shape) - (v.noise_shape != v.shape[: len(v.noise_shape)])
             dims = (*v.dims[:kept], f"{v.name}_noise")[: len(v.noise_shape)]
@@ -220,13 +224,27 @@ class World:
     ) -> list[tuple[Tensor, list[str]]]:
         return streams.gather(self._plan(asks), self._grid, draws, row)
 
+    def _whole(self, asks: Sequence[Ask]) -> list[Any]:
+        """Tensors, or for the units' variables if they are large, Dask arrays."""
+        variables, found = self._facts.program.variables, {}
+        if own := [ask for ask in asks if variables[ask.variable].per_unit]:
+            found = dict(zip(own, streams.of_plan(self._plan(own), self._grid), strict=True))
+        if shared := [ask for ask in asks if ask not in found]:
+            found |= {ask: a for ask, (a, _) in zip(shared, self._compute(shared), strict=True)}
+        return [found[ask] for ask in asks]
+
+    def _stream(self, name: str) -> Stream:
+        """A variable, in a world with no grid."""
+        self._refuse_grid()
+        return self._streams([name])[0]
+
     def _values(self, name: str, row: int | None = None, draws: slice | None = None) -> Tensor:
         """A variable over (draws, units, ...), in a world with no grid."""
         self._refuse_grid()
         target = self._readable(name)
         return streams.select(target, self._compute([Ask(target.variable.name)], draws, row)[0][0])
 
-    def _streams(self, names: Sequence[str], *how: Any) -> list[streams.Stream]:
+    def _streams(self, names: Sequence[str], *how: Any) -> list[Stream]:
         targets = {name: self._readable(name) for name in names}
         return streams.of_variables(self._plan, targets, self._grid, *how)
 
@@ -241,10 +259,16 @@ class World:
         self, names: Sequence[str], what: str, row: int | None = None
     ) -> dict[str, xr.DataArray]:
         targets = {name: self._readable(name) for name in names}
-        computed = self._compute([Ask(t.variable.name, what) for t in targets.values()], row=row)
-        found = {}
-        for (name, target), (values, dims) in zip(targets.items(), computed, strict=True):
-            grid, values = {dim: self._grid[dim] for dim in dims}, streams.select(target, values)
+        asks = [Ask(target.variable.name, what) for target in targets.values()]
+        computed = (
+            self._whole(asks) if row is None else [a for a, _ in self._compute(asks, row=row)]
+        )
+        plan, found = self._plan(asks), {}
+        for (name, target), ask, values in zip(targets.items(), asks, computed, strict=True):
+            grid, values = (
+                {dim: self._grid[dim] for dim in plan.grid_of(ask)},
+                _part(target, values),
+            )
             found[name] = arrays.variable_array(self._facts, target, values, name, grid, row)
         return found
 
@@ -258,11 +282,15 @@ class World:
         return pd.DataFrame({name: column for part in parts for name, column in part.items()})
 
 
+def _part(target: Target, values: Any) -> Any:
+    return streams.select(target, values, 1 if isinstance(values, Tensor) else 2)
+
+
 def _describe(setting: Setting) -> str:
     value, labels = setting.value, setting.target.labels
     if isinstance(value, Tensor) and value.numel() == 1:
         shown = repr(labels.levels[int(value)]) if labels else f"{float(value):g}"
-    elif isinstance(value, Tensor):
+    elif isinstance(value, Tensor | Stream):
         shown = f"<over {', '.join(setting.grid)}>" if setting.grid else "<array>"
     else:
         shown = "<rule>" if setting.is_rule else f"<{type(value).__name__}>"

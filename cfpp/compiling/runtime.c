@@ -1,0 +1,59 @@
+/* Runs a table of loops, and offers one to nutpie as a log density. */
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef void (*kernel)(int64_t n, double *const *arrays, const int64_t *strides);
+
+/* A step is: its kernel, the number of arrays, the rank, the sizes (innermost first), each array's
+   offset (complemented if it is among the constants), and the arrays' strides along each axis. */
+void run(const int64_t *step, const int64_t *end, double *constants, double *work) {
+  while (step < end) {
+    int64_t count = step[1], rank = step[2], at[rank], axis;
+    const int64_t *sizes = step + 3, *offsets = sizes + rank, *strides = offsets + count;
+    double *arrays[count];
+    for (int i = 0; i < count; i++)
+      arrays[i] = offsets[i] < 0 ? constants + ~offsets[i] : work + offsets[i];
+    for (axis = 1; axis < rank; axis++) at[axis] = 0;
+    do {
+      ((kernel)step[0])(sizes[0], arrays, strides);
+      for (axis = 1; axis < rank; axis++) {
+        int64_t move = ++at[axis] < sizes[axis] ? 1 : 1 - sizes[axis];
+        for (int i = 0; i < count; i++) arrays[i] += move * strides[axis * count + i];
+        if (move == 1) break;
+        at[axis] = 0;
+      }
+    } while (axis < rank);
+    step = strides + rank * count;
+  }
+}
+
+/* The same fields as in `inference/nuts_models.py`. Each workspace starts with a flag that it is in use. */
+struct density {
+  const int64_t *begin, *end;
+  double *constants, *workspaces;
+  int64_t count, size, position, value, gradient, stop, draws;
+  double floor;
+};
+
+/* A positive result tells nutpie that the point is impossible. */
+int64_t log_density(uint64_t dim, const double *x, double *gradient, double *value,
+                    struct density *d) {
+  static _Thread_local uint64_t turn;
+  if (__atomic_load_n(&d->stop, __ATOMIC_RELAXED)) return 4;
+  double *work = d->workspaces + turn % d->count * d->size, total = 0;
+  while (__atomic_test_and_set((char *)work, __ATOMIC_ACQUIRE))
+    work = d->workspaces + ++turn % d->count * d->size;
+  memcpy(work + d->position, x, dim * sizeof *x);
+  run(d->begin, d->end, d->constants, work);
+  *value = work[d->value];
+  for (uint64_t i = 0; i < dim; i++) total += gradient[i] = work[d->gradient + i];
+  __atomic_clear((char *)work, __ATOMIC_RELEASE);
+  return *value > d->floor && isfinite(*value + total) ? 0 : 4;
+}
+
+int64_t keep_draw(uint64_t dim, uint64_t kept, const double *x, double *draw, struct density *d) {
+  memcpy(draw, x, dim * sizeof *x);
+  __atomic_fetch_add(&d->draws, 1, __ATOMIC_RELAXED);
+  return 0;
+}

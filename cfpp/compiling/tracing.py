@@ -1,0 +1,217 @@
+"""Recording one call of a function as a graph with no views and no writes.
+
+Tensors are followed by their memory. So every kind of view becomes one `WINDOW` onto the value that
+filled the memory, and a write gives the memory a new value.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Function = Callable[..., Sequence[Tensor]]
+_aten = torch.ops.aten
+WINDOW, WRITE = _aten.as_strided.default, _aten.as_strided_scatter.default
+_SHAPE_ONLY = {f"{what}_like" for what in ("zeros", "ones", "empty", "full")} | {
+    f"new_{what}" for what in ("zeros", "ones", "empty", "full", "empty_strided")
+}
+
+
+class Untraceable(RuntimeError):
+    """The function does something that a graph cannot repeat."""
+
+
+class Diverted(RuntimeError):
+    """Python would decide otherwise for these inputs than it did in the trace."""
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        shape = tuple(tensor.shape)
+        strides = tuple(s * (n != 1) for n, s in zip(shape, tensor.stride(), strict=True))
+        return Layout(shape, strides, int(tensor.storage_offset()))
+
+
+@dataclass(eq=False)
+class Value:
+    layout: Layout
+    dtype: torch.dtype
+    call: "Call | None" = None  # an input has neither this nor `constant`
+    constant: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+
+@dataclass(eq=False)
+class Call:
+    operator: Any
+    args: Any
+    kwargs: dict[str, Any]
+    results: list[Value] = field(default_factory=list)
+
+    @property
+    def reads(self) -> list[Value]:
+        return list(each((self.args, *self.kwargs.values()), Value))
+
+    def run(self, read: Callable[[Value], Tensor]) -> list[Tensor]:
+        kwargs = {k: mapped(read, v, Value) for k, v in self.kwargs.items()}
+        return list(each(self.operator(*mapped(read, self.args, Value), **kwargs), Tensor))
+
+
+@dataclass(frozen=True)
+class Trace:
+    inputs: list[Value]
+    calls: list[Call]
+    outputs: list[Value]
+    guarded: bool  # there is one more output, which is true where Python would decide otherwise
+
+
+def each(nested: Any, kind: type) -> Iterator[Any]:
+    if isinstance(nested, kind):
+        yield nested
+    elif isinstance(nested, list | tuple):
+        for part in nested:
+            yield from each(part, kind)
+
+
+def mapped(function: Callable[[Any], Any], nested: Any, kind: type) -> Any:
+    if isinstance(nested, list | tuple):
+        return tuple(mapped(function, part, kind) for part in nested)
+    return function(nested) if isinstance(nested, kind) else nested
+
+
+@dataclass
+class _Memory:
+    own: bool  # it was made during the call
+    value: Value | None = None  # None while it holds constants
+    seen: dict[tuple[Layout, torch.dtype], Value] = field(default_factory=dict)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: dict[object, Call] = {}  # by what they compute, so that none is repeated
+        self.decisions: list[Value] = []
+        self._memories: dict[StorageWeakRef, _Memory] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    def memory(self, tensor: Tensor, own: bool = False) -> _Memory:
+        return self._memories.setdefault(StorageWeakRef(tensor.untyped_storage()), _Memory(own))
+
+    def value(self, tensor: Tensor) -> Value:
+        memory, layout = self.memory(tensor), Layout.of(tensor)
+        key = layout, tensor.dtype
+        if memory.value is None:
+            return memory.seen.setdefault(key, Value(*key, constant=tensor.detach()))
+        if memory.value.dtype != tensor.dtype:
+            raise Untraceable("it reads one type of number as another")
+        if memory.value.layout == layout:
+            return memory.value
+        return self.record(WINDOW, (memory.value, *layout), {}, [key])[0]
+
+    def record(self, operator: Any, args: Any, kwargs: Any, kinds: Any) -> list[Value]:
+        key = operator, repr(mapped(id, (args, *kwargs.items()), Value)), tuple(kinds)
+        if key not in self.calls:
+            call = self.calls[key] = Call(operator, args, kwargs)
+            call.results = [Value(layout, dtype, call) for layout, dtype in kinds]
+        return self.calls[key].results
+
+    def _recorded(self, operator: Any, args: Any, kwargs: Any, outputs: Any) -> list[Value]:
+        named = {k: mapped(self.value, v, Tensor) for k, v in kwargs.items()}
+        kinds = [(Layout.of(t), t.dtype) for t in outputs]
+        return self.record(operator, mapped(self.value, args, Tensor), named, kinds)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        memories = [self.memory(t) for t in each((args, *kwargs.values()), Tensor)]
+        varies = name not in _SHAPE_ONLY and any(m.value is not None for m in memories)
+        if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
+            return self._write(func, args, kwargs, varies)
+        result = func(*args, **kwargs)
+        outputs = list(each(result, Tensor))
+        made = [self.memory(t, own=True) for t in outputs]
+        if name == "lift_fresh":
+            made[0].own |= outputs[0].untyped_storage().resizable()  # not a NumPy array's
+        if not varies or any(new is old for new in made for old in memories):
+            return result
+        if name == "_local_scalar_dense":
+            tensor = self.value(args[0])
+            kind = tensor.layout._replace(offset=0), torch.bool
+            self.decisions += self.record(_aten.ne.Scalar, (tensor, result), {}, [kind])
+        elif result is not None and not outputs:
+            raise Untraceable(f"Python reads the result of `{name}`")
+        else:
+            for memory, value in zip(
+                made, self._recorded(func, args, kwargs, outputs), strict=True
+            ):
+                memory.value = value
+        return result
+
+    def _write(self, func: Any, args: Any, kwargs: Any, varies: bool) -> Any:
+        name, target = func.overloadpacket.__name__, kwargs.get("out", args[0] if args else None)
+        if not isinstance(target, Tensor) or not self.memory(target).own:
+            raise Untraceable("it writes into an array that outlives the call")
+        memory, layout = self.memory(target), Layout.of(target)
+        for earlier in memory.seen.values():
+            assert earlier.constant is not None
+            earlier.constant = earlier.constant.clone()
+        memory.seen.clear()
+        if not varies:
+            return func(*args, **kwargs)
+        plain = name.replace("_index_put_impl", "index_put").removesuffix("_")
+        pure = getattr(getattr(_aten, plain, None), func._overloadname, None)
+        if pure is None or "out" in kwargs or pure._schema.is_mutable:
+            raise Untraceable(f"it writes into an array with `{name}`")
+        given = (target.clone() if memory.value is None else target, *args[1:])
+        given = given[: len(pure._schema.arguments)]
+        made = pure(*given, **kwargs)
+        (new,) = self._recorded(pure, given, kwargs, [made])
+        if made.dtype != target.dtype:
+            cast = {"dtype": target.dtype}
+            (new,) = self.record(_aten._to_copy.default, (new,), cast, [(new.layout, target.dtype)])
+        size = target.untyped_storage().nbytes() // target.element_size()
+        if new.layout != layout or target.numel() != size:
+            flat = target.as_strided((size,), (1,), 0)
+            whole = self.value(flat.clone() if memory.value is None else flat)
+            (new,) = self.record(WRITE, (whole, new, *layout), {}, [(whole.layout, whole.dtype)])
+        memory.value = new
+        return func(*args, **kwargs)
+
+
+def trace(function: Function, inputs: Sequence[Tensor]) -> Trace:
+    """Record one call. What Python learns of a tensor through NumPy is frozen, so check it."""
+    recorder, values = _Recorder(), []
+    inputs = [t.detach().clone(memory_format=torch.contiguous_format) for t in inputs]
+    for tensor in inputs:
+        values.append(Value(Layout.of(tensor), tensor.dtype))
+        recorder.memory(tensor).value = values[-1]
+    with recorder:
+        results = function(*inputs)
+    outputs, scalar = [recorder.value(t) for t in results], (Layout((), ()), torch.bool)
+    if recorder.decisions:
+        flags = [
+            recorder.record(WINDOW, (d, (), (), 0), {}, [scalar])[0] for d in recorder.decisions
+        ]
+        kind = Layout((len(flags),), (int(len(flags) > 1),)), torch.bool
+        stacked = recorder.record(_aten.stack.default, (flags,), {}, [kind])
+        outputs += recorder.record(_aten.any.default, stacked, {}, [scalar])
+    needed, kept = set(outputs), []
+    for call in reversed(recorder.calls.values()):
+        if not call.results or needed.intersection(call.results):  # with no result, it is a check
+            needed.update(call.reads)
+            kept.append(call)
+    return Trace(values, kept[::-1], outputs, bool(recorder.decisions))

@@ -1,0 +1,47 @@
+"""Draws as a long table on disk."""
+
+import os
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from cfpp.errors import QueryError
+from cfpp.worlds import chunks
+
+
+def _write(block: xr.Dataset, dims: list[str], folder: Path) -> xr.DataArray:
+    """Each `_place_` coordinate holds the positions along a dimension."""
+    name = "-".join(f"{int(block[f'_place_{dim}'][0]):09}" for dim in dims)
+    rows = block.drop_vars([f"_place_{dim}" for dim in dims]).to_dataframe(dims).reset_index()
+    rows.to_parquet(folder / f"part-{name}.parquet", index=False)
+    return xr.DataArray(np.zeros([1] * len(dims)), dims=dims)
+
+
+def to_parquet(x: xr.DataArray | xr.Dataset, path: str | os.PathLike[str]) -> None:
+    """Write draws to a new folder of Parquet files, one chunk at a time.
+
+    There is a row for each chain, draw, unit and so on, and a column for each of those and for each
+    variable. `pandas.read_parquet(path)` reads the folder as one table. For Zarr, use xarray's own
+    `x.to_zarr(path)`.
+    """
+    if not isinstance(x, xr.DataArray | xr.Dataset):
+        raise QueryError(f"Expected a DataArray or a Dataset, not a {type(x).__name__}.")
+    table = x.to_dataset(name=x.name or "value") if isinstance(x, xr.DataArray) else x
+    folder = Path(path).absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise QueryError(
+            f"{str(path)!r} exists, and its rows would mix with these. Use a new folder."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    dims = list(dict.fromkeys(str(dim) for array in table.data_vars.values() for dim in array.dims))
+    table = table.assign_coords({f"_place_{d}": (d, np.arange(table.sizes[d])) for d in dims})
+    if not any(array.chunks for array in table.data_vars.values()):
+        _write(table, dims, folder)
+        return
+    table = table.unify_chunks()
+    counts = [len(table.chunksizes.get(dim, [0])) for dim in dims]
+    table = table.chunk({dim: table.chunksizes.get(dim, -1) for dim in dims})
+    done = xr.DataArray(da.zeros(counts, chunks=1), dims=dims)
+    chunks.compute(table.map_blocks(_write, [dims, folder], template=done).data, what="Writing")

@@ -1,0 +1,124 @@
+"""Running a `Mapper`'s function as compiled code, on pieces of a tile that fit the cache."""
+
+import copy
+import itertools
+import threading
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from cfpp.compiling.compiled import Compiled
+from cfpp.errors import slow_path
+from cfpp.program.isolation import isolated
+from cfpp.program.tiles import Mapper, Tile, even_size
+
+_PIECE = 2**15  # numbers in one array
+_PIECE_ROWS = 2**10
+
+
+def _arrays(tile: Tile) -> list[Tensor]:
+    return [tile.draws, tile.rows, *tile.unit.values(), *tile.shared.values()]
+
+
+def _tile(like: Tile, arrays: Sequence[Tensor]) -> Tile:
+    draws, rows, *rest = arrays
+    unit = dict(zip(like.unit, rest, strict=False))
+    return Tile(draws, rows, unit, dict(zip(like.shared, rest[len(unit) :], strict=True)))
+
+
+def _runs(length: int, size: int) -> list[tuple[slice | Tensor, slice]]:
+    """What each piece reads of an axis, and gives. The last overlaps, or is padded."""
+    if length < size:
+        return [(torch.arange(size).clamp(max=length - 1), slice(0, length))]
+    starts = (min(start, length - size) for start in range(0, length, size))
+    return [(slice(start, start + size),) * 2 for start in starts]
+
+
+class Fused:
+    """Gives the results that are `wanted`. Any other result is a mask that should be all false.
+
+    Once made, it runs no Pyro code, so it needs no lock.
+    """
+
+    def __init__(self, mapper: Mapper, wanted: Sequence[Hashable], whole_table: bool) -> None:
+        self._mapper, self._wanted, self._whole = mapper, wanted, whole_table
+        self._compiled: Compiled | None = None
+        self._tried = False
+        self._runners: list = []  # those that no thread is using
+
+    def _eager(self, mapper: Mapper, like: Tile, *arrays: Tensor) -> list[Tensor]:
+        unit, shared = mapper(_tile(like, arrays))
+        self._by_unit = [key in unit for key in self._wanted]
+        results = unit | shared
+        masks = (mask.any() for key, mask in results.items() if key not in self._wanted)
+        return [
+            reduce(torch.logical_or, masks, torch.tensor(False)),
+            *(results[key] for key in self._wanted),
+        ]
+
+    def _compile(self, tile: Tile) -> str:
+        """Trace the first piece, and check the last. Returns why that failed, if it did."""
+        (d, n), mapper = tile.size, self._mapper
+        rows = n if self._whole else even_size(n, _PIECE_ROWS)
+        self._size = even_size(d, max(_PIECE // (rows * mapper.program.width), 2)), rows
+        first, last = (
+            _arrays(tile.part(_runs(d, self._size[0])[i][0], _runs(n, rows)[i][0])) for i in (0, -1)
+        )
+        expected = self._eager(mapper, tile, *last)
+        if not mapper.batches:
+            return ""  # the mapper has its own words for that
+        try:
+            compiled = Compiled(lambda *a: self._eager(copy.copy(mapper), tile, *a), first)
+            found = compiled.runner()(*last)
+        except RuntimeError as error:
+            return str(error).splitlines()[0][:150]
+        for ours, theirs in zip(found, expected, strict=True):
+            slack = 1e-10 * float(theirs.double().nan_to_num(0, 0, 0).abs().mean())
+            if not torch.allclose(ours.double(), theirs.double(), 1e-8, slack, equal_nan=True):
+                return "its trace gives other numbers than the model does"
+        self._compiled = compiled
+        return ""
+
+    def __call__(self, tile: Tile) -> list[Tensor] | None:
+        """None if this tile must be run by the mapper itself, which will also name any fault."""
+        if not self._tried:
+            with isolated(), torch.no_grad():
+                if not self._tried and (reason := self._compile(tile)):
+                    slow_path(f"These worlds are computed without compiling, because {reason}.")
+                self._tried = True
+        if not self._compiled:
+            return None
+        pieces = itertools.product(*map(_runs, tile.size, self._size))
+        results = [
+            torch.empty((*tile.size[: 1 + own], *v.shape[1 + own :]), dtype=v.dtype)
+            for v, own in zip(self._compiled.trace.outputs[1:], self._by_unit, strict=False)
+        ]
+        failed = threading.Event()
+
+        def work() -> None:
+            assert self._compiled
+            try:
+                run = self._runners.pop()
+            except IndexError:
+                run = self._compiled.runner()
+            for (draws, to_draws), (rows, to_rows) in pieces:
+                try:
+                    bad, *parts = run(*_arrays(tile.part(draws, rows)))
+                except (RuntimeError, IndexError):
+                    return failed.set()
+                if bad or failed.is_set():
+                    return failed.set()
+                for result, part, own in zip(results, parts, self._by_unit, strict=True):
+                    target = result[(to_draws, to_rows)[: 1 + own]]
+                    target.copy_(part[tuple(map(slice, target.shape))])
+            self._runners.append(run)
+
+        with ThreadPoolExecutor() as pool:
+            helpers = [pool.submit(work) for _ in range(torch.get_num_threads() - 1)]
+            work()
+            for helper in helpers:
+                helper.result()
+        return None if failed.is_set() else results
