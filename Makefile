@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint calibration
+PEERS := $(VENV)/peers
+
+.PHONY: demo test lint calibration bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python models/nhefs.py
@@ -17,6 +19,14 @@ lint: $(VENV)/.dev
 
 calibration: $(VENV)/.examples
 	$(BIN)/python benchmarks/calibration.py
+
+bench: $(VENV)/.examples $(PEERS)/installed
+	$(BIN)/python -m benchmarks.run $(PEERS)/bin/python $(SECTIONS)
+
+$(PEERS)/installed: benchmarks/requirements.txt
+	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet -r $<
+	touch $@
 
 # Each extra in pyproject.toml has a stamp, which is older than the files when they change.
 $(VENV)/.%: pyproject.toml constraints.txt

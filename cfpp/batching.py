@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cfpp.compiling.formulas import SHORTCUTS
+
 Function = Callable[..., np.ndarray]
 
 # NumPy is reached through a torch operator, so that tracing records the call and not its result.
@@ -70,16 +72,25 @@ class _Elementwise(torch.autograd.Function):
         return _Elementwise.apply(function, *moved), 0
 
 
+def _number(function: Function) -> int:
+    if function not in _FUNCTIONS:
+        _FUNCTIONS.append(function)
+    return _FUNCTIONS.index(function)
+
+
+def shortcut(function: Function, *formulas: str) -> None:
+    """Give an `elementwise` function a quicker form for compiled code: see `SHORTCUTS`."""
+    SHORTCUTS[_number(function)] = formulas
+
+
 def elementwise(function: Function, *values: Tensor | float) -> Tensor:
     """Apply a module-level NumPy function of flat float64 arrays to tensors, with broadcasting.
 
     Its gradient is a central difference, as SciPy gives no derivatives in shape parameters.
     """
-    if function not in _FUNCTIONS:
-        _FUNCTIONS.append(function)
     tensors = torch.broadcast_tensors(*(torch.as_tensor(v, dtype=torch.float64) for v in values))
     with torch._C.DisableTorchFunction():
-        return _Elementwise.apply(_FUNCTIONS.index(function), *tensors)
+        return _Elementwise.apply(_number(function), *tensors)
 
 
 class _WholeBatch(torch.autograd.Function):

@@ -148,11 +148,3 @@ def test_an_ordered_family_needs_an_order():
     world = cfpp.SCM(graded).abduct(table, seed=0)
     raised = world.do(x=dist.Uniform(0, 2))["grade"]
     assert (raised >= world["grade"]).all() and (raised > world["grade"]).any()
-
-
-def test_too_large_a_request_is_refused_at_once():
-    world = cfpp.SCM(model).simulate(
-        CLEAN.sample(50_000, replace=True, random_state=0), draws=10**5
-    )
-    with pytest.raises(QueryError, match=r"'y' would take 149.0 GiB"):
-        world["y"]

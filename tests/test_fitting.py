@@ -19,6 +19,7 @@ from scipy import stats
 import cfpp
 from cfpp.arviz_bridge import arviz
 from cfpp.errors import CfppError, FitWarning, ModelError, SlowPathWarning
+from cfpp.inference import nuts_models
 from tests.helpers import (
     QUICK,
     assert_always,
@@ -321,20 +322,22 @@ def test_progress_is_shown(method, shown, capsys):
     assert shown in capsys.readouterr().err
 
 
-def test_ctrl_c_stops_the_sampler(fit, monkeypatch):
-    calls = []
-    finite = cfpp.inference.potential._finite
+@pytest.mark.parametrize("compiled", [True, False])
+def test_ctrl_c_stops_the_sampler(monkeypatch, compiled):
+    if not compiled:
+        monkeypatch.setattr(cfpp.inference.potential.Potential, "native", None)
+    kind, densities = nuts_models.InC if compiled else nuts_models.InPython, []
+    original = kind.model
 
-    def counted(*args):
-        calls.append(threading.current_thread() is not threading.main_thread())
-        if sum(calls[-1:]) and len(calls) == 1000:
-            os.kill(os.getpid(), signal.SIGINT)
-        return finite(*args)
+    def model(self, *args):
+        densities.append(self)
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+        return original(self, *args)
 
-    monkeypatch.setattr("cfpp.inference.potential._finite", counted)
+    monkeypatch.setattr(kind, "model", model)
     with pytest.raises(KeyboardInterrupt):
         cfpp.SCM(regression).fit(DF, draws=10**6, chains=1, progress=False)
-    count = len(calls)
+    count = densities[0].draws
     time.sleep(0.3)
-    assert len(calls) == count
+    assert 0 < densities[0].draws == count
     assert not pyro.poutine.runtime._PYRO_STACK and torch.get_default_dtype() == torch.float32

@@ -45,21 +45,24 @@ def unit_latent(w, t, y):
     pm.Poisson("y", pt.exp(b[0] + b[1] * t + b[2] * u), observed=y)
 
 
-def nuts(data, problem, settings):
+def nuts(data, problem, settings, seed):
     """Tuned: nutpie's low-rank mass matrix."""
     start = time.perf_counter()
     with pm.Model() as model:
         globals()[problem](**data)
+    compiled = nutpie.compile_pymc_model(model)
+    ready = time.perf_counter()
     trace = nutpie.sample(
-        nutpie.compile_pymc_model(model),
+        compiled,
         draws=1000,
         chains=4,
-        seed=0,
+        seed=int(seed),
         progress_bar=False,
         low_rank_modified_mass_matrix=settings == "tuned",
     )
     draws = {v.name: trace.posterior[v.name].values for v in model.free_RVs}
-    return {"seconds": time.perf_counter() - start, **draws}
+    end = time.perf_counter()
+    return {"seconds": end - start, "again": end - ready, **draws}
 
 
 if __name__ == "__main__":

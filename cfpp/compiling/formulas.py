@@ -30,6 +30,7 @@ FORMULAS = {
     "div": "{0} / {1}",
     "neg": "-{0}",
     "reciprocal": "1 / {0}",
+    "special_ndtri": "ndtri({0})",
     "rsqrt": "1 / sqrt({0})",
     "pow": "pow({0}, {1})",
     "abs": "fabs({0})",
@@ -67,3 +68,7 @@ ABSENT = {
     "clamp": {1: -float("inf"), 2: float("inf")},
     "nan_to_num": {1: 0.0, 2: _LARGEST, 3: -_LARGEST},
 }
+
+# For some functions behind `cfpp::call`, by their number: formulas that give the function's value,
+# or NaN to have it called after all. Each reads the inputs, and then the formulas before it.
+SHORTCUTS: dict[int, tuple[str, ...]] = {}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cfpp.compiling.formulas import ABSENT, FORMULAS, ON_BOOLEANS, TESTS
+from cfpp.compiling.formulas import ABSENT, FORMULAS, ON_BOOLEANS, SHORTCUTS, TESTS
 from cfpp.compiling.loops import Array, Buffer, Load, Loop, Loops, blank, constant
 from cfpp.compiling.tracing import WINDOW, Call, Layout, Trace, Value, each, mapped
 
@@ -31,6 +31,7 @@ class Foreign(NamedTuple):
     call: Call
     reads: dict[Value, Load]
     results: list[Load]
+    patches: bool = False  # it is elementwise, and is needed only where the result is NaN
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class _Lowering(Loops):
         name, args = call.operator.overloadpacket.__name__, _arguments(call)
         used = [value for value in call.results if self.uses[value]]
         try:
-            if not used or (used != call.results[:1] and name != "log_sigmoid_forward"):
+            if used != call.results[:1] and name != "log_sigmoid_forward":
                 raise _NoRule
             if call.operator is not WINDOW and any(
                 v.dtype not in _DTYPES or (0 in v.shape and name != "cat")
@@ -129,6 +130,8 @@ class _Lowering(Loops):
             ((*FORMULAS, *ON_BOOLEANS), self._elementwise),
             (("as_strided",), self._window),
             (("clone", "_to_copy", "copy", "fill"), self._copy),
+            (("uniform",), self._uniform),
+            (("call",), self._shortcut),
             (("remainder",), self._fraction),
             ((*_FOLDS, "any", "all", "logsumexp"), self._reduction),
             (("_softmax", "_log_softmax"), self._softmax),
@@ -166,6 +169,23 @@ class _Lowering(Loops):
         if by != 1:
             raise _NoRule
         return self.apply("{0} - floor({0})", self.get(x))
+
+    def _uniform(self, name: str, result: Value, key: int, *counters: Value) -> Array:
+        halves = (constant(torch.tensor(half)) for half in divmod(key, 2**32))
+        return self.evaluated(
+            self.apply("keyed({0}, {1}, {2}, {3})", *halves, *map(self.get, counters))
+        )
+
+    def _shortcut(self, name: str, result: Value, number: int, slope_in: int, inputs: Any) -> Array:
+        if number not in SHORTCUTS or slope_in >= 0:
+            raise _NoRule
+        reads = {value: self.in_memory(self.get(value)) for value in inputs}
+        known = [Array(value.shape, load=reads[value]) for value in inputs]
+        for code in SHORTCUTS[number]:
+            known.append(self.store(blank(result.shape), self.apply(code, *known)))
+        assert result.call
+        self.steps.append(Foreign(result.call, reads, [self.in_memory(known[-1])], patches=True))
+        return known[-1]
 
     def _window(self, name: str, result: Value, x: Value, *_: Any) -> Array:
         if 0 in (*x.shape, *result.shape):

@@ -11,7 +11,7 @@ from torch import Tensor
 from cfpp.compiling import kernels
 from cfpp.compiling.loops import Buffer, Load, Loop
 from cfpp.compiling.lowering import Foreign, lower
-from cfpp.compiling.tracing import Function, Trace, Value
+from cfpp.compiling.tracing import Function, Layout, Trace, Value
 
 _LINE = 8  # numbers in a cache line, on which every buffer starts
 
@@ -23,6 +23,15 @@ def _padded(size: int) -> int:
 def _buffers(step: Any) -> list[Buffer]:
     loads = [*step.reads.values(), *step.results] if isinstance(step, Foreign) else step.loads
     return list(dict.fromkeys(load.buffer for load in loads))
+
+
+def _as_traced(tensor: Tensor, value: Value) -> Tensor:
+    """With the strides too, as some of torch's factorisations depend on them."""
+    shape, strides, _ = value.layout
+    repeats = any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
+    if repeats or Layout.of(tensor).strides == strides:
+        return tensor.to(value.dtype)
+    return tensor.new_empty_strided(shape, strides, dtype=value.dtype).copy_(tensor)
 
 
 class Native:
@@ -95,9 +104,15 @@ class Native:
         def foreign(step: Foreign) -> Any:
             reads = dict(zip(step.reads, views([*step.reads], step.reads.values()), strict=True))
             results = list(views(step.call.results, step.results))
+            quick = results[0].numpy()
 
             def read(value: Value) -> Any:
-                return reads[value].to(value.dtype) if value in reads else value.constant
+                return _as_traced(reads[value], value) if value in reads else value.constant
+
+            def patch() -> None:
+                if np.isnan(quick).any():
+                    unsure = results[0].isnan()
+                    results[0][unsure] = step.call.run(lambda value: reads[value][unsure])[0]
 
             def call() -> None:
                 made = step.call.run(read)
@@ -106,7 +121,7 @@ class Native:
                         raise RuntimeError("the size of an array depends on its values")
                     view.copy_(result)
 
-            return call
+            return patch if step.patches else call
 
         inputs = [view.numpy() for view in views(self.trace.inputs, self.inputs)]
         outputs = [

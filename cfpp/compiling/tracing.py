@@ -41,6 +41,9 @@ class Layout(NamedTuple):
         return Layout(shape, strides, int(tensor.storage_offset()))
 
 
+_FLAG = Layout((), ()), torch.bool
+
+
 @dataclass(eq=False)
 class Value:
     layout: Layout
@@ -148,12 +151,14 @@ class _Recorder(TorchDispatchMode):
             made[0].own |= outputs[0].untyped_storage().resizable()  # not a NumPy array's
         if not varies or any(new is old for new in made for old in memories):
             return result
-        if name == "_local_scalar_dense":
-            tensor = self.value(args[0])
-            kind = tensor.layout._replace(offset=0), torch.bool
-            self.decisions += self.record(_aten.ne.Scalar, (tensor, result), {}, [kind])
-        elif result is not None and not outputs:
-            raise Untraceable(f"Python reads the result of `{name}`")
+        if name in ("_local_scalar_dense", "_linalg_check_errors"):
+            kind = Layout.of(torch.empty(args[0].shape)), torch.bool
+            differs = self.record(
+                _aten.ne.Scalar, (self.value(args[0]), float(result or 0)), {}, [kind]
+            )
+            self.decisions += self.record(_aten.any.default, differs, {}, [_FLAG])
+        elif not outputs:
+            raise Untraceable(f"it calls `{name}`, which gives no tensor")
         else:
             for memory, value in zip(
                 made, self._recorded(func, args, kwargs, outputs), strict=True
@@ -201,17 +206,14 @@ def trace(function: Function, inputs: Sequence[Tensor]) -> Trace:
         recorder.memory(tensor).value = values[-1]
     with recorder:
         results = function(*inputs)
-    outputs, scalar = [recorder.value(t) for t in results], (Layout((), ()), torch.bool)
-    if recorder.decisions:
-        flags = [
-            recorder.record(WINDOW, (d, (), (), 0), {}, [scalar])[0] for d in recorder.decisions
-        ]
-        kind = Layout((len(flags),), (int(len(flags) > 1),)), torch.bool
+    outputs = [recorder.value(t) for t in results]
+    if flags := recorder.decisions:
+        kind = Layout.of(torch.empty(len(flags))), torch.bool
         stacked = recorder.record(_aten.stack.default, (flags,), {}, [kind])
-        outputs += recorder.record(_aten.any.default, stacked, {}, [scalar])
+        outputs += recorder.record(_aten.any.default, stacked, {}, [_FLAG])
     needed, kept = set(outputs), []
     for call in reversed(recorder.calls.values()):
-        if not call.results or needed.intersection(call.results):  # with no result, it is a check
+        if needed.intersection(call.results):
             needed.update(call.reads)
             kept.append(call)
     return Trace(values, kept[::-1], outputs, bool(recorder.decisions))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from scipy import special as sp
 
+from cfpp.batching import shortcut
 from cfpp.noise import special
 from cfpp.noise.solve import LARGEST
 from cfpp.noise.special import Array, from_tails, normal_cdf, patch
@@ -81,7 +82,8 @@ class Count(ABC):
             if not keep.size:
                 break
             left, gap, mass = left[keep], gaps[-1][keep], mass[keep]
-            start, terms = start if np.isscalar(start) else start[keep], [a[keep] for a in terms]  # type: ignore[index]
+            start = start if isinstance(start, int) else start[keep]
+            terms = [a[keep] for a in terms]
         return steps
 
     def _from_zero(self, z: Array, *parameters: Array) -> Array:
@@ -296,3 +298,36 @@ def bernoulli_noise(k: Array, fresh: Array, logit: Array) -> Array:
     tail = share * torch.from_numpy(-sign * logit).sigmoid_().numpy()
     plain = (tail > special.UNDERFLOW) & (share < 0.9999) & (np.abs(sign) == 1)
     return patch(sign * _ndtri(tail), ~plain, careful, k, fresh, logit)
+
+
+def _in_c(family: Count, parameters: str, *terms: str) -> None:
+    """`terms` are P(0) and the two terms of the ratio, from the parameters, which are letters."""
+
+    def formulas(first: int) -> list[str]:
+        return [
+            t.format_map({k: f"{{{first + i}}}" for i, k in enumerate(parameters)}) for t in terms
+        ]
+
+    n = len(parameters)
+    rest = ", ".join(f"{{{n + i}}}" for i in range(1, 5))
+    shortcut(family.quantile, _UPPER.format("-{0}"), *formulas(1), f"count_at({rest})")
+    rest = ", ".join(f"{{{n + i}}}" for i in range(2, 6))
+    steps = f"count_share({{0}}, {rest})", f"ndtri({{{n + 6}}})"
+    shortcut(family.noise, _UPPER.format("{1}"), *formulas(2), *steps)
+
+
+_UPPER = ".5 * erfc({} * .70710678118654752)"  # the normal law's upper tail
+_in_c(POISSON, "r", "exp(-{r})", "{r}", "0.")
+_in_c(BINOMIAL, "nl", "exp({n} * log_sigmoid(-{l}))", "{n} * exp({l})", "-exp({l})")
+_in_c(NEGATIVE_BINOMIAL, "rl", "exp({r} * log_sigmoid(-{l}))", "{r} * sigmoid({l})", "sigmoid({l})")
+shortcut(
+    bernoulli_quantile,
+    _UPPER.format("{0}") + " / sigmoid({1})",
+    "(fabs({2} - 1) > 1e-9) & (fabs({0}) < 30) ? ({2} < 1 ? 1. : 0.) : NAN",
+)
+shortcut(
+    bernoulli_noise,
+    _UPPER.format("(2 * {0} - 1) * {1}") + " * sigmoid((2 * {0} - 1) * {2})",
+    "({3} > 1e-280) & ({3} < 1 - 1e-6) & ({0} * (1 - {0}) == 0) ? {3} : NAN",
+    "(1 - 2 * {0}) * ndtri({4})",
+)

@@ -43,8 +43,13 @@ class Fused:
     Once made, it runs no Pyro code, so it needs no lock.
     """
 
-    def __init__(self, mapper: Mapper, wanted: Sequence[Hashable], whole_table: bool) -> None:
-        self._mapper, self._wanted, self._whole = mapper, wanted, whole_table
+    def __init__(
+        self, mapper: Mapper, wanted: Sequence[Hashable], size: tuple[int, int], whole_table: bool
+    ) -> None:
+        """`size` is the most draws and rows that a tile may have."""
+        self._mapper, self._wanted = mapper, wanted
+        rows = size[1] if whole_table else even_size(size[1], _PIECE_ROWS)
+        self._size = min(max(_PIECE // (rows * mapper.program.width), 1), size[0]), rows
         self._compiled: Compiled | None = None
         self._tried = False
         self._runners: list = []  # those that no thread is using
@@ -62,8 +67,8 @@ class Fused:
     def _compile(self, tile: Tile) -> str:
         """Trace the first piece, and check the last. Returns why that failed, if it did."""
         (d, n), mapper = tile.size, self._mapper
-        rows = n if self._whole else even_size(n, _PIECE_ROWS)
-        self._size = even_size(d, max(_PIECE // (rows * mapper.program.width), 2)), rows
+        draws, rows = self._size
+        self._size = even_size(max(d, draws), draws), rows
         first, last = (
             _arrays(tile.part(_runs(d, self._size[0])[i][0], _runs(n, rows)[i][0])) for i in (0, -1)
         )
@@ -84,7 +89,10 @@ class Fused:
 
     def __call__(self, tile: Tile) -> list[Tensor] | None:
         """None if this tile must be run by the mapper itself, which will also name any fault."""
-        if not self._tried:
+        # In a tile of one row, an array that broadcasts looks like one that does not.
+        if not self._tried and all(
+            a > 1 or b == 1 for a, b in zip(tile.size, self._size, strict=True)
+        ):
             with isolated(), torch.no_grad():
                 if not self._tried and (reason := self._compile(tile)):
                     slow_path(f"These worlds are computed without compiling, because {reason}.")

@@ -25,7 +25,7 @@ from cfpp.program.sweep import Sweep, expression
 from cfpp.program.tiles import Draw, Mapper, Results, Tile
 from cfpp.program.variables import Variable, padded
 
-_WORTH_COMPILING = 2**24  # draws times units times the mechanisms that run
+_WORTH_COMPILING = 2**23  # draws times units times the mechanisms that run
 _INVALID = (
     "The distribution of {name} has an invalid parameter {where}, such as a scale below zero or "
     "a probability above one. Keep to the range that the model was written for, or constrain "
@@ -255,7 +255,11 @@ class Replay:
         self._map = Mapper(program, lambda d: _Replay(plan, d).run(), loop=plan.loop)
         work = cells * program.width * len({*plan.visited, *plan.replayed})
         worth = work >= _WORTH_COMPILING and not (plan.loop or program.branched)
-        self._fused = Fused(self._map, plan.asks, plan.whole_table) if worth else None
+        draws, rows = plan.facts.size
+        rows = rows if plan.whole_table else min(rows, (plan.facts.chunks or {}).get("unit", rows))
+        self._fused = (
+            Fused(self._map, plan.asks, (draws, rows), plan.whole_table) if worth else None
+        )
 
     def __call__(
         self, draws: slice, rows: slice, point: Mapping[str, int] | None = None
@@ -269,7 +273,7 @@ class Replay:
                 held = unit if setting.target.variable.per_unit else shared
                 held[setting] = setting.tile(plan.facts, draws, rows, point or {})
         tile = replace(tile, unit=unit, shared=shared)
-        if self._fused and len(tile.draws) > 1 and (answers := self._fused(tile)):
+        if self._fused and (answers := self._fused(tile)):
             return answers
         with isolated(), torch.no_grad():
             by_unit, by_draw = self._map(tile)

@@ -15,6 +15,7 @@ from pyro import poutine
 from torch import Tensor
 
 from cfpp.errors import CfppError, QueryError
+from cfpp.handlers.base import joint_shape
 from cfpp.handlers.condition import ConditionMessenger
 from cfpp.handlers.sites import Model, Site
 from cfpp.inference.fitting import refuse_rough
@@ -232,7 +233,7 @@ class Binding:
         for v in self.program.variables.values():
             if v.kind == "sample" and v.name not in self.evidence.values:
                 shape, value = v.model_shape(n), handler.values[v.name].detach().double()
-                batch = torch.broadcast_shapes(outer, shape[: len(shape) - v.event_dim])
+                batch = joint_shape(outer, shape[: len(shape) - v.event_dim])
                 value = value.reshape(
                     value.shape[-len(batch) - v.event_dim :] if batch or v.event_dim else ()
                 )

@@ -42,7 +42,11 @@ def compute(*lazy: Any, what: str) -> Sequence[Any]:
         lazy = dask.persist(*lazy)
         sys.modules["distributed"].progress(*lazy, notebook=False, out=sys.stderr)
         shown = False
-    with TqdmCallback(desc=what, unit=" tasks", leave=False) if shown else nullcontext():
+    with (
+        TqdmCallback(desc=what, unit=" tasks", leave=False, mininterval=0.5)
+        if shown
+        else nullcontext()
+    ):
         return dask.compute(*lazy)
 
 
@@ -108,7 +112,7 @@ class Blocks:
             asked = {"draw": asked.get("draw", max(room // n, 1)), "unit": n}
         draws = min(asked.get("draw", facts.draws), facts.draws)
         chains = facts.chains if draws == facts.draws and "draw" not in asked else 1
-        rows = asked.get("unit", max(room // (chains * draws), 1))
+        rows = asked.get("unit", 2 ** (room // (chains * draws) >> 1).bit_length())
         self.facts, shape = facts, (facts.chains, facts.draws, n)
         self.chunks = da.core.normalize_chunks((chains, draws, rows), shape)
         for array in (i.array for i in inputs):

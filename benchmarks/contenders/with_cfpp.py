@@ -1,0 +1,117 @@
+"""cfpp, always with its default settings. What it imports only when first used is on its clock."""
+
+import resource
+from functools import partial
+
+import chain
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pyro_models
+import xarray as xr
+from protocol import serve, timed
+
+import cfpp
+from cfpp.compiling import kernels
+
+
+def _fit(data, problem, seed, method="nuts"):
+    return cfpp.SCM(getattr(pyro_models, problem)).fit(data, method, seed=seed, progress=False)
+
+
+def _draws(fit):
+    return {name: draws.values for name, draws in fit.posterior.items()}
+
+
+def nuts(data, problem, settings, seed):
+    seconds, fit = timed(lambda: _fit(data, problem, int(seed)))
+    rows, built = np.random.default_rng(0).permutation(len(data["y"])), len(kernels._BUILT)
+    other = {name: column[rows] for name, column in data.items()}
+    other["y"][:20] = other["y"][20:40]
+    again, _ = timed(lambda: _fit(other, problem, int(seed)))
+    own = {"u": fit.abduct()["u"].values} if problem == "unit_latent" else {}
+    figures = {"seconds": seconds, "again": again, "recompiled": len(kernels._BUILT) - built}
+    return figures | _draws(fit) | own
+
+
+def svi(data):
+    seconds, fit = timed(lambda: _fit(data, "nhefs", 0, "svi"))
+    return {"seconds": seconds, "elbo": fit.diagnostics["elbo"], **_draws(fit)}
+
+
+def textbook(data, kind):
+    """Ten rows, with known equations or with parameters to fit."""
+
+    def model():
+        b = pyro.sample("b", dist.Normal(0, 5)) if kind == "fitted" else 2.0
+        with cfpp.units():
+            t = pyro.sample("t", dist.Bernoulli(0.5))
+            pyro.sample("y", dist.Normal(b * t, 1.0))
+
+    def answer():
+        scm = cfpp.SCM(model)
+        world = scm.fit(data, progress=False).abduct() if kind == "fitted" else scm.abduct(data)
+        return cfpp.summary(cfpp.effect(world, "t", "y"))["mean"].iloc[0]
+
+    return dict(zip(("seconds", "answer"), timed(answer), strict=True))
+
+
+def _chain(family="Normal", steps=8, units=5000, draws=1000):
+    """A posterior from a few rows, and the table to ask about."""
+    scm = cfpp.SCM(partial(chain.model, family=family, steps=steps))
+    x = pd.DataFrame({"x": np.random.default_rng(0).normal(size=units)})
+    table = scm.simulate(x, draws=1, chains=1, seed=0).to_frame()
+    return scm.fit(table[:50], "svi", draws, 1, seed=0, progress=False), table
+
+
+def replay(data, family):
+    fit, table = _chain(family)
+
+    def three_steps():
+        return fit.abduct(table, seed=0).do(t=1)["y7"].values[0]
+
+    (seconds, answer), (again, _) = timed(three_steps), timed(three_steps, 3)
+    b = np.stack([fit.posterior[f"b{i}"].values[0] for i in range(8)], 1)
+    given = {"b": b, "x": table["x"], "t": table["t"], "ys": table.filter(like="y").T}
+    return {"seconds": seconds, "again": again, "answer": answer, **given}
+
+
+def scaling(data):
+    def seconds(worlds=1, steps=8, **size):
+        fit, table = _chain(steps=steps, **size)
+        doses = xr.DataArray(np.linspace(0, 1, worlds), dims="dose")
+        ask = lambda: fit.abduct(table, seed=0).do(t=doses).mean(f"y{steps - 1}")  # noqa: E731
+        return timed(ask, 3)[0]
+
+    base = seconds()
+    larger = {"units": 50_000, "draws": 10_000, "steps": 80, "worlds": 10}
+    return {name: seconds(**{name: size}) / base for name, size in larger.items()}
+
+
+def million(data):
+    """An effect of 2 + x / 2, so that each unit's own is known."""
+
+    def model(x, z):
+        a = pyro.sample("a", dist.Normal(0, 2).expand([3]).to_event(1))
+        b = pyro.sample("b", dist.Normal(0, 5).expand([5]).to_event(1))
+        sigma = pyro.sample("sigma", dist.HalfNormal(5))
+        with cfpp.units():
+            t = pyro.sample("t", dist.Bernoulli(logits=a[0] + a[1] * x + a[2] * z))
+            pyro.sample("y", dist.Normal(b[0] + (b[1] + b[2] * x) * t + b[3] * x + b[4] * z, sigma))
+
+    rng = np.random.default_rng(0)
+    x, z, u, e = *rng.normal(size=(2, 10**6)), rng.logistic(size=10**6), rng.normal(size=10**6)
+    t = x - z > u
+    table = pd.DataFrame({"x": x, "z": z, "t": t, "y": 1 + (2 + x / 2) * t + x + z + e})
+    fitting, fit = timed(lambda: cfpp.SCM(model).fit(table, "svi", 250, seed=0, progress=False))
+    averaging, average = timed(lambda: cfpp.effect(fit.abduct(), "t", "y"))
+    ranging, own = timed(lambda: cfpp.summary(cfpp.estimands.unit_effects(fit.abduct(), "t", "y")))
+    assert abs(average.mean() - 2) < 4 * average.std()
+    assert (abs(own["mean"].to_numpy() - 2 - x / 2) < 4 * own["sd"].to_numpy()).all()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB
+    return {"fitting": fitting, "averaging": averaging, "ranging": ranging, "peak": peak}
+
+
+if __name__ == "__main__":
+    serve(globals())
