@@ -53,10 +53,10 @@ def described(run):
 
 def nuts():
     show("model", "contender", "seconds", "ESS", "ESS/s", "cfpp's ratio", "ESS/s once compiled")
-    peers = {"with_numpyro": REPEATS, "with_pymc": 1, "with_pyro": 1}
+    peers = "with_numpyro", "with_pymc", "with_pyro"
     for problem, table in problems.TABLES.items():
         entries = [("with_cfpp", "default", REPEATS)]
-        entries += [(name, s, count) for name, count in peers.items() for s in ("default", "tuned")]
+        entries += [(name, s, 1) for name in peers for s in ("default", "tuned")]
         for name, settings, count in entries:
             runs = [call(name, "nuts", table(), problem, settings, seed) for seed in range(count)]
             run = middle([described(own) for own in runs], "rate")

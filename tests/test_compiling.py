@@ -136,14 +136,15 @@ def test_random_chains_of_views(seed):
         for _ in range(40):
             axis = int(rng.integers(x.dim()))
             size = int(rng.choice([d for d in range(1, 9) if x.numel() % d == 0]))
+            kept = x.shape[axis] - (x.shape[axis] > 20)
             x = [
-                lambda x: x.movedim(axis, 0),  # noqa: B023
-                lambda x: x.reshape(size, -1),  # noqa: B023
-                lambda x: x.reshape(-1, size, 1),  # noqa: B023
-                lambda x: x + x.select(axis, -1).unsqueeze(axis).sin(),  # noqa: B023
-                lambda x: x.narrow(axis, 1, x.shape[axis] - 1) if x.shape[axis] > 20 else x,  # noqa: B023
-                lambda x: x * 0.9,
-            ][rng.integers(6)](x)
+                x.movedim(axis, 0),
+                x.reshape(size, -1),
+                x.reshape(-1, size, 1),
+                x + x.select(axis, -1).unsqueeze(axis).sin(),
+                x.narrow(axis, -kept, kept),
+                x * 0.9,
+            ][rng.integers(6)]
         return x
 
     function = with_gradient(chain)

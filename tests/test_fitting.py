@@ -19,7 +19,7 @@ from scipy import stats
 import cfpp
 from cfpp.arviz_bridge import arviz
 from cfpp.errors import CfppError, FitWarning, ModelError, SlowPathWarning
-from cfpp.inference import nuts_models
+from cfpp.inference import health, nuts_models
 from tests.helpers import (
     QUICK,
     assert_always,
@@ -320,6 +320,14 @@ def test_what_cannot_be_fitted_is_refused():
 def test_progress_is_shown(method, shown, capsys):
     cfpp.SCM(regression).fit(DF, method, **FULL | {"progress": True})
     assert shown in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", [lambda x: x + 1, lambda x: 3 * x, np.sort])
+def test_one_bad_element_among_thousands_is_found(fault):
+    draws = np.random.default_rng(0).normal(size=(4, 400, 3000))
+    stats = {"diverging": np.zeros((4, 400)), "lp": draws[..., 0]}
+    draws[2, :, 1234] = fault(draws[2, :, 1234])
+    assert health.of_chains({"u": draws}, stats)["r_hat"] > 1.05
 
 
 @pytest.mark.parametrize("compiled", [True, False])

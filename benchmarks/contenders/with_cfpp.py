@@ -78,15 +78,18 @@ def replay(data, family):
 
 
 def scaling(data):
-    def seconds(worlds=1, steps=8, **size):
+    """Small and large runs take turns, as the machine's own speed drifts."""
+
+    def question(worlds=1, steps=8, **size):
         fit, table = _chain(steps=steps, **size)
         doses = xr.DataArray(np.linspace(0, 1, worlds), dims="dose")
-        ask = lambda: fit.abduct(table, seed=0).do(t=doses).mean(f"y{steps - 1}")  # noqa: E731
-        return timed(ask, 3)[0]
+        return lambda: fit.abduct(table, seed=0).do(t=doses).mean(f"y{steps - 1}")
 
-    base = seconds()
-    larger = {"units": 50_000, "draws": 10_000, "steps": 80, "worlds": 10}
-    return {name: seconds(**{name: size}) / base for name, size in larger.items()}
+    small, ratios = question(), {}
+    for name, size in {"units": 50_000, "draws": 10_000, "steps": 80, "worlds": 10}.items():
+        large = question(**{name: size})
+        ratios[name] = np.median([timed(large)[0] / timed(small, 3)[0] for _ in range(3)])
+    return ratios
 
 
 def million(data):

@@ -26,7 +26,8 @@ def nuts(data, problem, settings, seed):
         ignore_jit_warnings=True,
         full_mass=tuned and problem != "unit_latent",
     )
-    mcmc = MCMC(kernel, 400, num_chains=chains, mp_context="fork", disable_progbar=True)
+    draws = 400 if problem == "nhefs" else 200
+    mcmc = MCMC(kernel, draws, num_chains=chains, mp_context="fork", disable_progbar=True)
     mcmc.run(**{name: torch.tensor(column) for name, column in data.items()})
     draws = {name: np.asarray(a) for name, a in mcmc.get_samples(group_by_chain=True).items()}
     return {"seconds": time.perf_counter() - start, **draws}
@@ -48,7 +49,7 @@ def svi(data, settings, goal):
         options = {"lr": 0.03, "lrd": 0.01 ** (1 / 3000), "clip_norm": 1e3}
         optimiser, loss = pyro.optim.ClippedAdam(options), JitTrace_ELBO(ignore_jit_warnings=True)
     loop = SVI(pyro_models.nhefs, guide, optimiser, loss)
-    while len(losses) < 10_000 and (len(losses) < 100 or -np.mean(losses[-100:]) < float(goal)):
+    while len(losses) < 5000 and (len(losses) < 100 or -np.mean(losses[-100:]) < float(goal)):
         losses.append(loop.step(*columns))
     seconds = time.perf_counter() - start
     found = {name: np.asarray(a) for name, a in guide.median().items()}

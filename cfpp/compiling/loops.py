@@ -6,7 +6,6 @@ Every number is a double, Booleans and integers too, so that any mix of them vec
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +31,7 @@ class Load(NamedTuple):
     offset: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Array:
     """A C expression, with `{0}`, `{1}`, ... for its parts, or else a load."""
 
@@ -41,16 +40,11 @@ class Array:
     parts: tuple["Array", ...] = ()
     load: Load | None = None
 
-    @cached_property
-    def terms(self) -> int:
-        return 1 + sum(part.terms for part in self.parts)
-
-    @cached_property
-    def axes(self) -> frozenset[int]:
-        """Those along which it varies."""
-        if self.load:
-            return frozenset(i for i, s in enumerate(self.load.strides) if s and self.shape[i] != 1)
-        return frozenset().union(*(part.axes for part in self.parts))
+    def __post_init__(self) -> None:
+        self.terms: int = 1 + sum(part.terms for part in self.parts)
+        strides = self.load.strides if self.load else ()
+        own = frozenset(i for i, stride in enumerate(strides) if stride and self.shape[i] != 1)
+        self.axes: frozenset[int] = own.union(*(part.axes for part in self.parts))  # it varies on
 
     def restrided(self, shape: Sequence[int], change: Callable[[Load], Load]) -> "Array":
         parts = tuple(part.restrided(shape, change) for part in self.parts)

@@ -4,8 +4,9 @@ Tensors are followed by their memory. So every kind of view becomes one `WINDOW`
 filled the memory, and a write gives the memory a new value.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -63,13 +64,13 @@ class Call:
     kwargs: dict[str, Any]
     results: list[Value] = field(default_factory=list)
 
-    @property
+    @cached_property
     def reads(self) -> list[Value]:
-        return list(each((self.args, *self.kwargs.values()), Value))
+        return each((*self.args, *self.kwargs.values()), Value)
 
     def run(self, read: Callable[[Value], Tensor]) -> list[Tensor]:
         kwargs = {k: mapped(read, v, Value) for k, v in self.kwargs.items()}
-        return list(each(self.operator(*mapped(read, self.args, Value), **kwargs), Tensor))
+        return each([self.operator(*mapped(read, self.args, Value), **kwargs)], Tensor)
 
 
 @dataclass(frozen=True)
@@ -80,17 +81,20 @@ class Trace:
     guarded: bool  # there is one more output, which is true where Python would decide otherwise
 
 
-def each(nested: Any, kind: type) -> Iterator[Any]:
-    if isinstance(nested, kind):
-        yield nested
-    elif isinstance(nested, list | tuple):
-        for part in nested:
-            yield from each(part, kind)
+def each(nested: Sequence[Any], kind: type) -> list[Any]:
+    """The things of a kind among some arguments, which may be lists."""
+    found = []
+    for part in nested:
+        if type(part) in (list, tuple):
+            found += each(part, kind)
+        elif isinstance(part, kind):
+            found.append(part)
+    return found
 
 
 def mapped(function: Callable[[Any], Any], nested: Any, kind: type) -> Any:
-    if isinstance(nested, list | tuple):
-        return tuple(mapped(function, part, kind) for part in nested)
+    if type(nested) in (list, tuple):
+        return tuple([mapped(function, part, kind) for part in nested])
     return function(nested) if isinstance(nested, kind) else nested
 
 
@@ -140,12 +144,14 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if func.is_view and name != "lift_fresh":
+            return func(*args, **kwargs)
         memories = [self.memory(t) for t in each((args, *kwargs.values()), Tensor)]
         varies = name not in _SHAPE_ONLY and any(m.value is not None for m in memories)
         if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
             return self._write(func, args, kwargs, varies)
         result = func(*args, **kwargs)
-        outputs = list(each(result, Tensor))
+        outputs = each([result], Tensor)
         made = [self.memory(t, own=True) for t in outputs]
         if name == "lift_fresh":
             made[0].own |= outputs[0].untyped_storage().resizable()  # not a NumPy array's

@@ -13,9 +13,10 @@ import xarray as xr
 
 from cfpp import arviz_bridge
 from cfpp.errors import QueryError
-from cfpp.program.tiles import check_size, spans
+from cfpp.program.tiles import check_size
 from cfpp.worlds import chunks
 
+_IN_CACHE = 2**16
 _MAX_DIAGNOSED = 5000  # quantities; ArviZ takes some milliseconds over each
 
 
@@ -67,9 +68,16 @@ def flattened(x: xr.DataArray | xr.Dataset) -> tuple[list[str], np.ndarray]:
 def _described(
     draws: np.ndarray, watched: np.ndarray, tails: Sequence[float]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each quantity its mean, sd, tails and share of NaN; and the draws of those `watched`."""
-    draws = np.asarray(draws, dtype=float).reshape(*draws.shape[:2], -1)
-    ordered = draws.reshape(-1, draws.shape[2]).T.copy()
+    """The figures of each quantity in a block, and the draws of those that are `watched`."""
+    draws = draws.reshape(*draws.shape[:2], -1)
+    pooled, step = draws.reshape(-1, draws.shape[2]), max(_IN_CACHE // draws[..., 0].size, 1)
+    parts = [_figures(pooled[:, i : i + step], tails) for i in range(0, draws.shape[2], step)]
+    return np.concatenate(parts, 1), draws[..., watched.ravel()].astype(float)
+
+
+def _figures(pooled: np.ndarray, tails: Sequence[float]) -> np.ndarray:
+    """Each column's mean, standard deviation, tails and share of NaN."""
+    ordered = np.array(pooled.T, dtype=float, order="C")
     ordered.sort()  # NaN goes last
     known = ~np.isnan(ordered)
     count, rows = known.sum(1), np.arange(len(ordered))
@@ -81,9 +89,7 @@ def _described(
         mean = np.where(known, ordered, 0).sum(1) / count
         spread = np.square(np.where(known, ordered - mean[:, None], 0)).sum(1)
         sd = np.sqrt(spread / np.maximum(count - 1, 0))
-    return np.stack([mean, sd, *quantiles, 1 - count / ordered.shape[1]]), draws[
-        ..., watched.ravel()
-    ]
+    return np.stack([mean, sd, *quantiles, 1 - count / ordered.shape[1]])
 
 
 def _statistics(array: xr.DataArray, watched: np.ndarray, tails: Sequence[float]) -> list[Any]:
@@ -91,8 +97,7 @@ def _statistics(array: xr.DataArray, watched: np.ndarray, tails: Sequence[float]
     data = array.data if array.ndim > 2 else array.data[..., None]
     watched = watched.reshape(data.shape[2:])
     if array.chunks is None:
-        parts = spans(slice(0, len(watched)), max(data[:, :, :1].size, 1))
-        return [_described(data[:, :, own], watched[own], tails) for own in parts]
+        return [_described(data, watched, tails)]
     found: list[Any] = []
     for own, group in chunks.with_every_draw(data):
         marks = np.split(watched[own], np.cumsum(group.chunks[2])[:-1])

@@ -12,7 +12,7 @@ from cfpp.inference.potential import Evaluated, Potential
 
 CHECKED = 2000  # draws of a guide at which the posterior is evaluated
 _MAX_WORK = 2 * 10**8  # such draws times rows
-_MAX_CHECKED = 300  # elements of one array; more would take longer than the fit
+_SUSPECTS = 12  # elements of one array that ArviZ looks at, by each of three measures
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,31 @@ class Diagnostics:
         return "\n".join([f"{self.method}: {shown}" if shown else self.method, *self.problems])
 
 
+def _suspects(draws: np.ndarray) -> np.ndarray:
+    """The elements that mix worst by quick measures. ArviZ's, for all, would outlast the fit.
+
+    They are the spread of the means of runs of draws, and of their mean squares, and the same
+    for whole chains.
+    """
+    chains, length, count = draws.shape
+    if count <= 3 * _SUSPECTS or length < 20:
+        return np.arange(min(count, 3 * _SUSPECTS))
+    scores = []
+    for start in range(0, count, 256):
+        part = draws[:, : length // 10 * 10, start : start + 256]
+        with np.errstate(all="ignore"):
+            z = (part - part.mean((0, 1))) / part.std((0, 1))
+        means, squares = (a.reshape(chains, 10, -1, z.shape[2]).mean(2) for a in (z, z**2))
+        scores.append([means.var((0, 1)), squares.var((0, 1)), means.mean(1).var(0)])
+    return np.unique(np.nan_to_num(np.concatenate(scores, 1)).argsort(1)[:, -_SUSPECTS:])
+
+
 def of_chains(draws: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) -> Diagnostics:
     """For arrays over (chain, draw, ...)."""
     names, columns = [], []
     for name, values in draws.items():
         flat = values.reshape(*values.shape[:2], -1)
-        columns.append(flat[..., :: -(-flat.shape[2] // _MAX_CHECKED)])
+        columns.append(flat[..., _suspects(flat)])
         names += [name] * columns[-1].shape[2]
     array = np.concatenate(columns, 2)
     found = arviz_bridge.diagnostics(array, only=("r_hat", "ess_bulk", "ess_tail"))

@@ -13,7 +13,7 @@ from torch import Tensor
 from cfpp.compiling.compiled import Compiled
 from cfpp.errors import slow_path
 from cfpp.program.isolation import isolated
-from cfpp.program.tiles import Mapper, Tile, even_size
+from cfpp.program.tiles import Mapper, Tile, allocate, even_size
 
 _PIECE = 2**15  # numbers in one array
 _PIECE_ROWS = 2**10
@@ -101,7 +101,7 @@ class Fused:
             return None
         pieces = itertools.product(*map(_runs, tile.size, self._size))
         results = [
-            torch.empty((*tile.size[: 1 + own], *v.shape[1 + own :]), dtype=v.dtype)
+            allocate((*tile.size[: 1 + own], *v.shape[1 + own :]), "A tile", v.dtype)
             for v, own in zip(self._compiled.trace.outputs[1:], self._by_unit, strict=False)
         ]
         failed = threading.Event()

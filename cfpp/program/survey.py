@@ -92,7 +92,8 @@ def _plausible(fn: Distribution, shape: torch.Size, scale: float) -> Tensor:
         transform = transform_to(support)
     except NotImplementedError:
         return fn.sample().expand(shape)
-    return transform((torch.rand(transform.inverse_shape(shape)) - 0.5) * scale)
+    free = transform.inverse_shape(shape) if support.event_dim else shape  # it may import SymPy
+    return transform((torch.rand(free) - 0.5) * scale)
 
 
 def _parameters(thing: Any) -> list[Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,11 @@ def check_size(count: int, what: str, way_round: str) -> None:
 
 def allocate(shape: Sequence[int], what: str, dtype: torch.dtype = torch.float64) -> Tensor:
     check_size(math.prod(shape), what, "Use fewer draws, or take the units a part at a time.")
-    return torch.empty(tuple(shape), dtype=dtype)
+    like = torch.empty(0, dtype=dtype)
+    if not like.is_cpu:
+        return like.new_empty(tuple(shape))
+    # Torch's aligned allocations fragment the heap: over many chunks, by gigabytes.
+    return torch.from_numpy(np.empty(shape, like.numpy().dtype))
 
 
 def even_size(length: int, limit: int) -> int:
