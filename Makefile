@@ -4,7 +4,10 @@ BIN := $(VENV)/bin
 
 PEERS := $(VENV)/peers
 
-.PHONY: demo test lint calibration bench
+VERSIONED := arviz compiling effects fitting saving
+NEWEST := $(abspath $(VENV))/newest
+
+.PHONY: demo test lint docs installed newest calibration bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python models/nhefs.py
@@ -16,6 +19,27 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --quiet
+
+installed: $(VENV)/.dev
+	rm -rf build dist
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	$(BIN)/python -m pip install --quiet --no-deps --target dist/unpacked dist/*.whl
+	test -f dist/unpacked/cfpp/py.typed
+	PYTHONPATH=$(CURDIR)/dist/unpacked $(BIN)/python tests/readme.py $(CURDIR)/dist/unpacked
+
+newest: $(NEWEST)/bin/python
+	$< -m pip uninstall --quiet --yes pyro-cfpp
+	$< -m pip install --quiet "pyro-cfpp[examples] @ git+file://$(CURDIR)"
+	$< tests/readme.py $(NEWEST)
+	$< -m pip install --quiet pytest pytest-xdist
+	$< -m pytest -n auto --dist worksteal $(patsubst %,tests/test_%.py,$(VERSIONED))
+
+$(NEWEST)/bin/python:
+	micromamba create --quiet --yes --prefix $(NEWEST) --override-channels --channel conda-forge \
+		python=3.13 "pytorch-cpu>=2.13,<2.15" pip
 
 calibration: $(VENV)/.examples
 	$(BIN)/python benchmarks/calibration.py

@@ -10,6 +10,7 @@ from cfpp.fit import Fit
 from cfpp.graph.graph import Graph
 from cfpp.handlers.do import do
 from cfpp.handlers.units import units
+from cfpp.loading import load
 from cfpp.parquet import to_parquet
 from cfpp.scm import SCM
 from cfpp.twins.guide import TwinWorldGuide
@@ -32,6 +33,7 @@ __all__ = [
     "effect",
     "errors",
     "estimands",
+    "load",
     "mediation",
     "noise",
     "plots",

@@ -1,4 +1,4 @@
-"""Every call into ArviZ, which is slow to import and so is imported on first use."""
+"""Every call into ArviZ, whose 0.23 and 1.x lines differ. It is slow to import, so that waits."""
 
 import warnings
 from collections.abc import Collection, Mapping
@@ -28,7 +28,7 @@ def diagnostics(
         "mcse_mean": lambda: az.mcse(data, method="mean"),
         "mcse_sd": lambda: az.mcse(data, method="sd"),
         "ess_bulk": lambda: az.ess(data, method="bulk"),
-        "ess_tail": lambda: az.ess(data, method="tail"),
+        "ess_tail": lambda: az.ess(data, method="tail", prob=(0.05, 0.95)),
         "r_hat": lambda: az.rhat(data),
     }
     measures = {name: measure for name, measure in measures.items() if name in (only or measures)}
@@ -40,10 +40,18 @@ def diagnostics(
     return found
 
 
+def is_old() -> bool:
+    return arviz().__version__.startswith("0.")
+
+
 def pareto_k(log_ratios: np.ndarray) -> float:
     with np.errstate(all="ignore"):
-        return float(arviz().psislw(log_ratios.copy())[1])
+        if is_old():
+            return float(arviz().psislw(log_ratios.copy())[1])
+        from arviz_stats.base import array_stats
+
+        return float(array_stats.psislw(-log_ratios)[1])  # it expects a log likelihood
 
 
 def container(groups: Mapping[str, xr.Dataset]) -> Any:
-    return arviz().InferenceData(**groups)
+    return arviz().InferenceData(**groups) if is_old() else xr.DataTree.from_dict(dict(groups))

@@ -30,6 +30,10 @@ class FitError(CfppError):
     """Inference could not start or finish."""
 
 
+class StorageError(CfppError):
+    """A fit cannot be saved, or a file cannot be loaded with this model."""
+
+
 class UnknownNameError(CfppError, KeyError):
     """A name that the model does not have."""
 

@@ -14,7 +14,7 @@ from cfpp.inference.roles import in_rows
 from cfpp.program.facts import Facts
 from cfpp.program.isolation import isolated
 from cfpp.program.tiles import allocate, cut, spans
-from cfpp.program.variables import Target
+from cfpp.program.variables import Target, Variable
 from cfpp.worlds import arrays
 from cfpp.worlds.world import World
 
@@ -65,7 +65,7 @@ def _log_likelihood(facts: Facts, fitted: Posterior, names: dict[str, str]) -> x
     seen = {k: in_rows(roles.exact[k] | roles.interval[k]) for k in names}
     for key, values in found.items():
         name = names.get(key, label)
-        known = seen.get(key, torch.stack(list(seen.values())).any(0)).numpy()
+        known = seen.get(key, torch.stack(list(seen.values())).any(0)).cpu().numpy()
         array = arrays.labelled(facts, values, key, ["unit"], {})
         # To `loo`, a missing cell would be an observation that is always predicted.
         if not known.all():
@@ -74,29 +74,29 @@ def _log_likelihood(facts: Facts, fitted: Posterior, names: dict[str, str]) -> x
     return xr.Dataset(result)
 
 
-def to_arviz(facts: Facts, fitted: Posterior, replicates: World) -> Any:
-    variables, evidence = facts.program.variables, facts.evidence
-    seen = [
-        v
-        for v in variables.values()
-        if v.per_unit and v.name in (*evidence.values, *evidence.bounds)
-    ]
-    names = {v.name: v.name for v in seen if v.is_site}
-    groups = {
-        "posterior": posterior(facts),
-        "log_likelihood": _log_likelihood(facts, fitted, names),
-    }
-    groups["posterior_predictive"] = replicates.to_dataset(names).compute()  # ArviZ needs it whole
-    groups["sample_stats"] = xr.Dataset(
-        {name: (("chain", "draw"), values) for name, values in fitted.stats.items()},
-        {"chain": np.arange(facts.chains), "draw": np.arange(facts.draws)},
-    )
+def _observed(facts: Facts) -> list[Variable]:
+    given = {*facts.evidence.values, *facts.evidence.bounds}
+    return [v for v in facts.program.variables.values() if v.per_unit and v.name in given]
+
+
+def plain_groups(facts: Facts, fitted: Posterior) -> dict[str, xr.Dataset]:
+    """The groups that take no run of the model over draws and units."""
+    stats = {name: (("chain", "draw"), values) for name, values in fitted.stats.items()}
+    sampling = {"chain": np.arange(facts.chains), "draw": np.arange(facts.draws)}
+    groups = {"posterior": posterior(facts), "sample_stats": xr.Dataset(stats, sampling)}
+    values = facts.evidence.values
     for group, is_site in (("observed_data", True), ("constant_data", False)):
         data = {}
-        for v in (v for v in seen if v.is_site == is_site and v.name in evidence.values):
+        for v in (v for v in _observed(facts) if v.is_site == is_site and v.name in values):
             coords = facts.units.coords() | arrays.own_coords(facts.program, v)
-            data[v.name] = xr.DataArray(
-                evidence.values[v.name].cpu().numpy().copy(), coords, ("unit", *Target(v).dims)
-            )
+            dims = "unit", *Target(v).dims
+            data[v.name] = xr.DataArray(values[v.name].cpu().numpy().copy(), coords, dims)
         groups[group] = xr.Dataset(data)
+    return groups
+
+
+def to_arviz(facts: Facts, fitted: Posterior, replicates: World) -> Any:
+    names = {v.name: v.name for v in _observed(facts) if v.is_site}
+    groups = plain_groups(facts, fitted) | {"log_likelihood": _log_likelihood(facts, fitted, names)}
+    groups["posterior_predictive"] = replicates.to_dataset(names).compute()  # ArviZ needs it whole
     return arviz_bridge.container({name: data for name, data in groups.items() if data})

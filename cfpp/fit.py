@@ -17,6 +17,8 @@ from cfpp.program.causal_graph import graph_of, observed_in
 from cfpp.program.evidence import Evidence, bind
 from cfpp.program.facts import Facts
 from cfpp.requests import choose, chunk_sizes, new_seed, units_to_simulate
+from cfpp.storage import fits
+from cfpp.storage.files import PathLike
 from cfpp.worlds.simulation import simulated
 from cfpp.worlds.world import World
 
@@ -27,8 +29,8 @@ if TYPE_CHECKING:
 class Fit:
     """The posterior of a model's shared parameters. Get one from `SCM.fit`."""
 
-    def __init__(self, scm: "SCM", facts: Facts, posterior: Posterior) -> None:
-        self.scm, self._facts, self._posterior = scm, facts, posterior
+    def __init__(self, scm: "SCM", facts: Facts, posterior: Posterior, table: Table) -> None:
+        self.scm, self._facts, self._posterior, self._table = scm, facts, posterior, table
 
     @property
     def seed(self) -> int:
@@ -61,6 +63,14 @@ class Fit:
         """ArviZ's container, with the posterior, sample statistics, log likelihood, observed data
         and posterior predictive."""
         return export.to_arviz(self._facts, self._posterior, self.simulate(seed=self.seed))
+
+    def save(self, path: PathLike) -> None:
+        """Write the fit to one netCDF file, for `cfpp.load` and for ArviZ.
+
+        The file holds the columns that the model reads, and no code. An existing file is replaced
+        only once the new one is whole.
+        """
+        fits.save(path, self._facts, self._posterior, self._table)
 
     def abduct(
         self,

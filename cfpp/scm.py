@@ -24,6 +24,7 @@ from cfpp.program.spec import Spec, each
 from cfpp.program.trials import missing_argument
 from cfpp.program.variables import Program
 from cfpp.requests import choose, chunk_sizes, counts, new_seed, units_to_simulate
+from cfpp.storage.fits import used_part
 from cfpp.worlds.simulation import simulated
 from cfpp.worlds.world import World
 
@@ -147,7 +148,8 @@ class SCM:
         )
         posterior = fitting.fit(program, evidence, "all", options)
         _warn(posterior)
-        return Fit(self, _facts(posterior, options), posterior)
+        facts = fitting.facts_of(posterior, chains, draws, options.seed)
+        return Fit(self, facts, posterior, used_part(program, table))
 
     def abduct(
         self,
@@ -188,7 +190,7 @@ class SCM:
         options = Options("svi" if method == "svi" else "nuts", draws, chains, seed, progress)
         posterior = fitting.fit(program, bound, "relevant", options)
         _warn(posterior)
-        return World(replace(_facts(posterior, options), chunks=chunks))
+        return World(replace(fitting.facts_of(posterior, chains, draws, seed), chunks=chunks))
 
     def simulate(
         self,
@@ -218,22 +220,6 @@ class SCM:
                 chunks=chunk_sizes(chunks),
             )
         )
-
-
-def _facts(posterior: fitting.Posterior, options: Options) -> Facts:
-    unknowns, method = posterior.unknowns, posterior.diagnostics.method
-    facts = Facts(
-        unknowns.program,
-        unknowns.evidence,
-        options.chains,
-        options.draws,
-        options.seed,
-        posterior.points,
-        posterior.shared,
-        method=method,
-        diagnostics=posterior.diagnostics,
-    )
-    return abduction.with_hidden(facts, unknowns, posterior.free, method)
 
 
 def _warn(posterior: fitting.Posterior) -> None:

@@ -59,4 +59,4 @@ def trial(n=200, seed=0):
     return pd.DataFrame({"x": x, "t": t, "y": 1 + 2 * t + x + rng.normal(size=n)})
 
 
-QUICK = {"draws": 500, "chains": 2, "warmup": 300, "seed": 1, "progress": False}
+QUICK = {"draws": 1000, "chains": 4, "warmup": 300, "seed": 1, "progress": False}

@@ -284,21 +284,6 @@ def test_the_log_likelihood_integrates_out_what_is_missing(counted):
     assert np.abs(miss.mean((0, 1))).max() < (0.01 if counted else 1e-6) and miss.std() < 0.05
 
 
-@pytest.mark.filterwarnings("ignore::matplotlib.MatplotlibDeprecationWarning")
-def test_arviz_plots_and_compares(right):
-    def flat():
-        b = vector("b", 1)
-        with cfpp.units():
-            pyro.sample("y", dist.Normal(b[0], 2))
-
-    az, data = (
-        arviz(),
-        {"right": right.to_arviz(), "flat": cfpp.SCM(flat).fit(study(), **SVI).to_arviz()},
-    )
-    assert az.compare(data, var_name="y").index[0] == "right"
-    assert len(az.plot_ppc(data["right"], var_names="y", num_pp_samples=5).lines) > 5
-
-
 def test_right_heart_catheterisation(reference):
     table = pd.read_csv(reference / "rhc_72.csv.gz")
 

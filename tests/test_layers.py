@@ -1,6 +1,9 @@
 """Imports point one way."""
 
+import ast
 import re
+import sys
+import tomllib
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "cfpp"
@@ -14,9 +17,10 @@ LAYERS = [
     ["inference"],
     ["worlds"],
     ["export", "parquet", "requests"],
+    ["storage"],
     ["fit", "twins"],
     ["scm"],
-    ["estimands", "bounds"],
+    ["estimands", "bounds", "loading"],
     ["plots"],
     ["checks"],
     ["__init__"],
@@ -34,3 +38,14 @@ def test_no_module_imports_from_its_own_layer_or_above():
             n for package, names in found for n in ([package] if package else names.split(", "))
         ):
             assert name == own or height[name] < height[own], f"{path} imports {name}"
+
+
+def test_every_library_that_is_imported_is_declared():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
+    wanted = [*project["dependencies"], *project["optional-dependencies"]["widgets"]]
+    declared = {re.match(r"\w+", line)[0] for line in wanted}
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                name = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
+                assert name in {*declared, *sys.stdlib_module_names, "cfpp", "arviz_stats"}, path

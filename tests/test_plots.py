@@ -74,3 +74,17 @@ def test_strata_mediation_and_bounds():
     )
     ax = plots.bounds(cfpp.bounds.effect({"t": [0, 1, 1, 1], "y": [0, 1, 1, 0]}, "t", "y", draws=0))
     np.testing.assert_allclose(ax.lines[1].get_xdata(), [-0.25, 0.75])
+
+
+def test_the_what_if_widget():
+    def model(dose):
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(2 * dose, 1))
+
+    table = pd.DataFrame({"dose": [1, 3], "y": [2.5, 4.0]}, ["<b>ann</b>", "$bob$"])
+    world = cfpp.SCM(model).abduct(table, draws=10, seed=0)
+    unit, slider, words, picture = cfpp.plots.what_if(world, "dose", "y", [0, 1, 2, 5]).children
+    first = picture.value
+    assert "would have been 0.5 " in words.value and "As it was: 2.5" in words.value
+    unit.label, slider.label = "$bob$", "5"
+    assert "With dose = 5, y would have been 8 " in words.value and picture.value != first

@@ -9,7 +9,7 @@ from scipy import linalg, stats
 from cfpp.program.facts import Facts
 from cfpp.worlds import arrays
 
-_MAX_LEVELS = 12
+MAX_LEVELS = 12
 MAX_MISSING = 0.05  # of a column; with more, its complete rows may be far from a random sample
 
 
@@ -53,7 +53,7 @@ def legendre(u: np.ndarray, degree: int) -> Iterator[np.ndarray]:
 
 def functions_of(column: pd.Series, degree: int = 3) -> np.ndarray:
     """Indicators of a column's few values, or else low polynomials of its ranks."""
-    if isinstance(column.dtype, pd.CategoricalDtype) or column.nunique() <= _MAX_LEVELS:
+    if isinstance(column.dtype, pd.CategoricalDtype) or column.nunique() <= MAX_LEVELS:
         return pd.get_dummies(column, dtype=float).to_numpy()
     return np.stack(list(legendre((stats.rankdata(column) - 0.5) / len(column), degree)), 1)
 

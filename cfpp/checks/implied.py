@@ -8,7 +8,14 @@ import pandas as pd
 from scipy import stats
 
 from cfpp.canvas import axes, colour, text
-from cfpp.checks.columns import MAX_MISSING, chi_square, functions_of, observed_table, orthogonal
+from cfpp.checks.columns import (
+    MAX_LEVELS,
+    MAX_MISSING,
+    chi_square,
+    functions_of,
+    observed_table,
+    orthogonal,
+)
 from cfpp.checks.report import LEVEL, Report, alarms, facts_of, report
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
@@ -27,11 +34,8 @@ def _step(x: np.ndarray, residual: np.ndarray) -> np.ndarray:
     return (place > np.square(sums.cumsum(0)).sum(1).argmax()).astype(float)
 
 
-def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -> float:
-    """The covariance of the two variables' residuals, after a flexible regression on the others."""
-    if table[[a, b, *given]].isna().any(axis=1).mean() > MAX_MISSING:
-        return np.nan
-    table = table[[a, b, *given]].dropna()
+def _basis(table: pd.DataFrame, given: tuple[str, ...]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Many functions of the given columns, and those of the columns that are continuous."""
     parts = [np.ones((len(table), 1)), *(functions_of(table[name], 5) for name in given)]
     numbers = [
         table[name].to_numpy(dtype=float)[:, None]
@@ -43,7 +47,8 @@ def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -
     pieces = int(
         min(np.sqrt(len(table)), len(table) / 8 / max(len(numbers), 1), 400 / max(len(numbers), 1))
     )
-    for x in (x for x in numbers if len(np.unique(x)) > 12 and pieces > 5):
+    continuous = [x[:, 0] for x in numbers if len(np.unique(x)) > MAX_LEVELS]
+    for x in continuous if pieces > 5 else ():
         ranks = (stats.rankdata(x) - 0.5) / len(x) * pieces
         parts.append((1 - np.abs(ranks[:, None] - np.arange(pieces + 1))).clip(min=0))
     if len(given) <= 4:
@@ -52,9 +57,17 @@ def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -
             (x[:, :, None] * y[:, None]).reshape(len(table), -1)
             for x, y in itertools.combinations(rough, 2)
         ]
-    basis = orthogonal(np.concatenate(parts, 1))
+    return orthogonal(np.concatenate(parts, 1)), continuous
+
+
+def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -> float:
+    """The covariance of the two variables' residuals, after a flexible regression on the others."""
+    if table[[a, b, *given]].isna().any(axis=1).mean() > MAX_MISSING:
+        return np.nan
+    table = table[[a, b, *given]].dropna()
+    basis, continuous = _basis(table, given)
     own = [functions_of(table[name], 1) for name in (a, b)]
-    for x in (x[:, 0] for x in numbers if len(np.unique(x)) > 12):
+    for x in continuous:
         steps = [_step(x, _residual(y, basis)) for y in own]
         basis = orthogonal(np.column_stack([basis, *steps]))
     left, right = (_residual(y, basis) for y in own)

@@ -81,7 +81,7 @@ class Study:
             k for k, own in program.variables.items() if k not in after and program.children[k]
         ]
         table = observed_table(facts, before).drop(columns=treatment, errors="ignore")
-        usable = np.isin(t, self.codes.numpy()) & (
+        usable = np.isin(t, self.codes.cpu().numpy()) & (
             self.own_mechanism | table.notna().all(axis=1).to_numpy()
         )
         y = np.zeros(len(t))
@@ -92,7 +92,7 @@ class Study:
                     "outcomes."
                 )
             codes = event_codes(program.target(outcome), outcome, event)
-            y = scored(torch.tensor(self.column(outcome)), codes).numpy()
+            y = scored(torch.tensor(self.column(outcome)), codes).cpu().numpy()
         self.rows = usable & ~np.isnan(y)
         self.t, self.y = t[self.rows] == float(self.codes[1]), y[self.rows]
         self.gaps = list(table.columns[table.isna().mean() > MAX_MISSING])
@@ -142,7 +142,7 @@ class Study:
         weights = -keyed.uniform(
             self.facts.key("second opinion"), torch.arange(count)[:, None], rows
         ).log()
-        return np.r_[np.ones((1, len(rows))), weights.numpy()]
+        return np.r_[np.ones((1, len(rows))), weights.cpu().numpy()]
 
     @cached_property
     def propensity(self) -> np.ndarray:

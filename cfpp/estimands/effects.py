@@ -166,7 +166,7 @@ def response(
     else:
         result = curve.unit(unit, outcome).astype(float)
         codes = event_codes(world._facts.program.target(outcome), outcome, event)
-        result = result.copy(data=scored(torch.tensor(result.values), codes).numpy())
+        result = result.copy(data=scored(torch.tensor(result.values), codes).cpu().numpy())
     if treatment not in result.dims:  # the treatment does not reach the outcome
         result = result.expand_dims({treatment: list(values)}, axis=-1).copy()
     result.attrs |= {"outcome": outcome, "treatment": treatment}

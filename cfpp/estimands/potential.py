@@ -152,7 +152,7 @@ def quantile_effect(
         )
     moved = population.quantiles(treated, wanted) - population.quantiles(reference, wanted)
     result = population.label(
-        moved, Stream("effect", treated.read, ["quantile"], {"quantile": wanted.numpy()})
+        moved, Stream("effect", treated.read, ["quantile"], {"quantile": wanted.cpu().numpy()})
     )
     result.attrs |= {"treatment": treatment, "outcome": outcome, "scale": "difference"}
     note_couplings(result, couplings(worlds, outcome, population))

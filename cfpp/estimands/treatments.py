@@ -44,7 +44,7 @@ def doses(world: World, name: str, count: int = 15, share: float = 0.95) -> list
         target.variable.discrete or target.variable.kind != "sample"
     )
     if levels is not None or (whole and len(np.unique(values)) <= 12):
-        return (np.unique(values) if levels is None else levels.numpy()).astype(int).tolist()
+        return (np.unique(values) if levels is None else levels.cpu().numpy()).astype(int).tolist()
     low, high = np.quantile(values, [(1 - share) / 2, (1 + share) / 2])
     grid = np.linspace(low, high, count)
     return np.unique(grid.round().astype(int) if whole else grid).tolist()

@@ -28,10 +28,10 @@ def with_hidden(
         return torch.stack([none, *map(in_rows, masks.values())]).any(0)
 
     routes = pd.DataFrame({"route": "closed form"}, index=range(len(none)))
-    summed = rows(unknowns.summed).numpy()
+    summed = rows(unknowns.summed).cpu().numpy()
     routes.loc[summed, "route"] = "enumeration"
     if isinstance(sampled, str):
-        routes.loc[rows(unknowns.free).numpy(), "route"] = sampled
+        routes.loc[rows(unknowns.free).cpu().numpy(), "route"] = sampled
     elif len(sampled):
         sampled = sampled[~(summed[sampled.index] & (sampled["route"] == "closed form"))]
         routes = sampled.combine_first(routes)[sampled.columns]

@@ -79,7 +79,7 @@ def nuts(target: Conditional, mode: Mode, draws: int) -> tuple[Tensor, Tensor]:
     @torch.no_grad()
     def density(z: np.ndarray) -> tuple[float, np.ndarray]:
         value, slope = target.derivatives(mode.place(torch.tensor(z).reshape(shape)), 1)
-        return value.sum().item(), (mode.root * slope.unsqueeze(3)).sum(2).flatten().numpy()
+        return value.sum().item(), (mode.root * slope.unsqueeze(3)).sum(2).flatten().cpu().numpy()
 
     z, _ = nutpie.sample(
         lambda: density,

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import DataError, FitError
-from cfpp.inference import default_svi, guided, health, minibatches, nuts
+from cfpp.inference import abduction, default_svi, guided, health, minibatches, nuts
 from cfpp.inference.health import Diagnostics
 from cfpp.inference.options import Options
 from cfpp.inference.planning import guesses, replanned
 from cfpp.inference.potential import Potential
 from cfpp.inference.unknowns import Unknowns
 from cfpp.program.evidence import Evidence
+from cfpp.program.facts import Facts
 from cfpp.program.tiles import check_size
 from cfpp.program.variables import Program
 
@@ -72,7 +73,8 @@ def _sample(potential: Potential, options: Options) -> Posterior:
     if stats:
         free = {name: state.free[name][:, mask] for name, mask in potential.unknowns.free.items()}
         watched = {
-            k: a.unflatten(0, (options.chains, -1)).numpy() for k, a in (shared | free).items()
+            k: a.unflatten(0, (options.chains, -1)).cpu().numpy()
+            for k, a in (shared | free).items()
         }
         diagnostics = health.of_chains(watched, stats)
     return Posterior(
@@ -105,3 +107,10 @@ def fit(program: Program, evidence: Evidence, learn: str, options: Options) -> P
     raise FitError(
         "The model's structure keeps changing with its parameters. Simplify its equations."
     )
+
+
+def facts_of(posterior: Posterior, chains: int, draws: int, seed: int) -> Facts:
+    unknowns, method = posterior.unknowns, posterior.diagnostics.method
+    given = unknowns.program, unknowns.evidence, chains, draws, seed, posterior.points
+    facts = Facts(*given, posterior.shared, method=method, diagnostics=posterior.diagnostics)
+    return abduction.with_hidden(facts, unknowns, posterior.free, method)

@@ -97,7 +97,7 @@ class Whitening:
             )
         rows = [mask.nonzero()[:, 0] for mask in potential.free.values() if not coupled]
         self.row = np.unique(
-            torch.cat([torch.zeros(0, dtype=torch.long), *rows]).numpy(), return_inverse=True
+            torch.cat([torch.zeros(0, dtype=torch.long), *rows]).cpu().numpy(), return_inverse=True
         )[1]
         order = self.row.argsort(kind="stable")
         self.slot = np.empty_like(self.row)

@@ -113,7 +113,7 @@ def _train(
         assign(x)
         loss = elbo.differentiable_loss(model, guide)
         slopes = torch.autograd.grad(loss, params, materialize_grads=True)
-        slope = -torch.cat([s.flatten() for s in slopes]).double().numpy()
+        slope = -torch.cat([s.flatten() for s in slopes]).double().cpu().numpy()
         return (
             (-loss.item(), slope)
             if np.isfinite(loss.item() + slope.sum())
@@ -134,11 +134,11 @@ def _train(
                 own = np.full_like(own, 0.05 if name.endswith(("weight", "bias")) else 0.5)
             elif amortised or rules[name] is not torch.distributions.constraints.real:
                 # Where a scale is far too small the ELBO is flat, yet long steps would overshoot.
-                own = np.minimum(own, np.maximum(param.detach().abs().flatten().numpy(), 1))
+                own = np.minimum(own, np.maximum(param.detach().abs().flatten().cpu().numpy(), 1))
             scales.append(own)
         return np.concatenate(scales)
 
-    x = parameters_to_vector(params).detach().double().numpy()
+    x = parameters_to_vector(params).detach().double().cpu().numpy()
     tolerance = optimise.tolerance(amortised or model.program.has_modules, model.n // 4)
     first = options.max_steps // 10 * (not amortised)
     if first:  # the right step sizes show only once the guide has about the right spread
@@ -203,12 +203,14 @@ def fit(potential: Potential, options: Options) -> tuple[np.ndarray, Diagnostics
         tqdm(desc="SVI", unit=" steps", disable=not options.progress, mininterval=0.5) as bar,
     ):
         model.program = replace(potential.program, points=points)
-        encoder = Amortised(model) if amortised else None
-        if encoder is not None:
-            climb = _train(model, lambda: encoder(model), options, True, bar.update)
+        encoder = None
+        if amortised:
+            network = Amortised(model)
+            encoder = network.encoder
+            climb = _train(model, lambda: network(model), options, True, bar.update)
             with torch.no_grad():
                 parts = [
-                    (*encoder.draw(potential, s.stop - s.start), encoder.whitened)
+                    (*network.draw(potential, s.stop - s.start), encoder.whitened)
                     for s in spans(slice(0, count), model.n * 16)
                 ]
                 x, log_q, encoder.whitened = (torch.cat(part) for part in zip(*parts, strict=True))

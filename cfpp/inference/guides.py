@@ -10,27 +10,21 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from cfpp.errors import FitError, listing
+from cfpp.errors import FitError
 from cfpp.inference import gaussian
-from cfpp.inference.joint import State
+from cfpp.inference.encoder import Encoder, evidence_of, log_normal
 from cfpp.inference.latents import Collapsed, laid_out, latents, outer_shape
 from cfpp.inference.potential import Potential
 from cfpp.inference.terms import free_shape
-from cfpp.inference.unknowns import Unknowns
 from cfpp.program.isolation import isolated
 
 _SERIAL = itertools.count()
 _PILOT_ROWS = 5000
-_WIDTH = 64
 _MAX_CONTEXT = 40  # shared dimensions that the encoder sees
 
 
 def _zeros(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape, dtype=torch.float64))
-
-
-def _log_normal(z: Tensor) -> Tensor:
-    return -0.5 * (z.square() + math.log(2 * math.pi))
 
 
 class _Whiten(torch.autograd.Function):
@@ -75,7 +69,7 @@ class Correlated(nn.Module):
         # The density with the parameters held fixed, whose gradient vanishes at an exact fit.
         held = (z - self.shift.detach()) / self.log_sd.detach().exp()
         first = torch.linalg.solve_triangular(lower.detach().T, held[:, :k], upper=True, left=False)
-        log_q = _log_normal(torch.cat([first, held[:, k:]], 1)).sum(1) - self.log_sd.detach().sum()
+        log_q = log_normal(torch.cat([first, held[:, k:]], 1)).sum(1) - self.log_sd.detach().sum()
         return (torch.tensor(self.start.x) + x)[:, :d], log_q - self.whitening.log_det(d), z
 
     def draw(self, potential: Potential, particles: int) -> tuple[Tensor, Tensor]:
@@ -121,131 +115,28 @@ class Amortised(Correlated):
         rows = torch.linspace(0, model.n - 1, min(model.n, _PILOT_ROWS)).long()
         super().__init__(model, rows)
         variables, evidence = model.program.variables, unknowns.evidence
-        self.shapes = {name: free_shape(variables[name]) for name in unknowns.free}
-        self.inputs = [k for k in {**evidence.values, **evidence.bounds} if variables[k].per_unit]
-        raw = self._evidence(unknowns, torch.arange(model.n))
-        self.centre = raw.nanmean(0).nan_to_num()
-        self.spread = (raw - self.centre).square().nanmean(0).sqrt().nan_to_num().clamp(min=1e-12)
-        self.spread = torch.where(self.spread > 1e-12, self.spread, 1.0)
-        self.context = min(len(self.shift), _MAX_CONTEXT)
-        cells = sum(map(math.prod, self.shapes.values()))
-        size, out = 2 * raw.shape[1] + self.context, 2 * cells + cells * (cells - 1) // 2
+        shapes = {name: free_shape(variables[name]) for name in unknowns.free}
+        inputs = [k for k in {**evidence.values, **evidence.bounds} if variables[k].per_unit]
+        features = evidence_of(unknowns, rows[:1], inputs, [*evidence.bounds]).shape[1]
+        context = min(len(self.shift), _MAX_CONTEXT)
         with isolated(int(torch.randint(2**31, ()))), torch.no_grad():
-            self.direct = nn.Linear(size, out)
-            self.deep = nn.Sequential(
-                nn.Linear(size, _WIDTH),
-                nn.SiLU(),
-                nn.Linear(_WIDTH, _WIDTH),
-                nn.SiLU(),
-                nn.Linear(_WIDTH, out),
-            )
-            for weight in (*self.direct.parameters(), *self.deep[-1].parameters()):
-                weight.zero_()
-            self._calibrate(self._cells(unknowns, rows), raw[rows])
-        self.whitened = torch.zeros(0)  # the shared draws of the last call
+            self.encoder = Encoder(shapes, inputs, [*evidence.bounds], features, context)
+            cells = self.encoder.cells(unknowns, rows)
 
-    def _calibrate(self, cells: Tensor, raw: Tensor) -> None:
-        """Scale the outputs by the pilot fit, and start the direct path at its best linear map."""
-
-        def spread_out(flat: np.ndarray) -> Tensor:
-            state: State = self.pilot.state(torch.tensor(flat)[None])
-            return torch.where(
-                cells,
-                torch.cat([a.reshape(len(cells), -1) for a in state.free.values()], 1),
-                torch.nan,
-            )
-
-        means, sds = (
-            (spread_out(self.start.x), spread_out(self.start.scale))
-            if self.pilot.dim
-            else (cells / 0.0 * 0,) * 2
-        )
-        self.loc, self.sd = means.nanmean(0).nan_to_num(), sds.nanmean(0).nan_to_num(1.0)
-        self.range = ((means - self.loc).square().nanmean(0).nan_to_num() + self.sd**2).sqrt()
-        features = self._features(raw)
-        for i, own in enumerate(cells.T):
-            design = torch.cat([features[own], torch.ones(int(own.sum()), 1)], 1)
-            wanted = (means[own, i] - self.loc[i]) / self.range[i]
-            fitted = torch.linalg.solve(
-                design.T @ design + torch.eye(design.shape[1]), design.T @ wanted
-            )
-            self.direct.weight[i, : features.shape[1]], self.direct.bias[i] = (
-                fitted[:-1],
-                fitted[-1],
-            )
-
-    def _evidence(self, unknowns: Unknowns, rows: Tensor) -> Tensor:
-        evidence, parts = unknowns.evidence, [torch.zeros(len(rows), 0, dtype=torch.float64)]
-        for name in self.inputs:
-            blank = torch.full(
-                (len(rows), *unknowns.program.variables[name].shape), torch.nan, dtype=torch.float64
-            )
-            parts.append(evidence.values[name][rows] if name in evidence.values else blank)
-            if name in self.pilot.unknowns.evidence.bounds:
-                ends = (
-                    evidence.bounds[name][rows]
-                    if name in evidence.bounds
-                    else torch.stack([blank] * 2, -1)
+            def by_row(flat: np.ndarray) -> Tensor:
+                free = self.pilot.state(torch.tensor(flat)[None]).free.values()
+                return torch.cat([a.reshape(len(rows), -1) for a in free], 1).where(
+                    cells, torch.nan
                 )
-                parts.append(ends.nan_to_num(torch.nan, torch.nan, torch.nan))
-        return torch.cat([part.reshape(len(rows), part[0].numel()) for part in parts], 1)
 
-    def _features(self, raw: Tensor) -> Tensor:
-        return torch.cat(
-            [((raw - self.centre) / self.spread).nan_to_num(), raw.isnan().double()], 1
-        )
-
-    def _cells(self, unknowns: Unknowns, rows: Tensor) -> Tensor:
-        if unseen := [name for name in unknowns.free if name not in self.shapes]:
-            raise FitError(
-                f"The encoder was never trained on units with {listing(unseen)} unobserved. "
-                "Abduct them with `method='auto'`."
-            )
-        masks = (
-            unknowns.free[name][rows]
-            if name in unknowns.free
-            else torch.zeros(len(rows), *shape, dtype=torch.bool)
-            for name, shape in self.shapes.items()
-        )
-        return torch.cat([mask.reshape(len(rows), -1) for mask in masks], 1)
-
-    def encode(
-        self, unknowns: Unknowns, rows: Tensor, context: Tensor
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """The free cells over (particles, rows, ...), and the log density of each row."""
-        cells, features = (
-            self._cells(unknowns, rows),
-            self._features(self._evidence(unknowns, rows)),
-        )
-        size, width = (len(context), len(rows)), cells.shape[1]
-        inputs = torch.cat(
-            [features.expand(*size, -1), context[:, None, : self.context].expand(*size, -1)], 2
-        )
-        loc, log_sd, below = (self.direct(inputs) + self.deep(inputs)).tensor_split(
-            [width, 2 * width], 2
-        )
-        loc, sd = self.loc + self.range * loc, self.sd * log_sd.clamp(-15, 15).exp()
-        lower = torch.eye(width, dtype=torch.float64).repeat(*size, 1, 1)
-        i, j = torch.tril_indices(width, width, -1)
-        lower[..., i, j] = below * (cells[:, i] & cells[:, j])
-        x = loc + sd * (lower @ torch.randn(*size, width, 1, dtype=torch.float64)).squeeze(3)
-        held = ((x - loc.detach()) / sd.detach()).unsqueeze(3)
-        noise = torch.linalg.solve_triangular(lower.detach(), held, upper=False).squeeze(3)
-        log_q = ((_log_normal(noise) - sd.detach().log()) * cells).sum(2)
-        parts = (x * cells).split([math.prod(shape) for shape in self.shapes.values()], 2)
-        return {
-            k: part.reshape(*size, *shape)
-            for (k, shape), part in zip(self.shapes.items(), parts, strict=True)
-        }, log_q
-
-    def propose(
-        self, unknowns: Unknowns, rows: Tensor, draws: Tensor
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """Other units' free cells, under some of the draws that the guide made last."""
-        return self.encode(unknowns, rows, self.whitened[draws])
+            means = sds = torch.full(cells.shape, torch.nan)
+            if self.pilot.dim:
+                means, sds = by_row(self.start.x), by_row(self.start.scale)
+            self.encoder.calibrate(unknowns, rows, means, sds)
 
     def draw(self, potential: Potential, particles: int) -> tuple[Tensor, Tensor]:
-        shared, log_q, self.whitened = self._correlated(particles)
-        free, log_own = self.encode(potential.unknowns, potential.joint.rows, self.whitened)
+        shared, log_q, whitened = self._correlated(particles)
+        self.encoder.whitened = whitened
+        free, log_own = self.encoder.encode(potential.unknowns, potential.joint.rows, whitened)
         x = torch.cat([shared, *(free[name][:, mask] for name, mask in potential.free.items())], 1)
         return x, log_q + log_own.sum(1) * potential.unknowns.roles.n / len(potential.joint.rows)

@@ -161,7 +161,7 @@ class _Start(dist.TorchDistribution):
 class _Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, density: Density) -> Tensor:
-        value, slope = density(x.detach().numpy())
+        value, slope = density(x.detach().cpu().numpy())
         ctx.slope = torch.from_numpy(slope)
         return x.new_tensor(value)
 

@@ -84,8 +84,8 @@ class _Run:
         rows = target.joint.rows[passed]
         for name, values in target.unpack(x).items():
             self.free[name][:, rows] = values[:, passed]
-        shown = {name: values[passed].numpy() for name, values in figures.items()}
-        self.records.append(pd.DataFrame({"route": route, **shown}, index=rows.numpy()))
+        shown = {name: values[passed].cpu().numpy() for name, values in figures.items()}
+        self.records.append(pd.DataFrame({"route": route, **shown}, index=rows.cpu().numpy()))
         self.left[rows] = False
         self.tick(len(rows))
 

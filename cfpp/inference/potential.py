@@ -186,8 +186,8 @@ class Potential:
             drawn = self.joint.forward(State({**state.shared, **first}, state.points, state.free))
         parts = [drawn[name].flatten() for name in self.shared]
         parts += [drawn[name][0][mask] for name, mask in self.free.items()]
-        median = torch.cat([zeros[:0], *parts, *points]).nan_to_num(0, 0, 0).numpy()
-        best = max(median, zeros.numpy(), key=lambda x: self.eager(x)[0])
+        median = torch.cat([zeros[:0], *parts, *points]).nan_to_num(0, 0, 0).cpu().numpy()
+        best = max(median, zeros.cpu().numpy(), key=lambda x: self.eager(x)[0])
         rng, tried = np.random.default_rng(0), best
         for attempt in range(400 if self.dim else 0):
             if self.eager(tried)[0] > -np.inf:
@@ -195,7 +195,7 @@ class Potential:
             step = rng.normal(size=self.dim) * 10 ** rng.uniform(
                 -3, 1, size=self.dim if attempt % 2 else 1
             )
-            tried = (median if attempt % 4 < 2 else zeros.numpy()) + step
+            tried = (median if attempt % 4 < 2 else zeros.cpu().numpy()) + step
         with isolated(), torch.no_grad():
             total, found = self.evaluate(torch.tensor(best))
             try:

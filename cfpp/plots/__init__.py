@@ -4,5 +4,16 @@ from cfpp.canvas import panels
 from cfpp.plots.curves import coupling, curve
 from cfpp.plots.intervals import bounds, effects, mediation, strata
 from cfpp.plots.units import unit
+from cfpp.plots.widget import what_if
 
-__all__ = ["bounds", "coupling", "curve", "effects", "mediation", "panels", "strata", "unit"]
+__all__ = [
+    "bounds",
+    "coupling",
+    "curve",
+    "effects",
+    "mediation",
+    "panels",
+    "strata",
+    "unit",
+    "what_if",
+]

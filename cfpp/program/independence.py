@@ -1,7 +1,7 @@
 """Whether one row's values reach another row, found by changing rows and watching the rest."""
 
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -29,7 +29,9 @@ class RowsInteract(ModelError):
         )
 
 
-def _mechanisms(program: Program, values: Values, n: int) -> dict[Hashable, Tensor]:
+def mechanisms(
+    program: Program, values: Values, n: int, points: Mapping[str, Tensor] | None = None
+) -> dict[Hashable, Tensor]:
     """A number for each site and row that changes whenever its mechanism does."""
 
     def run(draw: Draw) -> Results:
@@ -50,7 +52,7 @@ def _mechanisms(program: Program, values: Values, n: int) -> dict[Hashable, Tens
 
         held = {str(name): value for name, value in draw.arrays.items()}
         sites = [v.name for v in program.variables.values() if v.is_site]
-        Sweep(draw, program.initial_points(), held, sites, choose).go()
+        Sweep(draw, points or program.initial_points(), held, sites, choose).go()
         return results
 
     joint: list[str] = []
@@ -114,7 +116,7 @@ def _watch(
             name: torch.where(padded(kept, new.dim()), values[name], new)
             for name, new in change.items()
         }
-        for name, after in _mechanisms(replace(program, tileable=True), values | mixed, n).items():
+        for name, after in mechanisms(replace(program, tileable=True), values | mixed, n).items():
             v, before = program.variables[str(name)], base[name]
             if v.per_unit and not _same(before[kept], after[kept]):
                 raise RowsInteract(v.name)
@@ -131,7 +133,7 @@ def _on_parts(
     for rows in (torch.arange(n - 1, n // 2, -1), torch.tensor([1]), torch.tensor([2, 2])):
         part = {k: v[rows] if program.variables[k].per_unit else v for k, v in values.items()}
         try:
-            found = _mechanisms(program, part, len(rows))
+            found = mechanisms(program, part, len(rows))
         except Exception:  # whatever the model raises, it needs the whole table
             return False, set()
         for name, after in found.items():
@@ -151,8 +153,8 @@ def probe(program: Program, runs: list[Survey]) -> Program:
 
 def _probe(program: Program, runs: list[Survey]) -> Program:
     n, values = runs[0].rows or 1, _values(program, runs[0])
-    base = _mechanisms(program, values, n)
-    for name, again in _mechanisms(program, values, n).items():
+    base = mechanisms(program, values, n)
+    for name, again in mechanisms(program, values, n).items():
         if not _same(base[name], again):
             raise ModelError(
                 f"Site {name!r} changes from one run to the next, so the model draws random "

@@ -1,0 +1,1 @@
+"""Fits in files. `docs/saving.md` describes the format."""
