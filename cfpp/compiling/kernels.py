@@ -104,7 +104,18 @@ def _build(source: str) -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     with tempfile.TemporaryDirectory(prefix="cfpp", ignore_cleanup_errors=True) as folder:
         library = str(Path(folder, "loops.so"))
-        options = [*_FLAGS.split(), "-shared", "-fPIC", "-x", "c", "-", "-o", library, "-lm"]
+        options = [
+            *_FLAGS.split(),
+            "-pipe",
+            "-shared",
+            "-fPIC",
+            "-x",
+            "c",
+            "-",
+            "-o",
+            library,
+            "-lm",
+        ]
         try:
             subprocess.run(
                 [*compiler, *options], input=source, text=True, capture_output=True, check=True

@@ -34,6 +34,7 @@ def effects(x: xr.DataArray | xr.Dataset, prob: float = 0.9, ax: Axes | None = N
             transform=ax.transAxes,
         )
         ax.set(xlabel=effect_label(x), ylabel="posterior density")
+        ax.margins(y=0.22)  # room for the text
     elif len(names) <= _MAX_NAMED:
         ax.hlines(places, low, high, color=colour(0))
         ax.hlines(places, *band(draws, 0.5), color=colour(0), lw=3.5)

@@ -37,6 +37,21 @@ def _runs(length: int, size: int) -> list[tuple[slice | Tensor, slice]]:
     return [(slice(start, start + size),) * 2 for start in starts]
 
 
+def _nudged(array: Tensor) -> Tensor:
+    """Moved by more than rounding would, except for whole numbers, which may be codes."""
+    return torch.where(array % 1 == 0, array, array * (1 + 1e-12)).to(array.dtype)
+
+
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor], nudged: Sequence[Tensor]) -> bool:
+    for arrays in zip(found, expected, nudged, strict=True):
+        ours, theirs, moved = (array.double().nan_to_num(1e300) for array in arrays)
+        typical = float(arrays[1].double().nan_to_num(0, 0, 0).abs().mean())
+        slack = 1e-8 * theirs.abs() + 1e-10 * typical + (moved - theirs).abs()
+        if ((ours - theirs).abs() > slack).any():
+            return False
+    return True
+
+
 class Fused:
     """Gives the results that are `wanted`. Any other result is a mask that should be all false.
 
@@ -80,10 +95,12 @@ class Fused:
             found = compiled.runner()(*last)
         except RuntimeError as error:
             return str(error).splitlines()[0][:150]
-        for ours, theirs in zip(found, expected, strict=True):
-            slack = 1e-10 * float(theirs.double().nan_to_num(0, 0, 0).abs().mean())
-            if not torch.allclose(ours.double(), theirs.double(), 1e-8, slack, equal_nan=True):
-                return "its trace gives other numbers than the model does"
+        # A long chain can magnify rounding. How far shows in what a nudge does to the eager result.
+        agrees = _agree(found, expected, expected) or _agree(
+            found, expected, self._eager(mapper, tile, *map(_nudged, last))
+        )
+        if not agrees:
+            return "its trace gives other numbers than the model does"
         self._compiled = compiled
         return ""
 

@@ -21,7 +21,8 @@ from cfpp.program.plan import Ask, Plan
 from cfpp.program.stream import Stream
 from cfpp.program.tiles import check_size
 from cfpp.program.variables import Target, padded
-from cfpp.worlds import arrays, chunks, streams
+from cfpp.worlds import arrays, chunks, groups, streams
+from cfpp.worlds.groups import Split
 
 _MAX_LEVELS = 1000
 
@@ -68,7 +69,7 @@ class Population:
         self.named: set[str] = set()  # the variables that define the group
         self.opaque = False  # the group also rests on an array, which may be anything
         self._factors: list[Stream] = []
-        self._splits: list[tuple[str, np.ndarray, Stream]] = []
+        self._splits: list[Split] = []
         if among is not None:
             self.restrict(among)
         if weights is not None:
@@ -141,46 +142,21 @@ class Population:
     ) -> "Population":
         """A copy with one more subgroup dimension, from codes over (draws or 1, units)."""
         other = self.copy()
-        other._splits.append((name, np.array(levels), codes))
+        other._splits.append(Split(name, np.array(levels), codes))
         other.named.add(self.facts.program.target(depends_on).variable.name)
         return other
 
-    def _bins(self, name: str, bins: Any) -> tuple[str, np.ndarray, Stream]:
-        """A number of equally full bins, or their edges. None keeps each value apart."""
+    def _bins(self, name: str, bins: Any) -> Split:
+        """None keeps each value apart."""
         if bins is None:
             return self._levels(name, "`by`", _MAX_LEVELS)
-        values = self.factual(name)
-        if isinstance(values, Stream):
-            values = streams.gather(
-                Plan(self.facts, (), [Ask(self.facts.program.target(name).variable.name)])
-            )[0][0]
-            values = self.facts.program.target(name).select(values)
-        edges = np.asarray(bins, dtype=float)
-        if not edges.ndim:
-            edges = np.unique(
-                np.quantile(values[:50].cpu().numpy(), np.linspace(0, 1, int(bins) + 1))
-            )
-            edges[[0, -1]] = values.min(), values.max()
-        if len(edges) < 2 or (np.diff(edges) <= 0).any():
-            raise QueryError(f"The bins of {name!r} need at least two edges, in rising order.")
-        if values.min() < edges[0] or values.max() > edges[-1]:
-            raise QueryError(
-                f"The bins of {name!r} must cover its values, from {values.min():g} to "
-                f"{values.max():g}. Use infinite edges, or leave units out with `among`."
-            )
-        labels = [f"{low:.4g} to {high:.4g}" for low, high in itertools.pairwise(edges)]
-        labels = (
-            labels
-            if len(set(labels)) == len(labels)
-            else [f"{a!r} to {b!r}" for a, b in itertools.pairwise(edges.tolist())]
-        )
-        return (
-            name,
-            np.array(labels),
-            Stream.of(torch.bucketize(values.contiguous(), torch.tensor(edges[1:-1]))),
-        )
+        values, target = self.factual(name), self.facts.program.target(name)
+        if isinstance(values, Stream):  # its quantiles need all of it
+            plan = Plan(self.facts, (), [Ask(target.variable.name)])
+            values = target.select(streams.gather(plan)[0][0])
+        return groups.by_bins(name, values, bins)
 
-    def _levels(self, key: Any, what: str, limit: float) -> tuple[str, np.ndarray, Stream]:
+    def _levels(self, key: Any, what: str, limit: float) -> Split:
         """The name of a grouping, its levels, and each unit's level over (draws or 1, units)."""
         order = None
         values: Any
@@ -198,49 +174,9 @@ class Population:
                 values = np.where(values < 0, np.nan, values)
             elif "categories" in getattr(key, "attrs", {}) and aligned.values.dtype.kind != "b":
                 order = pd.Index(key.attrs["categories"])
-        found, codes = self._factorised(values, what, limit)
-        if isinstance(values, Stream) and getattr(key, "dtype", None) == np.bool_:
-            found = found.astype(bool)
-        if len(found) > limit:
-            raise QueryError(
-                f"{what} splits {name!r} into {len(found):,} groups or more, and the limit is "
-                f"{limit:,}. Bin it, as with `by={{{name!r}: 5}}`."
-            )
-        if order is not None:
-            found = order[found.astype(int)]
-            found = np.asarray(found.astype(str) if isinstance(found, pd.IntervalIndex) else found)
-        elif found.dtype.kind == "f" and not (found % 1).any():
-            found = found.astype(int)
-        return name, found, codes
-
-    def _factorised(self, values: Any, what: str, limit: float) -> tuple[np.ndarray, Stream]:
-        """The distinct values, and each unit's place among them."""
-        if not isinstance(values, Stream):
-            values = values.cpu().numpy() if isinstance(values, Tensor) else values
-            codes, found = pd.factorize(values.ravel(), sort=True)
-            codes = torch.from_numpy(codes.reshape(values.shape))
-            self._refuse_gaps(codes < 0, slice(0, len(self.facts.units)), what)
-            return found, Stream.of(codes)
-
-        def distinct(draws: slice, rows: slice) -> chunks.Sums:
-            tile = values.read(draws, rows)
-            self._refuse_gaps(tile.isnan(), rows, what)
-            seen = tile.unique().tolist()
-            return dict.fromkeys(seen[: int(min(len(seen), limit + 1))], torch.ones(()))
-
-        found = np.array(sorted(chunks.total(self.facts, [values], distinct, "Finding groups")))
-        levels = torch.from_numpy(found)
-        return found, values.map(lambda tile: torch.searchsorted(levels, tile.contiguous()))
-
-    def _refuse_gaps(self, gaps: Tensor, rows: slice, what: str) -> None:
-        if gaps.any():
-            where = self._where(gaps.any(0), rows)
-            raise QueryError(f"{what} has no value {where}. Give every unit a group.")
-
-    def _where(self, bad: Tensor, rows: slice) -> str:
-        mask = torch.zeros(len(self.facts.units), dtype=torch.bool)
-        mask[rows] = bad
-        return self.facts.units.where(mask)
+            elif aligned.is_lazy and aligned.values.dtype.kind == "b":
+                order = pd.Index([False, True])
+        return groups.by_values(self.facts, name, values, order, what, limit)
 
     @property
     def _streams(self) -> list[Stream]:
@@ -265,14 +201,12 @@ class Population:
         if any((codes != codes[0]).any() for codes in tiles):
             raise QueryError("`by` must be observed for every unit here.")
         found: dict[str, Any] = {"": slice(None)}
-        groups = self._groups(slice(0, 1), everyone)[0].cpu().numpy()
+        codes = self._groups(slice(0, 1), everyone)[0].cpu().numpy()
         labels = itertools.product(
             *([f"{name} = {level}" for level in levels] for name, levels, _ in self._splits)
         )
         return found | {
-            ", ".join(own): groups == i
-            for i, own in enumerate(labels)
-            if own and (groups == i).any()
+            ", ".join(own): codes == i for i, own in enumerate(labels) if own and (codes == i).any()
         }
 
     def _groups(self, draws: slice, rows: slice) -> Tensor:
@@ -288,7 +222,7 @@ class Population:
 
         def of_tile(draws: slice, rows: slice) -> chunks.Sums:
             values, order = quantity.read(draws, rows).sort(1)
-            weights, groups = (
+            weights, codes = (
                 a(draws, rows).gather(1, order) for a in (self._weights, self._groups)
             )
             self._finite(
@@ -298,7 +232,7 @@ class Population:
             )
             found = []
             for group in range(math.prod(sizes)):
-                below = (weights * (groups == group)).cumsum(1)
+                below = (weights * (codes == group)).cumsum(1)
                 place = torch.searchsorted(below, below[:, -1:] * shares).clamp(max=n - 1)
                 found.append(torch.where(below[:, -1:] > 0, values.gather(1, place), torch.nan))
             return {draws.start: torch.stack(found, 1)}
@@ -342,7 +276,7 @@ class Population:
         bad = ~terms.isfinite().transpose(0, 1).flatten(1).all(1)
         if bad.any():
             raise NotFinite(
-                f"{name!r} is not finite {self._where(bad, rows)}, so it has no mean. "
+                f"{name!r} is not finite {groups.where(self.facts, bad, rows)}, so it has no mean. "
                 "Leave those units out with `among`."
             )
         return terms

@@ -15,7 +15,7 @@ from cfpp.program.facts import Facts
 from cfpp.program.plan import Ask, Plan
 from cfpp.program.replay import Replay
 from cfpp.program.stream import Stream
-from cfpp.program.tiles import allocate, tiles
+from cfpp.program.tiles import allocate, cut, tiles
 from cfpp.program.variables import Target
 from cfpp.worlds import arrays, chunks
 
@@ -48,17 +48,18 @@ class _Answers:
 def _filled(
     read: Read, draws: slice, rows: slice, width: int, whole: bool, names: Sequence[str]
 ) -> list[Tensor]:
-    """Arrays over (draws, rows, ...), from a function that gives a tile of each."""
-    results, size = dict[int, Tensor](), (draws.stop - draws.start, rows.stop - rows.start)
+    """Arrays over (draws, rows or 1, ...), from a function that gives a tile of each."""
+    results = dict[int, Tensor]()
     for down, across in tiles(draws, rows, width, whole):
-        place = tuple(
-            slice(part.start - own.start, part.stop - own.start)
-            for part, own in ((down, draws), (across, rows))
-        )
         for i, part in enumerate(read(down, across)):
             if i not in results:
+                narrow = part.shape[1] < across.stop - across.start
+                size = draws.stop - draws.start, 1 if narrow else rows.stop - rows.start
                 results[i] = allocate((*size, *part.shape[2:]), repr(names[i]), part.dtype)
-            results[i][place] = part
+            own = results[i][down.start - draws.start : down.stop - draws.start]
+            cut(own, slice(None), slice(across.start - rows.start, across.stop - rows.start)).copy_(
+                part
+            )
     return list(results.values())
 
 
@@ -91,16 +92,13 @@ def gather(
     rows = everyone if row is None else slice(row, row + 1)
     run = everyone if plan.whole_table else rows
     read = _reader(plan, grid or {}, (stop - start) * (run.stop - run.start))
-    results: dict[int, Tensor] = {}
-    for down, across in tiles(slice(start, stop), run, facts.program.width, plan.whole_table):
-        for i, part in enumerate(read(down, across)):
-            own = across if by_unit[i] and row is None else slice(1)
-            if by_unit[i] and row is not None:
-                part = part[:, row - run.start, None]
-            if i not in results:
-                size = stop - start, rows.stop - rows.start if by_unit[i] else 1
-                results[i] = allocate((*size, *part.shape[2:]), repr(names[i]))
-            results[i][down.start - start : down.stop - start, own] = part
+
+    def picked(down: slice, across: slice) -> list[Tensor]:
+        own = slice(rows.start - run.start, rows.stop - run.start)
+        return [cut(part, slice(None), own) for part in read(down, across)]
+
+    how = facts.program.width, plan.whole_table, names
+    results = _filled(read if run == rows else picked, slice(start, stop), run, *how)
     return [
         (results[i] if by_unit[i] else results[i][:, 0], plan.grid_of(ask))
         for i, ask in enumerate(plan.asks)
@@ -133,7 +131,8 @@ def array_of(facts: Facts, stream: Stream) -> Any:
     width, whole = facts.program.width, stream.whole_table
 
     def read(draws: slice, rows: slice) -> list[Tensor]:
-        return [stream.read(draws, rows)]
+        tile = stream.read(draws, rows)
+        return [tile.expand(len(tile), rows.stop - rows.start, *tile.shape[2:])]
 
     if chunks.is_lazy(facts, stream.inputs):
         return _lazy(facts, read, [stream.name], whole, width, stream.inputs)[0]
