@@ -1,5 +1,6 @@
 """What cfpp raises and warns, and the phrases its messages share."""
 
+import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -73,8 +74,9 @@ def listing(items: Iterable[object], limit: int = 5) -> str:
 
 
 def loosely(name: object) -> str:
-    """A name without its letter case and outer spaces."""
-    return str(name).strip().casefold()
+    """A name without its letter case, outer spaces and quotes, and invisible characters."""
+    seen = (c for c in unicodedata.normalize("NFKC", str(name)) if unicodedata.category(c) != "Cf")
+    return "".join(seen).strip().strip("\"'").casefold()
 
 
 def nearest(name: object, known: Sequence[object]) -> str:

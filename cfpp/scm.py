@@ -17,7 +17,7 @@ from cfpp.inference.options import Options
 from cfpp.inference.roles import Roles
 from cfpp.noise import Noise
 from cfpp.program.causal_graph import graph_of, observed_in
-from cfpp.program.evidence import Evidence, bind
+from cfpp.program.evidence import Evidence, bind, observes_nothing
 from cfpp.program.facts import Facts
 from cfpp.program.reading import read, read_evidence
 from cfpp.program.spec import Spec, each
@@ -257,11 +257,7 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
         if v.is_site and (v.name in (*evidence.values, *evidence.bounds) or v.kind == "factor")
     }
     if not seen:
-        raise DataError(
-            f"The model observes nothing: none of its sites, {listing(v.name for v in sites)}, has "
-            f"a column with values among {listing(table.entries)}. Rename the columns, or map them "
-            "with `SCM(model, columns={site: column})`."
-        )
+        raise observes_nothing(program, table)
     if program.loose_weights:
         raise ModelError(
             "The model uses a torch module with trainable weights that Pyro does not know of. To "

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from cfpp import errors
+from cfpp.inference import nuts
 
 torch.set_num_threads(1)  # the tests run side by side, and their arrays are small
 matplotlib.use("agg")
+nuts._PATIENCE = float("inf")  # no test may depend on the clock
 
 
 @pytest.fixture(autouse=True)

@@ -214,6 +214,17 @@ def test_a_second_fit_compiles_nothing(monkeypatch):
     assert abs(fit.posterior["b"][..., 0].mean() - 11) < 0.5
 
 
+def test_a_long_wait_for_a_partly_compiled_model_is_explained(monkeypatch):
+    def model(x):
+        b = pyro.sample("b", dist.Normal(0, 1).expand([2]).to_event(1))
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(b.sort().values[0] * x, 1))
+
+    monkeypatch.setattr("cfpp.inference.nuts._PATIENCE", 0)
+    with pytest.raises(SlowPathWarning, match="partly compiled, because it uses 'sort'"):
+        cfpp.SCM(model).fit(trial(), **QUICK)
+
+
 def test_without_a_compiler_it_says_so_once_and_gives_the_same_answer():
     program = """
 import warnings, cfpp

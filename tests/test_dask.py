@@ -140,6 +140,27 @@ def test_a_summary_of_an_array_divided_by_draws(fit, monkeypatch):
         assert_same(cfpp.summary(gain(fit.abduct(chunks={"draw": 10}))), expected)
 
 
+@pytest.mark.parametrize("chunks", [None, 50])
+def test_a_rule_keeps_the_values_that_it_was_made_with(fit, chunks):
+    world, worlds = fit.abduct(chunks=chunks), []
+    for shift in (1, 2, 3):
+        worlds.append(world.do(m=lambda v: v["m"] + shift))  # noqa: B023
+    shifts = [(own["m"] - world["m"]).mean() for own in worlds]
+    np.testing.assert_allclose(shifts, [1, 2, 3])
+
+
+def test_a_model_that_changes_under_a_lazy_array_is_refused():
+    def model(x):
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(slope * x, 1))
+
+    slope = 2
+    y = cfpp.SCM(model).simulate({"x": np.arange(9.0)}, draws=5, chunks=4)["y"]
+    slope = 7
+    with pytest.raises(QueryError, match="has changed since"):
+        y.compute()
+
+
 def test_faults_in_a_chunk_are_named(fit):
     world = fit.abduct(chunks=20)
     with pytest.raises(QueryError, match="missing in row 'p55'"):

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import special, stats
 
 import cfpp
-from cfpp.arviz_bridge import arviz
+from cfpp.arviz_bridge import arviz, is_old
 from cfpp.errors import QueryError
 from tests.helpers import assert_always, assert_mean, assert_moments
 
@@ -184,7 +184,8 @@ def test_worlds_of_different_abductions_are_not_compared(sample, world):
 def test_the_summary_is_arvizs_and_unrounded(sample):
     effect = 1e-4 * cfpp.effect(sample, "t", "y", by="t")
     ours, theirs = cfpp.summary(effect), arviz().summary(effect, round_to="none")
-    shared = ["mean", "sd", "mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat"]
+    shared = ["mean", "sd", "mcse_mean", "mcse_sd", "ess_bulk", "r_hat"]
+    shared += ["ess_tail"] * is_old()  # ArviZ 1 looks at other tails than 5% and 95%
     assert ours.index.tolist() == theirs.index.tolist() == ["effect[0]", "effect[1]"]
     np.testing.assert_allclose(ours[shared], theirs[shared], rtol=1e-9)
     np.testing.assert_allclose(ours["95%"], effect.quantile(0.95, ["chain", "draw"]))

@@ -59,7 +59,7 @@ def latent():
 
 
 def test_units_with_latents_of_their_own_need_the_amortised_guide():
-    with pytest.raises(FitError, match=r"its own 'u'.*amortised"):
+    with pytest.raises(FitError, match=r"of their own.* 'u'.*amortised"):
         cfpp.SCM(latent).fit(trial()[["y"]], batch_size=50, **OPTIONS)
 
 

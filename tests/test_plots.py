@@ -85,6 +85,22 @@ def test_the_what_if_widget():
     world = cfpp.SCM(model).abduct(table, draws=10, seed=0)
     unit, slider, words, picture = cfpp.plots.what_if(world, "dose", "y", [0, 1, 2, 5]).children
     first = picture.value
-    assert "would have been 0.5 " in words.value and "As it was: 2.5" in words.value
+    assert words.value == "With dose = 0, y would have been 0.5. In fact y was 2.5."
     unit.label, slider.label = "$bob$", "5"
-    assert "With dose = 5, y would have been 8 " in words.value and picture.value != first
+    assert words.value == "With dose = 5, y would have been 8.0. In fact y was 4."
+    assert picture.value != first
+
+
+def test_the_widget_names_the_event_and_claims_no_unseen_fact():
+    def model(dose):
+        with cfpp.units():
+            pyro.sample("y", dist.Bernoulli(0.5 * dose))
+
+    table = pd.DataFrame({"dose": [1, 1, 2], "y": [None, "died", "lived"]})
+    world = cfpp.SCM(model).abduct(table, draws=10, seed=0).do(dose=0)
+    unit, _, words, _ = cfpp.plots.what_if(world, "dose", "y", [0, 2], event="lived").children
+    assert words.value.endswith(
+        "that y is lived would have been 0.00. In fact y was not known exactly."
+    )
+    unit.value = 2
+    assert words.value.endswith("In fact y was lived.")

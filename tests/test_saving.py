@@ -5,6 +5,7 @@ import decimal
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import h5netcdf
@@ -149,6 +150,28 @@ def with_another_site(x):
 def test_a_changed_model_is_refused(path, model, says):
     with pytest.raises(StorageError, match=says):
         cfpp.load(path, model)
+
+
+def logged(x, y, seen=torch.log, rare=1.0, hidden=1.0, sign=1.0, weight=1.0, small=1e-10):
+    b = pyro.sample("b", dist.Normal(0, 1))
+    with cfpp.units():
+        odd = pyro.sample("odd", dist.Bernoulli(1e-5))
+        centre = b + rare * (x == 1) + hidden * odd
+        flipped = dist.transforms.AffineTransform(centre, sign)
+        noisy = dist.TransformedDistribution(dist.Normal(0 * centre, 1), [flipped])
+        pyro.deterministic("tiny", small * pyro.sample("log_y", noisy, obs=seen(y)))
+    pyro.sample("more", dist.Normal(b, 1).mask(weight == 1), obs=torch.tensor(0.5))
+
+
+def test_changes_that_seldom_show_are_refused(tmp_path):
+    x = np.select([np.arange(30_000) == 1234, np.arange(30_000) % 2 == 0], [1, 2], 0)
+    table = {"x": x, "y": 1 + np.arange(30_000) % 3}
+    cfpp.SCM(logged).fit(table, **SVI).save(tmp_path / "fit.nc")
+    assert cfpp.load(tmp_path / "fit.nc", logged).seed == SVI["seed"]
+    changes = {"rare": 2, "hidden": 2, "sign": -1.0, "weight": 0, "small": 2e-10}
+    for name, value in [*changes.items(), ("seen", torch.log10), ("seen", lambda y: y)]:
+        with pytest.raises(StorageError, match="not the model that was fitted"):
+            cfpp.load(tmp_path / "fit.nc", partial(logged, **{name: value}))
 
 
 def test_a_model_may_be_rewritten_if_it_means_the_same(fit, path):

@@ -60,9 +60,14 @@ class Native:
         self.table = np.array(table, dtype=np.int64)
 
     @property
+    def foreign(self) -> list[str]:
+        """The operators that are left to torch."""
+        return [step.call.operator.overloadpacket.__name__ for _, step in self._breaks if step]
+
+    @property
     def is_pure(self) -> bool:
         """Whether it runs from start to finish without Python."""
-        return len(self._breaks) == 1 and not self.trace.guarded
+        return not (self.foreign or self.trace.guarded)
 
     def _place(self, steps: Sequence[Any]) -> None:
         """Give each buffer its place. One that is no longer read is used again, while in cache."""

@@ -13,6 +13,8 @@ from cfpp.errors import DataError, listing, loosely, nearest
 
 # Digits with separators, a currency sign or a percent sign: a number that was not parsed.
 _NUMBER_LIKE = re.compile(r"[-+\u2212]?\s*[$€£]?\s*[.,]?\d[\d.,'\s]*[%€]?")
+_AMOUNT = re.compile(r"([A-Z]{3} |['<>~]\s*)?[-+]?[.,]?\d")  # the start of one, as in "5 mg"
+_FILLERS = {"-", "--", "\u2013", "\u2014", "?", ".", "n/a", "n.a.", "#n/a", "nan", "null"}
 
 
 def as_number(value: Any) -> float | None:
@@ -39,6 +41,10 @@ class Labels:
         """The levels as numbers, if they all read as such."""
         numbers = tuple(n for n in map(as_number, self.levels) if n is not None)
         return numbers if len(numbers) == len(self.levels) else None
+
+    @property
+    def look_like_amounts(self) -> bool:
+        return not self.declared and all(_AMOUNT.match(str(level).strip()) for level in self.levels)
 
     @property
     def are_codes(self) -> bool:
@@ -86,4 +92,10 @@ def find_labels(cells: pd.Series, name: str) -> Labels | None:
                 "one label (`.str.strip().str.lower()`), or keep them apart with "
                 "`.astype('category')`."
             )
-    return Labels(tuple(sorted(words)))
+    if fillers := [w for w in words if loosely(w) in _FILLERS and "+" not in spellings]:
+        raise DataError(
+            f"Column {name!r} has the text {listing(fillers)}, which may stand for a missing "
+            "value. If so, pass it as `na_values=` to `pandas.read_csv`. If it is a category, "
+            "say so with `.astype('category')`."
+        )
+    return Labels(tuple(sorted(words, key=loosely)))

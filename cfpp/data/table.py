@@ -1,5 +1,6 @@
 """Whatever the user passed as data, seen as named entries with one value for each unit."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from cfpp.data.units import Units
 from cfpp.errors import DataError, loosely
 
 Cells: TypeAlias = "pd.Series | np.ndarray"
+_UNITS = re.compile(r"\s+(\(.*\)|\[.*\])$")
 
 
 def as_cells(value: Any) -> Cells:
@@ -38,9 +40,21 @@ class Table:
         return name in self.entries
 
     def lookalike(self, name: str, taken: Collection[str] = ()) -> str | None:
-        """A column that differs from `name` only by letter case or outer spaces."""
+        """A column that differs from `name` only by letter case, spaces, or units in brackets."""
         free = (c for c in self.entries if c not in taken and c != name)
-        return next((c for c in free if loosely(c) == loosely(name)), None)
+        return next(
+            (c for c in free if loosely(name) in (loosely(c), _UNITS.sub("", loosely(c)))), None
+        )
+
+    @property
+    def misread(self) -> str:
+        """Advice, if the names show that a file was read with the wrong options."""
+        names = list(map(str, self.entries))
+        if names and any(mark in names[0] for mark in ";\t|"):
+            return " The columns were not split: pass `sep=` to `pandas.read_csv`."
+        if len(names) == 1 or any(name.startswith("Unnamed: ") for name in names[1:]):
+            return " If the file has title rows, pass `skiprows=` to `pandas.read_csv`."
+        return ""
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(as_cells(self.entries[name]).shape)

@@ -35,6 +35,8 @@ class Posterior:
 
 
 def _nuts(potential: Potential, options: Options) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    # Threads that keep coming back to Python lose more in waiting for it than they gain.
+    crowded = potential.hindrance and potential.joint.width < 20_000
     x, stats = nuts.sample(
         potential.density,
         potential.nearby,
@@ -44,9 +46,10 @@ def _nuts(potential: Potential, options: Options) -> tuple[np.ndarray, dict[str,
         warmup=options.warmup,
         target_accept=options.target_accept,
         seed=options.seed,
-        parallel=potential.route == "traced",
+        parallel=potential.route == "traced" and not crowded,
         progress=options.progress,
         native=potential.native,
+        hindrance=potential.hindrance,
     )
     return x.reshape(-1, potential.dim), stats
 

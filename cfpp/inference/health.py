@@ -67,7 +67,7 @@ def of_chains(draws: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) 
         problems.append("A chain never moved. Look for a hard boundary or a jump in the model.")
     if r_hat.max() > 1.01:
         problems.append(
-            f"The chains disagree about {names[r_hat.argmax()]!r} (R-hat {r_hat.max():.4g}; it "
+            f"The chains disagree about {names[r_hat.argmax()]!r} (R-hat {r_hat.max():.4f}; it "
             "should be under 1.01). Take more draws; if that does not help, the posterior has "
             "several modes or the data does not identify it."
         )

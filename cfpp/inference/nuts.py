@@ -1,6 +1,7 @@
 """The No-U-Turn sampler, run by nutpie."""
 
 import inspect
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,11 +12,12 @@ from tqdm import tqdm
 from cfpp import arviz_bridge
 from cfpp.compiling.native import Native
 from cfpp.cores import cores
-from cfpp.errors import FitError
+from cfpp.errors import FitError, slow_path
 from cfpp.inference.nuts_models import InC, InPython
 from cfpp.inference.potential import Density
 
 _LOW_RANK_LIMIT = 500  # dimensions, beyond which learning correlations costs more than it saves
+_PATIENCE = 15.0  # seconds, after which a user would like to know why they wait
 _STATS = {
     "diverging": "diverging",
     "energy": "energy",
@@ -41,6 +43,7 @@ def sample(
     parallel: bool,
     progress: bool,
     native: Native | None = None,
+    hindrance: str = "",
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Draws over (chain, draw, dim), and the sampler's statistics under ArviZ's names."""
     arviz_bridge.arviz()  # nutpie imports it, with a notice that is not for our users
@@ -66,6 +69,7 @@ def sample(
         **adaptation,
     )
     trace: Any = None
+    began = time.monotonic()
     try:
         with tqdm(
             total=chains * (warmup + draws),
@@ -78,6 +82,8 @@ def sample(
                 with suppress(TimeoutError):
                     trace = sampler.wait(timeout=0.1)
                 bar.update(density.draws - bar.n)
+                if hindrance and time.monotonic() - began > _PATIENCE:
+                    slow_path(f"The model is only partly compiled, because {hindrance}.")
         if density.raised:
             raise density.raised
     except BaseException as error:

@@ -347,6 +347,22 @@ class Potential:
             return None
         return compiled.native if compiled.native and compiled.native.is_pure else None
 
+    @property
+    def hindrance(self) -> str:
+        """Why a traced density still needs Python, if it does."""
+        compiled = self._traced
+        if (
+            self.route != "traced"
+            or self.native
+            or isinstance(compiled, str)
+            or not compiled.native
+        ):
+            return ""
+        if self._reach:
+            return "an equation is solved by Newton's method at each step"
+        names = dict.fromkeys("SciPy" if n == "call" else n for n in compiled.native.foreign)
+        return f"it uses {listing(names)}" if names else "torch branches on a value in it"
+
 
 def _nowhere(x: np.ndarray) -> tuple[float, np.ndarray]:
     return -np.inf, np.zeros_like(x)

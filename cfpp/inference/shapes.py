@@ -30,7 +30,7 @@ class Shape(NamedTuple):
     problem: str = ""
 
 
-def _spread(v: Variable, shape: tuple[int, ...]) -> Tensor:
+def spread_out(v: Variable, shape: tuple[int, ...]) -> Tensor:
     if not v.discrete:
         return biject_to(v.support)(torch.randn(*shape, *free_shape(v)))
     if v.support.event_dim:
@@ -77,7 +77,7 @@ class Prober:
         for v in roles.sites:
             exact, seen = roles.exact[v.name][source], unit.get(v.name, torch.tensor(torch.nan))
             if v.kind == "sample" and not exact.all():
-                unit[v.name] = torch.where(exact, seen, _spread(v, size))
+                unit[v.name] = torch.where(exact, seen, spread_out(v, size))
             elif v.kind == "deterministic":
                 domain = self.domains.get(v.name, v.example.double().flatten()[:1])
                 unit[v.name] = torch.where(
@@ -218,7 +218,7 @@ class Prober:
             return False
         passes, unit, _ = self._setup(torch.ones(self.roles.n, dtype=torch.bool))
         kept = torch.rand(unit[u.name].shape[:2]) < 0.5
-        moved = torch.where(padded(kept, 2 + len(u.shape)), unit[u.name], _spread(u, kept.shape))
+        moved = torch.where(padded(kept, 2 + len(u.shape)), unit[u.name], spread_out(u, kept.shape))
         before, after = (
             self._run(passes, unit | {u.name: x}, sites) for x in (unit[u.name], moved)
         )

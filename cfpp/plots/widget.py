@@ -10,7 +10,6 @@ import xarray as xr
 from cfpp.canvas import band, colour, png, pooled, text
 from cfpp.errors import QueryError
 from cfpp.estimands.effects import response
-from cfpp.estimands.outcomes import outcome_of
 from cfpp.estimands.treatments import doses
 from cfpp.plots.curves import curve
 from cfpp.worlds.world import World
@@ -18,8 +17,22 @@ from cfpp.worlds.world import World
 _MAX_LISTED = 5000
 
 
-def _shown(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+def _shown(values: Any) -> list[str]:
+    """With the digits that it takes to tell the values apart."""
+    if not all(isinstance(value, float) for value in values):
+        return list(map(str, values))
+    gap = max(np.ptp(values) / len(values), 1e-4 * np.abs(values).max()) or 1
+    return [f"{value:,.{max(1 - int(np.floor(np.log10(gap))), 0)}f}" for value in values]
+
+
+def _as_it_was(world: World, outcome: str, row: int) -> str:
+    values, labels = (
+        world.factual._values(outcome, row),
+        world._facts.program.target(outcome).labels,
+    )
+    if (values != values[0]).any():
+        return "not known exactly"
+    return str(labels.levels[int(values[0])]) if labels else f"{float(values[0]):.6g}"
 
 
 def what_if(
@@ -41,37 +54,45 @@ def what_if(
         import ipywidgets
     except ImportError:
         raise QueryError("This widget needs ipywidgets: `pip install ipywidgets`.") from None
-    values = doses(world, treatment, 41) if values is None else list(values)
-    labels = list(world._facts.units.labels if units is None else units)
-    if len(labels) > _MAX_LISTED:
+    facts = world._facts
+    if facts.program.target(treatment).shape:
+        raise QueryError(f"{treatment!r} has several columns, and a slider moves one. Name it.")
+    values = doses(world, treatment, 41, share=1) if values is None else list(values)
+    rows = range(len(facts.units)) if units is None else list(map(facts.units.position, units))
+    if len(rows) > _MAX_LISTED:
         raise QueryError(f"A list can hold {_MAX_LISTED:,} units. Choose some, with `units=`.")
+    names, stops = facts.units.index, _shown(values)
+    who = " for everyone" * facts.program.spec.interference
+    what = outcome if event is None else f"the chance that {outcome} is {event}"
 
     @lru_cache(16)
-    def answers(i: int) -> tuple[xr.DataArray, float]:
-        fact = outcome_of(world, outcome, event, world._facts.units.position(labels[i])).mean()
-        return response(world, treatment, outcome, values, unit=labels[i], event=event), float(fact)
+    def answers(row: int) -> xr.DataArray:
+        return response(
+            world, treatment, outcome, values, unit=facts.units.labels[row], event=event
+        )
 
-    unit = ipywidgets.Dropdown(
-        options=[(str(k), i) for i, k in enumerate(labels)], description="unit"
-    )
-    slider = ipywidgets.SelectionSlider(
-        options=[(_shown(v), i) for i, v in enumerate(values)], description=treatment
-    )
+    unit = ipywidgets.Dropdown(options=[(str(names[row]), row) for row in rows], description="unit")
+    options = [(stop, i) for i, stop in enumerate(stops)]
+    slider = ipywidgets.SelectionSlider(options=options, description=treatment)
     words, picture = ipywidgets.Label(), ipywidgets.Image(format="png")
 
     def update(_change: object = None) -> None:
-        (found, fact), value = answers(unit.value), values[slider.value]
+        found, value = answers(unit.value), values[slider.value]
+        if event is not None:  # each draw is 0 or 1, so only their mean says anything
+            found = found.mean(["chain", "draw"], keepdims=True)
         draws = pooled(found.isel({treatment: slider.value}))
         mean, (low, high) = draws.mean(), band(draws, prob)
         ax = curve(found, prob=prob)
-        ax.axhline(fact, color="0.4", ls="--", lw=1, label="as it was")
         at = slider.value if isinstance(value, str) or len(values) <= 2 else value
         ax.plot(np.repeat(at, 3), [low, mean, high], "o-", color=colour(1), markevery=[1])
-        ax.legend(frameon=False).axes.set_title(text(f"unit {labels[unit.value]}"))
+        ax.set_title(text(f"unit {names[unit.value]}"), loc="left")
+        ax.set_ylabel(text(what))
         picture.value = png(ax)
+        centre, *ends = _shown([mean, low, high, *found.mean(["chain", "draw"]).values])[:3]
+        spread = f" ({prob:.0%}: {' to '.join(ends)})" * bool(low < high)
         words.value = (
-            f"With {treatment} = {_shown(value)}, {outcome} would have been {mean:.3g} "
-            f"({prob:.0%}: {low:.3g} to {high:.3g}). As it was: {fact:.3g}."
+            f"With {treatment} = {stops[slider.value]}{who}, {what} would have been "
+            f"{centre}{spread}. In fact {outcome} was {_as_it_was(world, outcome, unit.value)}."
         )
 
     update()

@@ -64,6 +64,12 @@ def _check_argument(name: str, labels: Labels, lookup: Lookup | None, in_sums: b
     count = len(labels.levels)
     if not labels.declared and count < (lookup.size if lookup else 2):
         raise _too_few(name, labels, lookup.size if lookup else 2)
+    if labels.look_like_amounts and not lookup:
+        raise DataError(
+            f"Column {name!r} holds the text {listing(labels.levels)}, and the model would get the "
+            "codes 0, 1, ... and not those amounts. Convert it to numbers, or if codes are meant, "
+            "say so with `.astype('category')`."
+        )
     if lookup or not in_sums or count < 3 or labels.are_codes:
         return
     if labels.numbers:

@@ -189,7 +189,35 @@ def bind(program: Program, table: Table, *, sites: bool = True) -> Evidence:
             raise missing_argument(program.spec, table, v.argument or v.name)
     if sites:
         values = _observed_in_model(program, table.units, values, set(bounds)) | values
+        if table.entries and not (used or values):
+            raise observes_nothing(program, table)
+        _check_totals(program, table, values)
     return Evidence(table.units, values, bounds)
+
+
+def observes_nothing(program: Program, table: Table) -> DataError:
+    names = (v.name for v in program.variables.values() if v.is_site and v.per_unit)
+    return DataError(
+        f"The model observes nothing: none of its sites, {listing(names)}, has a column with "
+        f"values among {listing(table.entries)}.{table.misread} Rename the columns, or map them "
+        "with `SCM(model, columns={site: column})`."
+    )
+
+
+def _check_totals(program: Program, table: Table, values: Mapping[str, Tensor]) -> None:
+    """A spreadsheet's last row is often the sum of the others, and would pass for a unit."""
+    own = {k: a for k, a in values.items() if program.variables[k].per_unit and a.dim() == 1}
+    own = {k: a for k, a in own.items() if not a[-1].isnan()}
+    summed = (torch.isclose(a[:-1].nansum(), a[-1], 1e-4, 0) for a in own.values())
+    if (
+        not table.is_mapping
+        and all(summed)
+        and any(len(a[a.isfinite()].unique()) > 8 for a in own.values())
+    ):
+        raise DataError(
+            f"The last row of {listing(own)} is the sum of the other rows. If it is a total, drop "
+            "it with `.iloc[:-1]`. If it is a unit, move it up."
+        )
 
 
 def _observed_in_model(

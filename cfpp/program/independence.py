@@ -1,7 +1,7 @@
 """Whether one row's values reach another row, found by changing rows and watching the rest."""
 
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -29,10 +29,18 @@ class RowsInteract(ModelError):
         )
 
 
+def _density(v: Variable, site: Site, value: Tensor) -> Tensor:
+    return validity.log_density(site["fn"], value)
+
+
 def mechanisms(
-    program: Program, values: Values, n: int, points: Mapping[str, Tensor] | None = None
+    program: Program,
+    values: Values,
+    n: int,
+    points: Mapping[str, Tensor] | None = None,
+    measure: Callable[[Variable, Site, Tensor], Tensor] = _density,
 ) -> dict[Hashable, Tensor]:
-    """A number for each site and row that changes whenever its mechanism does."""
+    """Numbers for each site and row that change whenever its mechanism does."""
 
     def run(draw: Draw) -> Results:
         results: Results = ({}, {})
@@ -41,7 +49,7 @@ def mechanisms(
             if v.kind == "sample":
                 value = mark = draw.arrays[v.name]
                 if v.per_unit or site["fn"].shape() == v.shape:
-                    density = validity.log_density(site["fn"], v.to_model(value))
+                    density = measure(v, site, v.to_model(value))
                     if v.axis is not None and density.dim() <= v.axis:
                         joint.append(v.name)
                     mark = v.by_row(density, draw.n)

@@ -21,7 +21,7 @@ def missing_argument(spec: Spec, table: Table, name: str) -> DataError:
     column = each(spec.columns.get(name, name))[0]
     return DataError(
         f"The model's argument {name!r} has no column {column!r} in the data. "
-        f"{nearest(column, list(table.entries))} Rename the column, map it with "
+        f"{nearest(column, list(table.entries))}{table.misread} Rename the column, map it with "
         f"`SCM(model, columns={{{name!r}: ...}})`, or give the argument a default. A model that "
         "takes a whole table or dict must take each column as an argument instead."
     )

@@ -90,11 +90,11 @@ def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]
     table, shared, points = _table(contents["table"]), contents["shared"], contents["points"]
     try:
         program = read(spec, table, fresh_points=True)
-        fingerprint.check(contents["model"], program, points)
         evidence = bind(program, table)
+        fingerprint.check(contents["model"], program, evidence, points)
     except StorageError:
         raise
-    except (CfppError, RuntimeError, TypeError, IndexError) as error:
+    except (CfppError, RuntimeError, TypeError, LookupError) as error:
         raise fingerprint.changed(f"it does not run on the saved data ({error})") from error
     probed = guesses(program, evidence) | few(shared)
     unknowns = Unknowns(program, evidence, "all", probed, points, contents["tops"])

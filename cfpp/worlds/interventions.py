@@ -1,7 +1,9 @@
 """From what the user passes to `do`, to settings whose answers will be right."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -20,9 +22,26 @@ from cfpp.program.variables import Target, padded
 from cfpp.worlds.arrays import align
 
 
+def _frozen(rule: Any) -> Any:
+    """A function with the names that it reads bound as they are now. A rule runs later, when a loop
+    that made it may have moved on."""
+    if not isinstance(rule, FunctionType):
+        return rule
+
+    def kept(cell: CellType) -> CellType:
+        with suppress(ValueError):  # it is still empty
+            return CellType(cell.cell_contents)
+        return cell
+
+    cells = rule.__closure__ and tuple(map(kept, rule.__closure__))
+    copy = FunctionType(rule.__code__, dict(rule.__globals__), None, rule.__defaults__, cells)
+    copy.__kwdefaults__, copy.__qualname__ = rule.__kwdefaults__, "<rule>"
+    return copy
+
+
 def _setting(facts: Facts, name: str, target: Target, value: Any) -> tuple[Setting, dict[str, Any]]:
     if callable(value) or isinstance(value, Factual | torch.distributions.Distribution):
-        setting = Setting(name, target, value)
+        setting = Setting(name, target, _frozen(value))
         if setting.is_rule:
             _check_one_row_at_a_time(facts, setting)
         return setting, {}

@@ -20,6 +20,7 @@ from cfpp.program.variables import Target
 from cfpp.worlds import arrays, chunks
 
 Read = Callable[[slice, slice], Sequence[Tensor]]
+_SAMPLE_ROWS = 256
 
 
 class _Answers:
@@ -108,12 +109,23 @@ def gather(
 def _lazy(
     facts: Facts, read: Read, names: Sequence[str], whole: bool, width: int, inputs: Any
 ) -> list[Any]:
-    """Dask arrays. A first tile is read now, for their shapes and for the commonest refusals."""
-    examples = read(slice(0, 1), slice(0, facts.size[1] if whole else 1))
+    """Dask arrays. A first tile is read now: for their shapes, for the commonest refusals, and to
+    tell later whether the model is still the same."""
+    first = slice(0, 1), slice(0, facts.size[1] if whole else min(facts.size[1], _SAMPLE_ROWS))
+    examples = [example.clone() for example in read(*first)]
+
+    def of_block(draws: slice, rows: slice) -> list[Tensor]:
+        found = _filled(read, draws, rows, width, whole, names)
+        for before, now in zip(examples, examples if inputs else read(*first), strict=True):
+            if ((before - now).abs() > 1e-6 * (before.abs() + before.abs().nanmean())).any():
+                raise QueryError(
+                    "The model gives other numbers than when this lazy array was made, so a "
+                    "variable that it reads has changed since. Ask for the array again."
+                )
+        return found
+
     size = max(width, sum(math.prod(example.shape[2:]) for example in examples))
-    return chunks.Blocks(facts, whole, size, inputs).arrays(
-        lambda draws, rows: _filled(read, draws, rows, width, whole, names), examples
-    )
+    return chunks.Blocks(facts, whole, size, inputs).arrays(of_block, examples)
 
 
 def of_plan(plan: Plan, grid: Mapping[str, Any]) -> list[Any]:
