@@ -136,7 +136,10 @@ def chosen(
         return None
     problem = ""
     if unknowns.free:
-        problem = f"some units have a continuous unknown of their own (a latent, or empty cells) in {listing(unknowns.free)}. Pass `guide='amortised'` too"
+        problem = (
+            "some units have a continuous unknown of their own (a latent, or empty cells) in "
+            f"{listing(unknowns.free)}. Pass `guide='amortised'` too"
+        )
     elif not program.tileable or any(v.pooled or v.whole_table for v in roles.shared):
         problem = "the model must see all the rows at once. Leave it out"
     elif any(v.discrete for v in roles.shared_latents):
