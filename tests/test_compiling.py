@@ -11,6 +11,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 import torch.nn.functional as F
+import xarray as xr
 
 import cfpp
 from cfpp.compiling import kernels
@@ -306,6 +307,19 @@ def test_a_trace_that_differs_from_the_model_is_not_used(always_compiled, monkey
     monkeypatch.setitem(FORMULAS, "atan", "atan({0}) * 1.000001")
     with pytest.warns(SlowPathWarning, match="other numbers"):
         np.testing.assert_allclose(world.do(x=0.5)["y"], 1 + np.arctan(0.5), rtol=1e-12)
+
+
+def test_a_rule_that_leaves_torch_is_not_frozen_at_one_point_of_a_grid(always_compiled):
+    def model(x):
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(pyro.sample("t", dist.Normal(x, 1)), 1))
+
+    world = cfpp.SCM(model).abduct({k: np.zeros(9) for k in "xty"}, draws=5, seed=0)
+    grid = xr.DataArray([1.0, 2.0], dims="dose")
+    always_compiled()
+    with pytest.warns(SlowPathWarning, match="`tolist`"):
+        y = world.do(x=grid, t=lambda v: torch.tensor(v["x"].tolist()))["y"]
+    np.testing.assert_allclose(y - grid, 0)
 
 
 def test_a_compiled_world_still_names_its_fault(always_compiled):

@@ -64,8 +64,7 @@ class Array:
 
 
 class Loop(NamedTuple):
-    """`target = value`, or with a `fold`, `target = fold(target, value)`, over the value's
-    shape."""
+    """`target = value`, or with a `fold`, `target = fold(target, value)`."""
 
     target: Load
     value: Array

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 Function = Callable[..., Sequence[Tensor]]
 _aten = torch.ops.aten
@@ -201,6 +201,13 @@ class _Recorder(TorchDispatchMode):
             (new,) = self.record(WRITE, (whole, new, *layout), {}, [(whole.layout, whole.dtype)])
         memory.value = new
         return func(*args, **kwargs)
+
+
+def refuse_if_varying(tensor: Tensor, use: str) -> None:
+    """Call this before a value leaves torch by a way that no trace can see."""
+    recorder = _get_current_dispatch_mode()
+    if isinstance(recorder, _Recorder) and recorder.memory(tensor).value is not None:
+        raise Untraceable(f"Python reads a value with `{use}`")
 
 
 def trace(function: Function, inputs: Sequence[Tensor]) -> Trace:

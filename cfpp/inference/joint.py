@@ -42,8 +42,7 @@ class Evaluation:
 
 
 class Joint:
-    """For some rows of the evidence. With `merge`, identical rows with no free cell are evaluated
-    once."""
+    """For some rows of the evidence. `merge` evaluates identical rows with no free cell once."""
 
     def __init__(self, unknowns: Unknowns, rows: Tensor | None = None, merge: bool = True) -> None:
         self.unknowns, self.program, roles = unknowns, unknowns.program, unknowns.roles

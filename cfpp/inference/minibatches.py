@@ -41,8 +41,7 @@ def _dealt(unknowns: Unknowns, size: int, seed: int) -> tuple[Tensor, Tensor]:
 
 
 class Minibatches(Potential):
-    """A potential of the batch in hand, weighted to stand for the table. `density` is the
-    table's."""
+    """Of the batch in hand, weighted to stand for the table. `density` is the whole table's."""
 
     def __init__(
         self,

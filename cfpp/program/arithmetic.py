@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cfpp.batching import whole_batch
+from cfpp.compiling.tracing import refuse_if_varying
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 TO_SCALAR = {"__bool__": bool, "__float__": float, "__int__": int, "__index__": None, "item": None}
@@ -96,6 +97,8 @@ class Arithmetic(TorchFunctionMode):
             id(args[0]) not in self.weights
         ):
             return func(*args, **kwargs)
+        if name in ("numpy", "tolist", "__array__"):
+            refuse_if_varying(args[0], name)
         kept = int(is_in_place(name))
         args = (*args[:kept], *self._widen(args[kept:]))
         kwargs = {k: v if k == "out" else self._widen(v) for k, v in kwargs.items()}

@@ -64,7 +64,8 @@ class Fused:
         """`size` is the most draws and rows that a tile may have."""
         self._mapper, self._wanted = mapper, wanted
         rows = size[1] if whole_table else even_size(size[1], _PIECE_ROWS)
-        self._size = min(max(_PIECE // (rows * mapper.program.width), 1), size[0]), rows
+        # With one draw there is no `vmap`, which is what stops NumPy from freezing a draw's values.
+        self._size = max(min(_PIECE // (rows * mapper.program.width), size[0]), 2), rows
         self._compiled: Compiled | None = None
         self._tried = False
         self._runners: list = []  # those that no thread is using
@@ -83,7 +84,7 @@ class Fused:
         """Trace the first piece, and check the last. Returns why that failed, if it did."""
         (d, n), mapper = tile.size, self._mapper
         draws, rows = self._size
-        self._size = even_size(max(d, draws), draws), rows
+        self._size = max(even_size(max(d, draws), draws), 2), rows
         first, last = (
             _arrays(tile.part(_runs(d, self._size[0])[i][0], _runs(n, rows)[i][0])) for i in (0, -1)
         )

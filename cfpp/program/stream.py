@@ -17,8 +17,7 @@ _AT_HAND = threading.local()
 
 
 class DaskInput:
-    """A user's Dask array over (chain, draw, unit, ...). A task is given the block that it
-    needs."""
+    """A user's Dask array over (chain, draw, unit, ...). A task is given its own block."""
 
     def __init__(self, array: Any) -> None:
         self.array, self.token = array, uuid.uuid4().hex

@@ -59,8 +59,7 @@ def _marks(program: Program, points: Mapping[str, Tensor], values: Any, rows: in
 
 
 def _telling_rows(facts: Facts) -> Tensor:
-    """Evenly spaced rows, each column's extremes, and each mix of the columns that have few
-    values."""
+    """Evenly spaced rows, each column's extremes, and each mix of the discrete columns."""
     n, variables = len(facts.units), facts.program.variables
     if n <= _ROWS or not facts.program.tileable:
         return torch.arange(n)
@@ -74,8 +73,7 @@ def _telling_rows(facts: Facts) -> Tensor:
 
 
 def _probes(facts: Facts, rows: Tensor) -> Iterator[dict[str, Tensor]]:
-    """A draw as it is; with each variable's rows shuffled; and with unusual values where
-    unobserved."""
+    """A draw as it is; with its rows shuffled; and with unusual values where unobserved."""
     variables = facts.program.variables
     chosen = [
         v for k, v in variables.items() if v.kind == "sample" or (v.argument and k in facts.known)

@@ -1,5 +1,4 @@
-"""What a file holds of a fit. The model is read again from the saved table, which gives the
-rest."""
+"""What a file holds of a fit. Reading the model again, on the saved table, gives the rest."""
 
 from collections.abc import Mapping
 from dataclasses import asdict

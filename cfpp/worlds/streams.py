@@ -175,8 +175,7 @@ def unit_means(facts: Facts, *quantities: Stream) -> list[Tensor]:
 
 
 def select(target: Target, values: Any, lead: int = 1) -> Any:
-    """A target's part of its variable's answer, which has `lead` axes of draws and any grid
-    last."""
+    """A target's part of an answer, which has `lead` axes of draws first and any grid last."""
     if target.column is None:
         return values
     place = torch.unravel_index(torch.tensor(target.column), target.variable.shape)
