@@ -57,8 +57,8 @@ def answers(**options) -> dict:
     fit = scm.fit(load(), "svi", guide="amortised", **{"draws": 100} | options)
     unseen = fit.abduct({"marker": 1.0, "treated": 0, "cost": 2.5}, seed=0, method="svi")
     return {
-        "average effect": cfpp.effect(fit.abduct(), "treated", "cost"),
-        "for someone new": cfpp.effect(unseen, "treated", "cost"),
+        "average effect": cfpp.effect(fit.abduct(), "treated", "cost").squeeze(),
+        "for someone new": cfpp.effect(unseen, "treated", "cost").squeeze(),
     }
 
 
