@@ -54,6 +54,8 @@ def answers(picture: Path = Path("output/hospitals.png"), **options) -> dict:
     ax.plot(crude["size"], raw, "x", color="0.3", label="observed less expected")
     ax.errorbar(crude["size"], mean, [mean - low, high - mean], fmt="o", label="pooled, with 90%")
     ax.set(xscale="log", xlabel="patients", ylabel="excess deaths per patient")
+    ax.set_xticks(ticks := [20, 50, 100, 200, 500], ticks)
+    ax.minorticks_off()
     ax.legend(frameon=False)
     picture.parent.mkdir(exist_ok=True)
     figure.savefig(picture, dpi=120)

@@ -17,7 +17,7 @@ from pyro.infer import autoguide
 from scipy import stats
 
 import cfpp
-from cfpp.arviz_bridge import arviz
+from cfpp.arviz_bridge import arviz, is_old
 from cfpp.errors import CfppError, FitWarning, ModelError, SlowPathWarning
 from cfpp.inference import health, nuts_models
 from tests.helpers import (
@@ -91,7 +91,7 @@ def test_arviz_takes_the_fit(fit):
     assert_always(data.observed_data["y"], DF["y"])
     assert_moments((data.posterior_predictive["y"] - mean)[..., 0], 0, 1)
     assert not data.sample_stats["diverging"].any()
-    assert 2 < arviz().loo(data).p_loo < 4
+    assert 2 < getattr(arviz().loo(data), "p_loo" if is_old() else "p") < 4
 
 
 def dollars(income, t):
