@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 PEERS := $(VENV)/peers
 
-VERSIONED := arviz compiling effects fitting saving
+VERSIONED := storage compiling structure runtime/test_snapshot.py estimands/test_effects.py inference/test_fitting.py
 NEWEST := $(abspath $(VENV))/newest
 
 .PHONY: demo test lint docs installed newest calibration bench
@@ -35,7 +35,7 @@ newest: $(NEWEST)/bin/python
 	$< -m pip install --quiet "pyro-cfpp[examples] @ git+file://$(CURDIR)"
 	$< tests/readme.py $(NEWEST)
 	$< -m pip install --quiet pytest pytest-xdist
-	$< -m pytest -n auto --dist worksteal $(patsubst %,tests/test_%.py,$(VERSIONED))
+	$< -m pytest -n auto --dist worksteal $(addprefix tests/,$(VERSIONED))
 
 $(NEWEST)/bin/python:
 	micromamba create --quiet --yes --prefix $(NEWEST) --override-channels --channel conda-forge \

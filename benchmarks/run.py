@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import problems
-from cfpp import arviz_bridge
+from cfpp.inference import arviz_bridge
 
 REPEATS = 3
 FIGURES = ("seconds", "again", "recompiled")

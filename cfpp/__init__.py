@@ -11,10 +11,12 @@ from cfpp.graph.graph import Graph
 from cfpp.handlers.do import do
 from cfpp.handlers.units import units
 from cfpp.loading import load
-from cfpp.parquet import to_parquet
+from cfpp.runtime.opaque import opaque
 from cfpp.scm import SCM
-from cfpp.twins.guide import TwinWorldGuide
+from cfpp.storage.parquet import to_parquet
+from cfpp.storage.portable import to_zarr
 from cfpp.twins.models import condition, twin_world
+from cfpp.twins.twin_world_guide import TwinWorldGuide
 from cfpp.worlds.world import World
 
 __all__ = [
@@ -36,10 +38,12 @@ __all__ = [
     "load",
     "mediation",
     "noise",
+    "opaque",
     "plots",
     "principal_strata",
     "summary",
     "to_parquet",
+    "to_zarr",
     "twin_world",
     "units",
 ]

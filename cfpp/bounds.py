@@ -16,9 +16,9 @@ from cfpp.data.cells import to_numbers
 from cfpp.data.labels import Labels
 from cfpp.data.table import Table, readings
 from cfpp.errors import DataError, QueryError, nearest
-from cfpp.program.spec import labels_in
-from cfpp.requests import counts as check_counts
-from cfpp.requests import new_seed
+from cfpp.options import counts as check_counts
+from cfpp.options import new_seed
+from cfpp.structure.spec import labels_in
 
 __all__ = ["causation", "effect"]
 
@@ -26,16 +26,22 @@ _SLACK = 1e-12  # many real tables lie exactly on the edge of what is possible
 Values = Mapping[str, Sequence[Any]] | None
 
 
+def _table(data: Any, *names: str | None) -> Table:
+    """The data without its blank rows, and with its headers spelt as `names` are."""
+    sought = [name for name in names if name]
+    return readings(data)[0].respelled([[name] for name in sought], sought).without_blank_rows()
+
+
 def _column(table: Table, name: str, pair: Sequence[Any] | None = None) -> np.ndarray:
     if name not in table:
         raise DataError(f"The data has no column {name!r}. {nearest(name, list(table.entries))}")
-    found = labels_in(table, name).get(None)
-    if pair is None and found and not found.numbers:
+    categories = labels_in(table, name).get(None)
+    if pair is None and categories and not categories.numbers:
         raise DataError(
             f"Column {name!r} has labels. Say which is 0 and which is 1, as in "
-            f"`values={{{name!r}: {found.levels[:2]!r}}}`."
+            f"`values={{{name!r}: {categories.levels[:2]!r}}}`."
         )
-    if pair is not None and found and len(found.levels) > 2:
+    if pair is not None and categories and len(categories.levels) > 2:
         raise DataError(
             f"Column {name!r} has more than two labels. Keep the rows with the two to compare."
         )
@@ -70,6 +76,8 @@ def _weights(table: Table, counts: str | None) -> np.ndarray:
 
 
 class _Sampler:
+    """Dirichlet draws of a table's cell probabilities, or with no draws, its plain shares."""
+
     def __init__(self, draws: int, chains: int, seed: int | None) -> None:
         check_counts(draws=draws or 1, chains=chains)
         self.shape, self.seed = (chains, draws) if draws else (), new_seed(seed)
@@ -165,7 +173,8 @@ def effect(
         instrumental inequality, which a valid instrument keeps at 1 or less. Above that the bounds
         are NaN.
     """
-    table, sampler = readings(data)[0], _Sampler(draws, chains, seed)
+    table = _table(data, treatment, outcome, instrument, counts)
+    sampler = _Sampler(draws, chains, seed)
     x, weights = _binary(table, treatment, values), _weights(table, counts)
     if instrument is not None:
         if limits is not None:
@@ -234,7 +243,7 @@ def causation(
     sampler = _Sampler(draws, chains, seed)
 
     def joint(data: Any) -> np.ndarray:
-        table = readings(data)[0]
+        table = _table(data, cause, outcome, counts)
         x, weights = _binary(table, cause, values), _weights(table, counts)
         if data is experimental and not ((weights * x).sum() and (weights * (1 - x)).sum()):
             raise DataError(f"The experiment needs rows with each value of {cause!r}.")
@@ -265,15 +274,15 @@ def causation(
         ],
         0,
     )
-    found = {
-        name: tuple(np.where(base > 0, np.clip(end, 0, 1), np.nan) for end in own)
-        for name, own, base in (
+    limits_by_name = {
+        name: tuple(np.where(base > 0, np.clip(end, 0, 1), np.nan) for end in ends)
+        for name, ends, base in (
             ("necessity", necessity, p[1, 1]),
             ("sufficiency", sufficiency, p[0, 0]),
         )
     }
     return sampler.result(
-        {**found, "necessity_and_sufficiency": both},
+        {**limits_by_name, "necessity_and_sufficiency": both},
         possible,
         "the two tables contradict each other",
     )

@@ -2,11 +2,14 @@
 
 from cfpp.fit import Fit
 from cfpp.handlers.sites import Model
-from cfpp.inference.fitting import facts_of
+from cfpp.runtime.isolation import autograd_enabled
+from cfpp.runtime.snapshot import snapshot
 from cfpp.scm import SCM
-from cfpp.storage import files, fits
+from cfpp.storage import files, saved_fit
+from cfpp.worlds.conditioning import abduction_of
 
 
+@autograd_enabled()
 def load(path: files.PathLike, model: Model | SCM) -> Fit:
     """The fit that `Fit.save` wrote. With the same seed, it gives the same answers.
 
@@ -19,6 +22,6 @@ def load(path: files.PathLike, model: Model | SCM) -> Fit:
         If the model is not the one that was fitted, or the file is damaged or from a later cfpp.
     """
     contents = files.read(path)
-    scm = model if isinstance(model, SCM) else SCM(model, **fits.saved_options(contents))
-    posterior, table = fits.restored(contents, scm._spec)
-    return Fit(scm, facts_of(posterior, **contents["sampling"]), posterior, table)
+    scm = model if isinstance(model, SCM) else SCM(model, **saved_fit.saved_options(contents))
+    posterior, table = saved_fit.restored(contents, snapshot(scm._spec))
+    return Fit(scm, abduction_of(posterior, **contents["sampling"]), posterior, table)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,19 +13,23 @@ from cfpp.errors import DataError, FitWarning, ModelError, listing, nearest
 from cfpp.fit import Fit
 from cfpp.graph.graph import Graph
 from cfpp.handlers.sites import Model
-from cfpp.inference import abduction, fitting
-from cfpp.inference.options import Options
-from cfpp.inference.roles import Roles
+from cfpp.inference import sampling
+from cfpp.inference.density.roles import Roles
+from cfpp.inference.sampler_options import SamplerOptions
 from cfpp.noise import Noise
-from cfpp.program.causal_graph import graph_of, observed_in
-from cfpp.program.evidence import Evidence, bind, observes_nothing
-from cfpp.program.facts import Facts
-from cfpp.program.reading import read, read_evidence
-from cfpp.program.spec import Spec, each
-from cfpp.program.trials import missing_argument
-from cfpp.program.variables import Program
-from cfpp.requests import choose, chunk_sizes, counts, new_seed, units_to_simulate
-from cfpp.storage.fits import used_part
+from cfpp.options import choose, chunk_sizes, counts, new_seed, units_to_simulate
+from cfpp.reading.arguments import missing_argument
+from cfpp.reading.binding import bind, observes_nothing
+from cfpp.reading.reader import read, read_evidence
+from cfpp.runtime.isolation import autograd_enabled
+from cfpp.runtime.snapshot import snapshot
+from cfpp.storage.saved_fit import used_part
+from cfpp.structure.causal_graph import graph_of, observed_in
+from cfpp.structure.evidence import Evidence
+from cfpp.structure.spec import Spec, each
+from cfpp.structure.variables import Program
+from cfpp.worlds import conditioning
+from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.simulation import simulated
 from cfpp.worlds.world import World
 
@@ -75,6 +80,7 @@ class SCM:
         extra = "".join(f", {key}={value!r}" for key, value in given.items() if value)
         return f"SCM({name}({', '.join(spec.parameters)}){extra})"
 
+    @autograd_enabled()
     def graph(self, data: Any = None) -> Graph:
         """The causal graph of a unit, read by running the model.
 
@@ -82,10 +88,11 @@ class SCM:
         edges. Without, it has every variable, and a matrix argument needs its `columns`.
         """
         if data is None:
-            return graph_of(read(self._spec, blank(41), fresh_points=False))
-        program, evidence = read_evidence(self._spec, data)
+            return graph_of(read(self._spec, blank(41), for_fit=False))
+        program, _, evidence = read_evidence(self._spec, data)
         return graph_of(program, observed_in(program, evidence))
 
+    @autograd_enabled()
     def fit(
         self,
         data: Any,
@@ -96,10 +103,11 @@ class SCM:
         seed: int | None = None,
         progress: bool = True,
         *,
-        warmup: int = Options.warmup,
-        target_accept: float = Options.target_accept,
-        max_steps: int = Options.max_steps,
+        warmup: int = SamplerOptions.warmup,
+        target_accept: float = SamplerOptions.target_accept,
+        max_steps: int = SamplerOptions.max_steps,
         batch_size: int | None = None,
+        optimiser: Any = None,
     ) -> Fit:
         """Learn the shared parameters, and whatever is unobserved of the units, from a table.
 
@@ -120,6 +128,9 @@ class SCM:
         max_steps, batch_size
             For SVI: the step at which it gives up converging, and the rows in a minibatch. The
             default guide takes minibatches unasked above 100,000 rows.
+        optimiser
+            For a `guide` of your own: one from `pyro.optim`, such as `Adam({"lr": 0.001})`. By
+            default cfpp chooses a step size for each parameter.
 
         Warns
         -----
@@ -130,11 +141,11 @@ class SCM:
         counts(draws=draws, chains=chains, warmup=warmup, max_steps=max_steps)
         if (guide is not None or batch_size is not None) and method != "svi":
             raise ModelError("`guide` and `batch_size` are for SVI. Pass `method='svi'` too.")
-        table = self._spec.readings(data)[0]
-        program = read(self._spec, table, fresh_points=True)
-        evidence = bind(program, table)
+        if optimiser is not None and (guide is None or isinstance(guide, str)):
+            raise ModelError("`optimiser` is for a Pyro guide. Pass `guide=` too, or leave it out.")
+        program, table, evidence = read_evidence(snapshot(self._spec), data, for_fit=True)
         _check_fittable(program, table, evidence, method)
-        options = Options(
+        options = SamplerOptions(
             method,
             draws,
             chains,
@@ -145,12 +156,14 @@ class SCM:
             target_accept,
             max_steps,
             batch_size,
+            optimiser,
         )
-        posterior = fitting.fit(program, evidence, "all", options)
+        posterior = sampling.fit(program, evidence, "all", options)
         _warn(posterior)
-        facts = fitting.facts_of(posterior, chains, draws, options.seed)
-        return Fit(self, facts, posterior, used_part(program, table))
+        abduction = conditioning.abduction_of(posterior, chains, draws, options.seed)
+        return Fit(self, abduction, posterior, used_part(program, table))
 
+    @autograd_enabled()
     def abduct(
         self,
         evidence: Any,
@@ -178,20 +191,25 @@ class SCM:
         """
         choose("method", method, ("auto", "nuts", "svi"))
         counts(draws=draws, chains=chains)
-        program, bound = read_evidence(self._spec, evidence)
+        program, _, bound = read_evidence(snapshot(self._spec), evidence)
         seed, chunks = new_seed(seed), chunk_sizes(chunks)
         roles = Roles(program, bound, "relevant")
-        together = program.spec.interference or any(v.pooled for v in roles.shared)
+        together = roles.are_coupled
         if method == "auto" and not (roles.shared_latents or together):
-            facts = Facts(
-                program, bound, chains, draws, seed, program.initial_points(), chunks=chunks
+            abduction = Abduction(
+                program, bound, chains, draws, seed, program.initial_params(), chunks=chunks
             )
-            return World(abduction.abduct(facts, method, progress))
-        options = Options("svi" if method == "svi" else "nuts", draws, chains, seed, progress)
-        posterior = fitting.fit(program, bound, "relevant", options)
+            return World(conditioning.abduct(abduction, method, progress))
+        options = SamplerOptions(
+            "svi" if method == "svi" else "nuts", draws, chains, seed, progress
+        )
+        posterior = sampling.fit(program, bound, "relevant", options)
         _warn(posterior)
-        return World(replace(fitting.facts_of(posterior, chains, draws, seed), chunks=chunks))
+        return World(
+            replace(conditioning.abduction_of(posterior, chains, draws, seed), chunks=chunks)
+        )
 
+    @autograd_enabled()
     def simulate(
         self,
         data: Any,
@@ -207,33 +225,30 @@ class SCM:
         """
         counts(draws=draws, chains=chains)
         table = units_to_simulate(data, self._spec.readings)
-        program = read(self._spec, table, fresh_points=False)
+        program = read(snapshot(self._spec), table, for_fit=False)
         evidence = bind(program, table, sites=False)
-        return simulated(
-            Facts(
-                program,
-                evidence,
-                chains,
-                draws,
-                new_seed(seed),
-                program.initial_points(),
-                chunks=chunk_sizes(chunks),
-            )
+        params, chunks = program.initial_params(), chunk_sizes(chunks)
+        abduction = Abduction(
+            program, evidence, chains, draws, new_seed(seed), params, chunks=chunks
         )
+        # The sites' columns, if they can be read, may show that an argument was derived from one.
+        with suppress(DataError):
+            abduction = replace(abduction, source_table=bind(program, table))
+        return simulated(abduction)
 
 
-def _warn(posterior: fitting.Posterior) -> None:
+def _warn(posterior: sampling.Posterior) -> None:
     if problems := posterior.diagnostics.problems:
         warnings.warn(
             "This fit cannot be trusted as it stands. " + " ".join(problems),
             FitWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
 def _check_fittable(program: Program, table: Table, evidence: Evidence, method: str) -> None:
     spec, variables = program.spec, program.variables
-    if program.one_unit:
+    if program.rows.one_unit and all(v.per_unit for v in variables.values() if v.is_site):
         raise ModelError(
             "This model describes one unit, so its rows share nothing that could be fitted. Put "
             "the sites of a unit inside `with cfpp.units():` and leave the parameters above it. "
@@ -264,9 +279,9 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
             "learn them, register it with `pyro.module(name, module)` and fit by SVI. To keep them "
             "as they are, call `module.requires_grad_(False)`."
         )
-    if program.points and method == "nuts":
+    if program.params and method == "nuts":
         raise ModelError(
-            f"NUTS cannot learn the point parameters {listing(program.points)}. Give them priors "
+            f"NUTS cannot learn the point parameters {listing(program.params)}. Give them priors "
             "with `pyro.sample`, freeze them, or use `method='svi'`."
         )
     informed = program.ancestors(seen)
@@ -282,5 +297,5 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
                 f"{listing(sorted(idle))} will stay at the prior. If it has a column, map it with "
                 "`SCM(model, columns=...)`.",
                 FitWarning,
-                stacklevel=3,
+                stacklevel=4,
             )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cfpp import errors
-from cfpp.inference import nuts
+from cfpp.inference.mcmc import nuts
 
 torch.set_num_threads(1)  # the tests run side by side, and their arrays are small
 matplotlib.use("agg")

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from cfpp import arviz_bridge
+from cfpp.inference import arviz_bridge
 
 # With this many standard errors a right answer fails about once in 150,000 comparisons.
 Z = 4.5

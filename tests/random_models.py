@@ -7,19 +7,21 @@ import torch
 
 import cfpp
 
-FAMILIES = [
+CONTINUOUS = [
     lambda eta: dist.Normal(eta, 1 + eta.sigmoid()),
     lambda eta: dist.StudentT(3 + eta.sigmoid(), eta, 1),
     lambda eta: dist.LogNormal(eta, 0.5),
     lambda eta: dist.Gamma(1 + eta.exp(), 2),
     lambda eta: dist.Beta(1 + eta.exp(), 2),
+]
+DISCRETE = [
     lambda eta: dist.Bernoulli(logits=eta),
     lambda eta: dist.Poisson(eta.exp()),
     lambda eta: dist.NegativeBinomial(3, logits=eta),
     lambda eta: dist.Categorical(logits=torch.stack([eta, -eta, eta * 0], -1)),
     lambda eta: dist.OrderedLogistic(eta, torch.tensor([-1.0, 1.0])),
-    None,  # deterministic
 ]
+FAMILIES = [*CONTINUOUS, *DISCRETE, None]  # None is a deterministic site
 
 
 class RandomModel:
@@ -41,6 +43,15 @@ class RandomModel:
                     values.append(pyro.sample(name, family(eta)))
                 else:
                     values.append(pyro.deterministic(name, eta + values[0] * 0.5))
+
+    def make_reversible(self, rng):
+        """Choose a sample site, give it a child, and make all its descendants continuous."""
+        cause = rng.choice([i for i, family in enumerate(self.families[:-2]) if family])
+        self.weights[cause + 1, cause] = 1 + rng.random()
+        for name in sorted(self.descendants(self.names[cause]) - {self.names[cause]}):
+            if self.families[self.names.index(name)] in DISCRETE:
+                self.families[self.names.index(name)] = rng.choice(CONTINUOUS)
+        return self.names[cause], self.names[cause + 1]
 
     def descendants(self, name):
         found = {self.names.index(name)}

@@ -25,7 +25,9 @@ def check_readme(home=""):
     shown = blocks(readme, "text")[0]
     assert re.sub(number, "", run.stdout).split() == re.sub(number, "", shown).split()
     printed, expected = ([*map(float, re.findall(number, text))] for text in (run.stdout, shown))
-    np.testing.assert_allclose(printed, expected, atol=0.11)  # a last digit may round the other way
+    # A last digit may round the other way. The last interval is wide, and so has more error.
+    np.testing.assert_allclose(printed[:-2], expected[:-2], atol=0.11)
+    np.testing.assert_allclose(printed[-2:], expected[-2:], atol=1)
 
 
 if __name__ == "__main__":

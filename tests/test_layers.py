@@ -8,15 +8,15 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "cfpp"
 LAYERS = [
-    ["errors", "cores"],
+    ["errors"],
     ["compiling"],
-    ["batching", "arviz_bridge", "canvas"],
     ["noise", "data", "graph"],
-    ["handlers"],
-    ["program"],
+    ["handlers", "options"],
+    ["structure"],
+    ["runtime"],
+    ["reading"],
     ["inference"],
     ["worlds"],
-    ["export", "parquet", "requests"],
     ["storage"],
     ["fit", "twins"],
     ["scm"],

@@ -35,7 +35,7 @@ def latent_class(x, t, y):
         + pm.logp(pm.Normal.dist(b[0] + b[1] * t + b[2] * x + gap * c, sigma), y)
         for c in (0, 1)
     ]
-    pm.Potential("rows", pt.logaddexp(*joint).sum())
+    pm.LogDensity("rows", pt.logaddexp(*joint).sum())
 
 
 def unit_latent(w, t, y):

@@ -1,9 +1,10 @@
 """Can an answer be trusted? A check returns a table with `passed`, `verdict` and `plot()`."""
 
+from cfpp.checks.auditing import audit
 from cfpp.checks.confounding import e_value, tipping_point
-from cfpp.checks.implied import independences
-from cfpp.checks.opinions import doubly_robust, ipw, matched, stratified, wald
-from cfpp.checks.page import audit
+from cfpp.checks.estimators import doubly_robust, ipw, matched, stratified
+from cfpp.checks.independence import independences
+from cfpp.checks.instruments import wald
 from cfpp.checks.positivity import extrapolation
 from cfpp.checks.propensity import balance, overlap
 from cfpp.checks.replicates import predictive, prior_predictive

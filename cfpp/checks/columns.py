@@ -1,68 +1,73 @@
-"""A unit's variables as columns, and bases of functions of them."""
+"""The data of a fit as columns, with what is missing kept missing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, stats
+import torch
+from torch import Tensor
 
-from cfpp.program.facts import Facts
+from cfpp.errors import QueryError
 from cfpp.worlds import arrays
+from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.scoring import own_scale
+from cfpp.worlds.soundness.missingness import masked_cells, missing_cells, read_by_a_factor
 
-MAX_LEVELS = 12
 MAX_MISSING = 0.05  # of a column; with more, its complete rows may be far from a random sample
 
 
-def observed_table(facts: Facts, names: Iterable[str]) -> pd.DataFrame:
+def exact_values(abduction: Abduction) -> dict[str, Tensor]:
+    """The data of each variable of a unit, with NaN where a cell is empty, masked or censored."""
+    evidence = abduction.evidence
+    values = {name: torch.full_like(b[..., 0], torch.nan) for name, b in evidence.bounds.items()}
+    values |= evidence.values
+    for name, masked in masked_cells(abduction.program, evidence).items():
+        values[name] = values[name].masked_fill(masked, torch.nan)
+    return {
+        name: cells for name, cells in values.items() if abduction.program.variables[name].per_unit
+    }
+
+
+def is_censored(abduction: Abduction, name: str) -> bool:
+    """Whether some cells of a column are only bounds: in the data, or by a mask and a factor."""
+    site = abduction.program.target(name).variable.name
+    if site in abduction.evidence.bounds:
+        return True
+    return read_by_a_factor(abduction.program, site) and site in masked_cells(
+        abduction.program, abduction.evidence
+    )
+
+
+def data_column(abduction: Abduction, name: str) -> np.ndarray:
+    """One column of `exact_values`, with codes in place of labels."""
+    target = abduction.program.target(name)
+    values = exact_values(abduction).get(target.variable.name)
+    if values is None or target.shape:
+        raise QueryError(f"{name!r} must be a column of the data.")
+    return target.select(values).cpu().numpy()
+
+
+def amounts(abduction: Abduction, name: str) -> np.ndarray:
+    """A column as numbers: numeric labels on their own scale, and two other labels as 0 and 1."""
+    target = abduction.program.target(name)
+    if target.labels and not target.labels.numbers and len(target.labels.levels) > 2:
+        raise QueryError(f"{name!r} has more than two labels, and this needs amounts or two arms.")
+    return own_scale(target).of_array(data_column(abduction, name))
+
+
+def observed_rows(abduction: Abduction, name: str) -> int:
+    """In how many rows the data says anything of a variable."""
+    if name not in abduction.evidence.values and name not in abduction.evidence.bounds:
+        return 0
+    missing = missing_cells(abduction.program, abduction.evidence).get(name)
+    return len(abduction.units) if missing is None else int((~missing.all(1)).sum())
+
+
+def observed_table(abduction: Abduction, names: Iterable[str]) -> pd.DataFrame:
     """The data of these variables. An index or an unordered class is categorical."""
-    table = {}
-    for v in (facts.program.variables[name] for name in names if name in facts.evidence.values):
+    table, values = {}, exact_values(abduction)
+    for v in (abduction.program.variables[name] for name in names if name in values):
         classes = (v.classes or 0) > 2 or bool(v.lookups)
-        for name, column in (
-            arrays.columns(v, facts.evidence.values[v.name][None]).items() if v.per_unit else ()
-        ):
+        for name, column in arrays.columns(v, values[v.name][None]).items():
             table[name] = pd.Categorical(column) if classes and not v.shape else column
-    return pd.DataFrame(table, index=pd.RangeIndex(len(facts.units)))
-
-
-def design(table: pd.DataFrame) -> np.ndarray:
-    """Orthogonal columns of mean square 1 that span a constant, the numbers and the categories'
-    indicators."""
-    columns = (
-        pd.get_dummies(table, dtype=float).to_numpy(dtype=float)
-        if table.shape[1]
-        else np.zeros((len(table), 0))
-    )
-    return orthogonal(
-        np.c_[
-            np.ones(len(table)),
-            (columns - columns.mean(0)) / np.where(np.ptp(columns, axis=0) > 0, columns.std(0), 1),
-        ]
-    )
-
-
-def orthogonal(columns: np.ndarray) -> np.ndarray:
-    return linalg.orth(columns, 1e-9) * np.sqrt(len(columns))
-
-
-def legendre(u: np.ndarray, degree: int) -> Iterator[np.ndarray]:
-    """Polynomials that have mean 0 and variance 1, and are uncorrelated, for uniform `u`."""
-    for k in range(1, degree + 1):
-        yield np.sqrt(2 * k + 1) * np.polynomial.Legendre.basis(k)(2 * u - 1)
-
-
-def functions_of(column: pd.Series, degree: int = 3) -> np.ndarray:
-    """Indicators of a column's few values, or else low polynomials of its ranks."""
-    if isinstance(column.dtype, pd.CategoricalDtype) or column.nunique() <= MAX_LEVELS:
-        return pd.get_dummies(column, dtype=float).to_numpy()
-    return np.stack(list(legendre((stats.rankdata(column) - 0.5) / len(column), degree)), 1)
-
-
-def chi_square(scores: np.ndarray, basis: np.ndarray) -> float:
-    """For independent scores of mean 0 and variance 1, against orthogonal columns of mean square
-    1."""
-    return (
-        stats.chi2.sf(np.sum((scores @ basis) ** 2) / len(scores), basis.shape[1])
-        if basis.shape[1]
-        else 1.0
-    )
+    return pd.DataFrame(table, index=pd.RangeIndex(len(abduction.units)))

@@ -7,15 +7,21 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from cfpp.canvas import band, pooled, text
-from cfpp.checks.report import Report, facts_of, report
+from cfpp.checks.bases import design, residual
+from cfpp.checks.columns import amounts, data_column, is_censored
+from cfpp.checks.complete_cases import covariates_of, outcome_column
+from cfpp.checks.report import Report, abduction_of, outcome_in_words, report
 from cfpp.errors import QueryError
 from cfpp.estimands.effects import effect
+from cfpp.estimands.treatments import levels_of
 from cfpp.fit import Fit
 from cfpp.plots.curves import curve
+from cfpp.plots.style import band, pooled, text
+from cfpp.worlds.scoring import codes_of
+from cfpp.worlds.world import World
 
 
-def _e(ratio: Any) -> Any:
+def _e_value_of(ratio: Any) -> Any:
     if not (np.asarray(ratio) > 0).all():
         raise QueryError("A risk ratio is above 0.")
     ratio = np.maximum(ratio, 1 / np.asarray(ratio))
@@ -25,12 +31,25 @@ def _e(ratio: Any) -> Any:
 def e_value(
     ratio: float | xr.DataArray, interval: Sequence[float] | None = None, prob: float = 0.9
 ) -> Any:
-    """VanderWeele and Ding's (2017) E-value: the least risk ratio that a hidden confounder would
-    need, with both the treatment and the outcome, to explain a risk ratio away.
+    """VanderWeele and Ding's (2017) E-value.
 
-    For a number it is a number. With its `interval`, or for draws from `effect(...,
-    scale="ratio")`, it is a Series with the E-values of the `estimate` (the median of draws) and of
-    the `interval`'s end nearer to 1.
+    It is the least risk ratio that a hidden confounder would need, with both the treatment and the
+    outcome, to explain a risk ratio away.
+
+    Parameters
+    ----------
+    ratio
+        A risk ratio, or draws of one from `effect(..., scale="ratio")`.
+    interval
+        The two ends of a number's interval.
+    prob
+        The probability of the interval that is taken from draws.
+
+    Returns
+    -------
+    float or pandas.Series
+        For a number alone, a number. Otherwise the E-values of the `estimate` (the median of the
+        draws) and of the `interval`'s end that is nearer to 1.
     """
     if isinstance(ratio, xr.DataArray) and "draw" in ratio.dims:
         if ratio.attrs.get("scale", "ratio") != "ratio" or ratio.ndim != 2:
@@ -38,15 +57,57 @@ def e_value(
         draws = pooled(ratio)
         ratio, interval = float(np.nanmedian(draws)), band(draws, prob).tolist()
     if interval is None:
-        return _e(ratio) if np.ndim(ratio) else float(_e(float(ratio)))
+        return _e_value_of(ratio) if np.ndim(ratio) else float(_e_value_of(float(ratio)))
     if not min(interval) <= ratio <= max(interval):
         raise QueryError("The interval must contain the estimate.")
     return pd.Series(
         {
-            "estimate": float(_e(ratio)),
-            "interval": float(_e(np.clip(1, min(interval), max(interval)))),
+            "estimate": float(_e_value_of(ratio)),
+            "interval": float(_e_value_of(np.clip(1, min(interval), max(interval)))),
         }
     )
+
+
+def _bias_scale(world: World, treatment: str, outcome: str, values: Sequence[Any]) -> float:
+    """Cinelli and Hazlett's ratio of residual standard deviations, for the contrast of `values`.
+
+    It is that of the outcome given the treatment and covariates, over that of the treatment given
+    the covariates, in the rows that have them all.
+    """
+    abduction = world.state.abduction
+    target = abduction.program.target(treatment)
+    if target.labels or target.variable.lookups or not target.variable.ordered:
+        reference, treated = codes_of(target, values, "`values`").tolist()
+        arms = pd.Series(data_column(abduction, treatment)).map({reference: 0.0, treated: 1.0})
+        dose, change = arms.to_numpy(dtype=float), 1.0
+    else:
+        dose, change = amounts(abduction, treatment), abs(float(values[1]) - float(values[0]))
+    if abduction.program.target(outcome).variable.name in abduction.evidence.bounds:
+        # The exact cells alone would vary too little, so draws stand in for the censored ones.
+        y = world.state.values(outcome, draws=slice(20)).cpu().numpy().T
+    elif is_censored(abduction, outcome):
+        raise QueryError(
+            f"{outcome!r} is censored by a mask and a factor, so its residual variance is not "
+            "known. Give the censored cells as bounds in the data instead, or pass `event=`."
+        )
+    else:
+        y = outcome_column(abduction, outcome, None)[:, None]
+    covariates = covariates_of(abduction, treatment, outcome)
+    rows = ~(np.isnan(dose) | np.isnan(y[:, 0]) | covariates.isna().any(axis=1).to_numpy())
+    x = design(covariates[rows]) if rows.any() else np.zeros((0, 0))
+    if len(x) <= x.shape[1] + 1:
+        raise QueryError(
+            f"Too few rows have {treatment!r}, {outcome!r} and every covariate to leave any "
+            "residual variance for a hidden confounder to explain."
+        )
+    t_left, y_left = residual(dose[rows], x), residual(y[rows], x)
+    if t_left.std() <= 1e-9 * np.abs(dose[rows]).max():
+        raise QueryError(
+            f"{treatment!r} does not vary apart from the covariates, so it has no residual "
+            "variance for a hidden confounder to explain."
+        )
+    y_left = residual(y_left, t_left[:, None] / t_left.std())
+    return max(change * float(y_left.std() / t_left.std()), 1e-300)
 
 
 def tipping_point(
@@ -58,39 +119,50 @@ def tipping_point(
     event: Any = None,
     prob: float = 0.9,
 ) -> Report:
-    """The effect that would be left by hidden confounders of growing strength, each as harmful as
-    it can be.
+    """The effect that hidden confounders of growing strength would leave, at their most harmful.
 
     For a binary outcome, strength is the confounder's risk ratio with both treatment and outcome,
     as for the E-value. Otherwise it is the share of both their residual variances that the
-    confounder explains, by the linear formula of Cinelli and Hazlett (2020). It passes if the
-    interval leaves out no effect; how strong is plausible is yours to judge.
+    confounder explains, by the linear formula of Cinelli and Hazlett (2020).
+
+    Parameters
+    ----------
+    fit, treatment, outcome, values, event
+        The fit, and the effect as in `cfpp.effect`.
+    prob
+        The probability of the interval.
+
+    Returns
+    -------
+    Report
+        The effect's `median`, `low` and `high` at each strength. `attrs["estimate"]` is the
+        strength that explains the median away (the robustness value or E-value), and
+        `attrs["interval"]` the one that brings the interval to no effect. It passes if the
+        interval excludes no effect; how strong a confounder is plausible is yours to judge.
     """
-    facts, world = facts_of(fit), fit.abduct()
-    binary = event is not None or facts.program.target(outcome).variable.classes == 2
-    found = effect(
+    target, world = abduction_of(fit).program.target(outcome), fit.abduct()
+    zero_or_one = target.variable.classes == 2 and (not target.labels or target.labels.are_codes)
+    binary = event is not None or zero_or_one
+    values = levels_of(world, treatment, values)
+    estimate = effect(
         world, treatment, outcome, values, scale="ratio" if binary else "difference", event=event
     )
-    draws = pooled(np.log(found) if binary else found)  # type: ignore[arg-type]
+    draws = np.log(pooled(estimate)) if binary else pooled(estimate)
     sizes = np.abs([np.median(draws), np.clip(0, *band(draws, prob))])
     if binary:
-        points = _e(np.exp(sizes))
+        points = _e_value_of(np.exp(sizes))
         strength = np.linspace(1, max(1.3 * points[0], 1.5), 30)
-        bias, label, shown = (
-            np.log(strength**2 / (2 * strength - 1)),
-            "risk ratio with treatment and outcome",
-            "a risk ratio of {:.2f} with both",
-        )
+        bias = np.log(strength**2 / (2 * strength - 1))
+        label = "risk ratio with treatment and outcome"
+        needed, with_both = [f"a risk ratio of {point:.2f}" for point in points], "with both"
     else:
-        reach = max(draws.std() * np.sqrt(len(facts.units)), 1e-300)
-        f = (sizes / reach).clip(max=1e3) ** 2
-        points = (np.sqrt(f**2 + 4 * f) - f) / 2
+        scale = _bias_scale(world, treatment, outcome, values)
+        f_squared = (sizes / scale).clip(max=1e3) ** 2
+        points = (np.sqrt(f_squared**2 + 4 * f_squared) - f_squared) / 2
         strength = np.linspace(0, np.clip(1.3 * points[0], 0.02, 0.99), 30)
-        bias, label, shown = (
-            reach * strength / np.sqrt(1 - strength),
-            "share of residual variance explained",
-            "{:.1%} of the residual variance of both",
-        )
+        bias = scale * strength / np.sqrt(1 - strength)
+        label = "share of residual variance explained"
+        needed, with_both = [f"{point:.1%}" for point in points], "of the residual variance of both"
     left = draws[:, None] - np.sign(np.median(draws)) * bias
     left = np.exp(left) if binary else left
     table = pd.DataFrame(
@@ -99,26 +171,29 @@ def tipping_point(
         ["median", "low", "high"],
     )
     notes = [
-        f"To explain the estimate away, a hidden confounder would need {shown.format(points[0])} "
-        f"{treatment!r} and {outcome!r}."
+        f"To explain the estimate away, a hidden confounder would need {needed[0]} {with_both} "
+        f"{treatment!r} and {outcome_in_words(outcome, event)}."
     ]
-    notes.append(
-        f"To bring the {prob:.0%} interval to no effect, "
-        f"{shown.format(points[1]).partition(' with both')[0].partition(' of the')[0]}."
-        if sizes[1]
-        else "The interval includes no effect already."
-    )
+    if sizes[1]:
+        notes.append(f"To bring the {prob:.0%} interval to no effect, it would need {needed[1]}.")
+    else:
+        notes.append("The interval includes no effect already.")
 
     def draw(ax: Any) -> Any:
         ax = curve(
             xr.DataArray(
-                left[None], {"strength": strength}, ["chain", "draw", "strength"], attrs=found.attrs
+                left[None],
+                {"strength": strength},
+                ["chain", "draw", "strength"],
+                attrs=estimate.attrs,
             ),
             prob=prob,
             ax=ax,
         )
         ax.axvline(points[0], color="0.3", ls="--", lw=1)
-        ax.set(xlabel=text(f"hidden confounder's {label}"), ylabel="effect that is left")
+        ax.set(xlabel=f"hidden confounder's {label}", ylabel="effect that is left")
+        if event is not None:
+            ax.set_ylabel(text(f"ratio that is left in\n{outcome_in_words(outcome, event)}"))
         return ax
 
     result = report(table, sizes[1] > 0, notes, draw)

@@ -5,27 +5,28 @@ import pandas as pd
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from cfpp.canvas import axes, colour, text
-from cfpp.checks.columns import design, observed_table
-from cfpp.checks.propensity import EXTREME, TOLERATED
-from cfpp.checks.report import Report, report
-from cfpp.checks.study import logistic
-from cfpp.errors import QueryError
-from cfpp.estimands.caveats import beyond_data
+from cfpp.checks.bases import design, residual
+from cfpp.checks.columns import observed_table
+from cfpp.checks.logistic import logistic
+from cfpp.checks.report import MIN_ROWS, Report, report
+from cfpp.checks.study import EXTREME, TOLERATED
+from cfpp.errors import QueryError, listing
 from cfpp.noise.families import Distribution, unwrap
 from cfpp.noise.scalar import law
-from cfpp.program import validity
-from cfpp.program.plan import Ask
-from cfpp.program.settings import Setting
-from cfpp.worlds.streams import gather
+from cfpp.plots.style import axes, colour, text
+from cfpp.structure import validity
+from cfpp.worlds.intervention import Intervention
+from cfpp.worlds.lazy.tiled_outputs import gather
+from cfpp.worlds.plan import Output
+from cfpp.worlds.soundness.assumptions import beyond_data, fitted_values
 from cfpp.worlds.world import World
 
 _FAR = 4.0  # standard deviations from what is usual for such a unit
 
 
-def _unusual(world: World, setting: Setting, values: Tensor) -> np.ndarray:
-    """The units whose set value is next to unheard of, given their causes."""
-    facts, target = world._facts, setting.target
+def _unusual(world: World, intervention: Intervention, values: Tensor) -> np.ndarray | None:
+    """The units whose set value is next to unheard of given their causes, if that can be told."""
+    abduction, target = world.state.abduction, intervention.target
     v, mean = target.variable, values.mean(0)
     if v.kind == "sample" and not v.noise_problem and not v.shape:
 
@@ -33,57 +34,101 @@ def _unusual(world: World, setting: Setting, values: Tensor) -> np.ndarray:
             value = v.to_model(values[0])
             if v.discrete and v.classes:
                 return validity.log_density(dist, value).exp() < EXTREME
-            own = law(unwrap(dist))
-            return (own.score(value) < -_FAR) | ((own.below or own.score)(value) > _FAR)
+            marginal = law(unwrap(dist))
+            return (marginal.score(value) < -_FAR) | (
+                (marginal.below or marginal.score)(value) > _FAR
+            )
 
-        plan = world.factual._plan([Ask(v.name, rarity)])
+        plan = world.factual.state.plan([Output(v.name, rarity)])
         plan.whole_table = True
-        if not facts.program.one_unit:
+        if not abduction.program.rows.one_unit:
             return (gather(plan, draws=slice(20))[0][0].mean(0) > 0.5).cpu().numpy()
-    if v.is_site or v.name not in facts.evidence.values or len(facts.units) < 30:
-        return np.zeros(len(mean), dtype=bool)
+    if v.is_site or v.name not in abduction.evidence.values or len(abduction.units) < 30:
+        return None
     others = observed_table(
-        facts, [k for k, own in facts.program.variables.items() if not own.is_site]
+        abduction,
+        [name for name, other in abduction.program.variables.items() if not other.is_site],
     )
     x, seen = (
-        design(others.drop(columns=setting.name, errors="ignore")),
-        target.select(facts.evidence.values[v.name]).cpu().numpy(),
+        design(others.drop(columns=intervention.name, errors="ignore")),
+        target.select(abduction.evidence.values[v.name]).cpu().numpy(),
     )
-    if np.isin(seen, (0, 1)).all():
-        p = logistic(x, seen, np.ones((1, len(seen))))[0]
-        return np.where(mean.cpu().numpy() > 0.5, p, 1 - p) < EXTREME
-    fitted = x @ (x.T @ seen) / len(seen)
-    return np.abs(mean.cpu().numpy() - fitted) > _FAR * (seen - fitted).std()
+    if np.isin(seen, (0, 1)).all() or target.labels or v.lookups:
+        set_to, chance = mean.round().cpu().numpy(), np.zeros(len(seen))
+        for level in np.unique(set_to):
+            fitted = logistic(x, 1.0 * (seen == level), np.ones((1, len(seen))))[0]
+            chance = np.where(set_to == level, fitted, chance)
+        return chance < EXTREME / max(len(np.unique(seen)) - 1, 1)
+    residuals = residual(seen, x)
+    return np.abs(mean.cpu().numpy() - seen + residuals) > _FAR * residuals.std()
+
+
+def _has_range(world: World, intervention: Intervention) -> bool:
+    """Whether the model was fitted to enough values of this variable to give it a range."""
+    data = fitted_values(world.state.abduction, intervention)
+    return data is not None and int(data.isfinite().sum()) >= MIN_ROWS
 
 
 def extrapolation(world: World) -> Report:
     """The units that a world's interventions take far from the data.
 
     A set value is `outside` if it is clearly beyond the range that was fitted, and `unusual` if a
-    unit with such causes all but never has it. `attrs["units"]` lists the units that are either.
+    unit with such causes all but never has it.
+
+    Parameters
+    ----------
+    world
+        A world with an intervention.
+
+    Returns
+    -------
+    Report
+        The share of units of each kind, for each variable that is set, or NaN where it cannot be
+        told. `attrs["units"]` lists the units that are either. `passed` is None if there is no
+        sign of extrapolation, but some intervention could not be judged.
     """
-    if not isinstance(world, World) or not world._settings:
+    if not isinstance(world, World) or not world.state.interventions:
         raise QueryError("Pass a world with an intervention, such as `fit.abduct().do(dose=10)`.")
-    facts, rows, flagged = world._facts, {}, np.zeros(len(world._facts.units), dtype=bool)
-    for setting in (
-        s for s in world._settings if s.target.variable.per_unit and not s.target.shape
-    ):
-        values = world._values(setting.name, draws=slice(20))
-        moved = (
-            (values != world.factual._values(setting.name, draws=slice(20))).any(0).cpu().numpy()
-        )
-        outside, unusual = (
-            beyond_data(facts, setting, values).any(0).cpu().numpy(),
-            _unusual(world, setting, values) & moved,
-        )
-        rows[setting.name] = {"outside": outside.mean(), "unusual": unusual.mean()}
-        flagged |= outside | unusual
-    table, passed = pd.DataFrame.from_dict(rows, orient="index"), flagged.mean() <= TOLERATED
-    where = f" ({facts.units.where(flagged)})" if flagged.any() else ""
-    verdict = (
-        f"For {flagged.mean():.1%} of units{where} the intervention "
-        f"is an extrapolation, where only the model's form speaks."
+    abduction, rows, flagged = (
+        world.state.abduction,
+        {},
+        np.zeros(len(world.state.units), dtype=bool),
     )
+    unjudged = []
+    for intervention in world.state.interventions:
+        if not intervention.target.variable.per_unit or intervention.target.shape:
+            unjudged.append(intervention.name)
+            continue
+        values = world.state.values(intervention.name, draws=slice(20))
+        factual = world.factual.state.values(intervention.name, draws=slice(20))
+        outside = beyond_data(abduction, intervention, values).any(0).cpu().numpy()
+        unusual, has_range = _unusual(world, intervention, values), _has_range(world, intervention)
+        shares = {"outside": outside.mean() if has_range or outside.any() else np.nan}
+        flagged |= outside
+        if unusual is not None:
+            unusual = unusual & (values != factual).any(0).cpu().numpy()
+            shares["unusual"] = unusual.mean()
+            flagged |= unusual
+        levels = abduction.levels(intervention.target)
+        two_arms = levels is not None and len(levels) == 2  # both are within any range
+        if not has_range or (two_arms and unusual is None):
+            unjudged.append(intervention.name)
+        rows[intervention.name] = shares
+    table = pd.DataFrame.from_dict(rows, orient="index").reindex(columns=["outside", "unusual"])
+    notes = []
+    if flagged.any():
+        notes.append(
+            f"For {flagged.mean():.1%} of units ({abduction.units.where(flagged)}) the "
+            "intervention is an extrapolation, where only the model's form speaks."
+        )
+    if unjudged:
+        notes.append(
+            f"The setting of {listing(unjudged)} could not be judged against the data. That takes "
+            "one number for each unit, and a fit to enough rows that have it."
+        )
+    passed: bool | None = bool(flagged.mean() <= TOLERATED)
+    if passed and unjudged:
+        passed = None
 
     def draw(ax: Axes | None) -> Axes:
         ax = axes(ax, 1.6 + 0.5 * len(table))
@@ -96,8 +141,6 @@ def extrapolation(world: World) -> Report:
         ax.legend(frameon=False)
         return ax
 
-    found = report(
-        table, passed, [verdict if flagged.any() else "Every unit stays within the data."], draw
-    )
-    found.attrs["units"] = facts.units.labels[flagged].tolist()
-    return found
+    result = report(table, passed, notes or ["Every unit stays within the data."], draw)
+    result.attrs["units"] = abduction.units.labels[flagged].tolist()
+    return result

@@ -8,46 +8,66 @@ import pandas as pd
 from matplotlib.axes import Axes
 from scipy import stats
 
-from cfpp.canvas import axes, colour, text
-from cfpp.checks.report import LEVEL, Report, report
-from cfpp.checks.study import Study
+from cfpp.checks.columns import MAX_MISSING
+from cfpp.checks.report import LEVEL, Report, counted, report, too_few_rows
+from cfpp.checks.study import EXTREME, TOLERATED, Study
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
+from cfpp.plots.style import axes, colour, text
 
-EXTREME = 0.02  # a chance of either treatment under which a unit has next to no counterparts
-TOLERATED = 0.02  # share of such units
 _IMBALANCE = 0.1
+
+
+def _no_covariates(treatment: str) -> str:
+    return f"The model has no observed covariate that comes before {treatment!r}."
 
 
 def overlap(fit: Fit, treatment: str, values: Sequence[Any] | None = None) -> Report:
     """The propensity in each arm, positivity, and the effective sample size after weighting.
 
     The propensity is the treatment's fitted mechanism. If the treatment is an argument, or has
-    unobserved causes, it is a logistic regression on the covariates. `attrs["propensity"]` has each
-    unit's.
+    unobserved causes, it is a logistic regression on the covariates.
+
+    Parameters
+    ----------
+    fit, treatment, values
+        The fit, and the two arms as in `cfpp.effect`.
+
+    Returns
+    -------
+    Report
+        A row for each arm. `attrs["propensity"]` has each unit's. `passed` is None if the rows are
+        too few, or there is no covariate in which the arms could differ.
     """
     study = Study(fit, treatment, values=values)
-    e, weights, rows = study.propensity[0], study.weights(None)[0], {}
+    e, weights, rows = study.propensity, study.weights(None, study.propensity), {}
     extreme = np.minimum(e, 1 - e) < EXTREME
     for value, arm in zip(study.values, (~study.t, study.t), strict=True):
-        own = weights[arm]
         rows[f"{treatment} = {value}"] = {
             "units": arm.sum(),
             "min": e[arm].min(),
             "median": np.median(e[arm]),
             "max": e[arm].max(),
             "extreme": extreme[arm].mean(),
-            "effective_size": own.sum() ** 2 / (own**2).sum(),
+            "effective_size": weights[arm].sum() ** 2 / (weights[arm] ** 2).sum(),
         }
-    table, passed = pd.DataFrame.from_dict(rows, orient="index"), extreme.mean() <= TOLERATED
-    notes = [
-        f"{extreme.mean():.1%} of units have under a {EXTREME:.0%} chance of one of the "
-        "treatments.",
-        "Overlap is good."
-        if passed
-        else "For them the effect is an extrapolation; consider `among='overlap'`.",
-        study.note,
-    ]
+    table = pd.DataFrame.from_dict(rows, orient="index")
+    share = (
+        f"{extreme.mean():.1%} of units have under a {EXTREME:.0%} chance of one of the treatments."
+    )
+    passed: bool | None
+    if extreme.mean() > TOLERATED:
+        passed = False
+        verdict = (
+            f"{share} For them the effect is an extrapolation. To leave them out, pass "
+            f"`among='overlap'` to {'`effect` or ' if study.has_mechanism else ''}`checks.ipw`."
+        )
+    elif not study.covariates.shape[1]:
+        passed, verdict = None, _no_covariates(treatment)
+    elif shortage := too_few_rows(len(e), "the overlap"):
+        passed, verdict = None, shortage
+    else:
+        passed, verdict = True, f"{share} Overlap is good."
 
     def draw(ax: Axes | None) -> Axes:
         ax, edges = axes(ax), np.linspace(0, 1, 41)
@@ -62,11 +82,11 @@ def overlap(fit: Fit, treatment: str, values: Sequence[Any] | None = None) -> Re
         ax.set(xlabel=text(f"chance of {list(rows)[1]}"), ylabel="units", xlim=(0, 1))
         return ax
 
-    found = report(table, passed, notes, draw)
-    found.attrs["propensity"] = dict(
-        zip(study.facts.units.labels[study.rows].tolist(), e.tolist(), strict=True)
+    result = report(table, passed, [verdict, study.note], draw)
+    result.attrs["propensity"] = dict(
+        zip(study.abduction.units.labels[study.rows].tolist(), e.tolist(), strict=True)
     )
-    return found
+    return result
 
 
 def _difference(column: pd.Series, t: np.ndarray, weights: np.ndarray) -> float:
@@ -79,13 +99,46 @@ def _difference(column: pd.Series, t: np.ndarray, weights: np.ndarray) -> float:
         else pd.get_dummies(column[known]).to_numpy(dtype=float)
     )
     arms = t[known], ~t[known]
-    if min(arm.sum() for arm in arms) < 2:
+    if min(arm.sum() for arm in arms) < 2 or column.nunique() < 2:
         return np.nan
     gap = np.subtract(*(np.average(x[arm], 0, weights[known][arm]) for arm in arms))
     spread = np.atleast_2d(sum(np.cov(x[arm].T, ddof=int(numeric)) for arm in arms) / 2)
     if not spread.any():
         return np.inf if np.abs(gap).max() > 1e-12 else 0.0
     return float(np.sqrt(max(gap @ np.linalg.pinv(spread, 1e-10, hermitian=True) @ gap, 0)))
+
+
+def _balance_verdict(
+    table: pd.DataFrame, limits: np.ndarray, columns: pd.DataFrame
+) -> tuple[bool | None, list[str]]:
+    compared, above = table["after"].notna(), table > _IMBALANCE
+    notes = []
+    if compared.any():
+        notes.append(
+            f"Of {counted(compared.sum(), 'difference')}, those above {_IMBALANCE} number "
+            f"{above['before'].sum()} before weighting, and {above['after'].sum()} after."
+        )
+    if not compared.all():
+        notes.append(
+            f"{listing(table.index[~compared])} could not be compared, being constant or all but "
+            "missing in an arm."
+        )
+    unbalanced, has_gaps = table["after"] > limits, columns.isna().mean() > MAX_MISSING
+    if len(failed := table.index[unbalanced & ~has_gaps]):
+        return False, [
+            *notes,
+            f"The propensity does not balance {listing(failed)}: give it more terms.",
+        ]
+    if unbalanced.any():
+        names = listing(table.index[unbalanced])
+        return None, [*notes, f"The arms differ in {names}, but missing cells may be the cause."]
+    if not compared.any():
+        return None, notes
+    if shortage := too_few_rows(int(columns.loc[:, compared].count().max()), "the balance"):
+        return None, [shortage]
+    if above["after"].any():
+        notes.append("That could be chance.")
+    return True, notes
 
 
 def balance(
@@ -98,18 +151,32 @@ def balance(
 ) -> Report:
     """Absolute standardised mean differences between the arms, `before` and `after` weighting.
 
-    `covariates` may give other columns of the same units, such as factors before they were coded.
     It fails where a difference after weighting is above 0.1, and also above what chance would
     leave.
+
+    Parameters
+    ----------
+    fit, treatment, values
+        The fit, and the two arms as in `cfpp.effect`.
+    among
+        The population to weight to, as in `ipw`.
+    covariates
+        Other columns of the same units, such as factors before they were coded.
+
+    Returns
+    -------
+    Report
+        A row for each covariate, from the units that have it. It is NaN for one that is constant,
+        or all but missing in an arm. `passed` is None if no difference could be judged.
     """
     study = Study(fit, treatment, values=values)
-    columns, weights = study.covariates, study.weights(among)[0]
+    columns, weights = study.covariates, study.weights(among, study.propensity)
     if covariates is not None:
-        columns = covariates.take(study.facts.units.positions(covariates.index, "`covariates`"))[
-            study.rows
-        ]
+        columns = covariates.take(
+            study.abduction.units.positions(covariates.index, "`covariates`")
+        )[study.rows]
     if not columns.shape[1]:
-        raise QueryError(f"The model has no observed covariate that comes before {treatment!r}.")
+        raise QueryError(_no_covariates(treatment))
     table = pd.DataFrame(
         {
             label: {name: _difference(column, study.t, w) for name, column in columns.items()}
@@ -125,22 +192,8 @@ def balance(
             for _, column in columns.items()
         ]
     )
-    over = table.index[table["after"] > _IMBALANCE]
-    failed = table.index[
-        table["after"]
-        > np.maximum(_IMBALANCE, chance * np.sqrt(stats.chi2.isf(LEVEL / len(table), sizes)))
-    ]
-    failed = failed.drop(study.gaps, errors="ignore")
-    notes = [
-        f"{(table['before'] > _IMBALANCE).sum()} of {len(table)} differences are above "
-        f"{_IMBALANCE} before weighting, and {len(over)} after."
-    ]
-    if len(over):
-        notes.append(
-            f"The propensity does not balance {listing(failed)}: give it more terms."
-            if len(failed)
-            else "That could be chance, or the doing of missing cells."
-        )
+    limits = np.maximum(_IMBALANCE, chance * np.sqrt(stats.chi2.isf(LEVEL / len(table), sizes)))
+    passed, notes = _balance_verdict(table, limits, columns)
 
     def draw(ax: Axes | None) -> Axes:
         shown = table.loc[table.max(axis=1).nlargest(40).index].sort_values("before")
@@ -165,4 +218,4 @@ def balance(
         ax.legend(frameon=False, loc="lower right")
         return ax
 
-    return report(table, not len(failed), [*notes, study.note], draw)
+    return report(table, passed, [*notes, study.note], draw)

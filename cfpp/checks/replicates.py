@@ -10,14 +10,18 @@ import pandas as pd
 from matplotlib.axes import Axes
 from scipy import stats
 
-from cfpp.canvas import axes, band, colour, text
-from cfpp.checks.report import LEVEL, Report, alarms, facts_of, report
+from cfpp.checks.columns import is_censored, observed_rows
+from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, counted, report, too_few_rows
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
-from cfpp.program.reading import read_evidence
-from cfpp.program.variables import Target
+from cfpp.plots.style import axes, band, colour, text
+from cfpp.reading.reader import read_evidence
 from cfpp.scm import SCM
+from cfpp.structure.evidence import Evidence
+from cfpp.structure.variables import Program, Target
 from cfpp.worlds.population import Population
+from cfpp.worlds.scoring import own_scale
+from cfpp.worlds.soundness.missingness import masked_cells
 from cfpp.worlds.world import World
 
 Statistic = Callable[[np.ndarray], Any]
@@ -37,10 +41,10 @@ def _default_statistics(target: Target, seen: np.ndarray) -> Mapping[str, Statis
         return {f"share {name}": partial(_share, k) for k, name in enumerate(names)}
     if ((seen == 0) | (seen == 1)).all() and (v.discrete or v.kind != "sample"):
         return {"mean": np.mean}
-    found: dict[str, Statistic] = {"mean": np.mean, "sd": np.std, "max": np.max}
+    statistics: dict[str, Statistic] = {"mean": np.mean, "sd": np.std, "max": np.max}
     if v.discrete or (seen == 0).mean() > 0.02:
-        return found | {"share of zeros": partial(_share, 0)}
-    return found | {
+        return statistics | {"share of zeros": partial(_share, 0)}
+    return statistics | {
         "min": np.min,
         "skewness": lambda y: np.mean((y - y.mean()) ** 3) / (y.std() ** 3 or 1),
     }
@@ -58,9 +62,9 @@ def _p_value(seen: np.ndarray, made: np.ndarray) -> float:
     gap = (made - seen)[np.isfinite(made - seen)]
     if not len(gap):
         return np.nan
-    counted = 2 * min((gap >= 0).mean(), (gap <= 0).mean())
+    share = 2 * min((gap >= 0).mean(), (gap <= 0).mean())
     floor = min(2 / len(gap), 2 * stats.t.sf(abs(gap.mean()) / (gap.std() or 1e-300), 5))
-    return min(max(counted, floor), 1.0)
+    return min(max(share, floor), 1.0)
 
 
 def _compare(
@@ -72,15 +76,17 @@ def _compare(
     groups: Mapping[str, Any],
     level: float,
     what: str,
+    observed: int,
 ) -> Report:
-    """`seen` is over (draws or 1, units), with unobserved cells filled in draw by draw."""
-    chosen = (
-        statistic
-        if isinstance(statistic, Mapping)
-        else {getattr(statistic, "__name__", "").strip("<>") or "statistic": statistic}
-        if statistic
-        else _default_statistics(target, seen[0])
-    )
+    """`seen` is over (draws or 1, units). Beyond the `observed` rows, each draw fills it in."""
+    if isinstance(statistic, Mapping):
+        chosen = statistic
+    elif statistic is None:
+        chosen = _default_statistics(target, seen[0])
+    else:
+        chosen = {getattr(statistic, "__name__", "").strip("<>") or "statistic": statistic}
+    if statistic is not None:  # the default ones count each label by its code
+        seen, made = map(own_scale(target).of_array, (seen, made))
     rows, shown = {}, {}
     for group, mask in groups.items():
         for label, function in chosen.items():
@@ -100,11 +106,18 @@ def _compare(
     if table["p_value"].isna().all():
         raise QueryError(f"The statistic is not finite for {name!r}, so nothing can be compared.")
     failed = table.index[alarms(table["p_value"], level)]
-    verdict = f"{what.capitalize()} of {name!r} " + (
-        f"do not reproduce its {listing(failed)}."
-        if len(failed)
-        else f"look like the data in all {len(table)} statistic(s)."
-    )
+    passed: bool | None
+    if len(failed):
+        passed = False
+        verdict = f"{what.capitalize()} of {name!r} do not reproduce its {listing(failed)}."
+    elif shortage := too_few_rows(observed, repr(name)):
+        passed, verdict = None, shortage
+    elif all((ours == theirs).all() for ours, theirs in shown.values()):
+        passed = None
+        verdict = f"Every replicate of {name!r} has the data's own statistic, so it tests nothing."
+    else:
+        tested = counted(table["p_value"].count(), "statistic")
+        passed, verdict = True, f"{what.capitalize()} of {name!r} look like the data in {tested}."
 
     def draw(ax: Axes | None) -> Axes:
         worst = table["p_value"].fillna(1).idxmin()
@@ -118,7 +131,7 @@ def _compare(
         )
         return (_bars if whole else _outlines)(axes(ax), seen, made, target, name)
 
-    return report(table, not len(failed), [verdict], draw)
+    return report(table, passed, [verdict], draw)
 
 
 def _statistic_picture(ax: Axes, seen: np.ndarray, made: np.ndarray, label: str) -> Axes:
@@ -163,7 +176,7 @@ def _outlines(ax: Axes, seen: np.ndarray, made: np.ndarray, target: Target, name
 
 
 def _target(world: World, variable: str, observed: Any) -> Target:
-    target = world._facts.program.target(variable)
+    target = world.state.target(variable)
     v = target.variable
     if not (v.is_site and v.per_unit and v.name in observed):
         raise QueryError(
@@ -178,7 +191,16 @@ def _target(world: World, variable: str, observed: Any) -> Target:
 
 
 def _draws(world: World, variable: str) -> np.ndarray:
-    return world._values(variable, draws=slice(_DRAWS)).cpu().numpy()
+    return world.state.values(variable, draws=slice(_DRAWS)).cpu().numpy()
+
+
+def _unmasked(program: Program, evidence: Evidence, variable: str) -> np.ndarray:
+    """The rows whose cell the model counts. The others hold filler, which nothing should match."""
+    target = program.target(variable)
+    masked = masked_cells(program, evidence).get(target.variable.name)
+    if masked is None:
+        return np.ones(len(evidence.units), dtype=bool)
+    return ~target.select(masked).cpu().numpy()
 
 
 def predictive(
@@ -194,6 +216,8 @@ def predictive(
 
     Parameters
     ----------
+    fit, variable
+        The fit, and one of its observed sites.
     statistic
         A function of the variable's values over the units, or a dict of them. The default suits the
         variable.
@@ -204,13 +228,30 @@ def predictive(
         noise, and its parents are as they were.
     level
         The chance of a false alarm, over all the statistics. Such p-values are conservative.
+
+    Returns
+    -------
+    Report
+        Each statistic in the data and in the replicates, with its `p_value`. `passed` is None if
+        too few rows are observed for a match to mean anything.
     """
-    facts, world = facts_of(fit), fit.abduct()
-    target = _target(world, variable, {*facts.evidence.values, *facts.evidence.bounds})
-    redrawn = World(replace(facts, redrawn=facts.noise_of({target.variable.name})))
-    seen = _draws(world, variable)
-    made = _draws(fit.simulate(seed=fit.seed) if whole else redrawn, variable)
-    groups = Population(facts, by=by).subgroups()
+    abduction, world = abduction_of(fit), fit.abduct()
+    target = _target(world, variable, {*abduction.evidence.values, *abduction.evidence.bounds})
+    redrawn = World(replace(abduction, redrawn=abduction.sites_to_redraw({target.variable.name})))
+    if is_censored(abduction, variable) and target.variable.name not in abduction.evidence.bounds:
+        raise QueryError(
+            f"{variable!r} is censored by a mask and a factor, so its replicates cannot be "
+            "compared with its cells. Give the censored cells as bounds in the data instead."
+        )
+    rows = _unmasked(abduction.program, abduction.evidence, variable)
+    seen = _draws(world, variable)[:, rows]
+    made = _draws(fit.simulate(seed=fit.seed) if whole else redrawn, variable)[:, rows]
+    groups = {}
+    for label, members in Population(abduction, by=by).subgroups().items():
+        in_group = np.zeros(len(rows), dtype=bool)
+        in_group[members] = True
+        if in_group[rows].any():
+            groups[label] = in_group[rows]
     what = "replicates of the whole model" if whole else "replicates"
     return _compare(
         seen[:1] if (seen == seen[0]).all() else seen,
@@ -221,6 +262,7 @@ def predictive(
         groups,
         level,
         what,
+        observed_rows(abduction, target.variable.name),
     )
 
 
@@ -233,20 +275,36 @@ def prior_predictive(
     seed: int | None = None,
     level: float = LEVEL,
 ) -> Report:
-    """Compare a variable with what the priors expect of it, before any fit. Only exact cells
-    count."""
+    """Compare a variable with what the priors expect of it, before any fit.
+
+    Parameters
+    ----------
+    scm, data
+        The model and its table. Only exact cells count.
+    variable, statistic, level
+        As in `predictive`.
+    seed
+        Of the replicates.
+
+    Returns
+    -------
+    Report
+        As for `predictive`.
+    """
     world = scm.simulate(data, draws=_DRAWS, chains=1, seed=seed)
-    program, evidence = read_evidence(scm._spec, data)
-    own = program.target(variable)
+    program, _, evidence = read_evidence(scm._spec, data)
+    target = program.target(variable)
     _target(world, variable, evidence.values)
-    seen = own.select(evidence.values[own.variable.name]).cpu().numpy()
+    seen = target.select(evidence.values[target.variable.name]).cpu().numpy()
+    exact = ~np.isnan(seen) & _unmasked(program, evidence, variable)
     return _compare(
-        seen[None, ~np.isnan(seen)],
-        _draws(world, variable)[:, ~np.isnan(seen)],
-        own,
+        seen[None, exact],
+        _draws(world, variable)[:, exact],
+        target,
         variable,
         statistic,
         {"": slice(None)},
         level,
         "prior replicates",
+        int(exact.sum()),
     )

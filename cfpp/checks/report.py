@@ -9,16 +9,21 @@ import pandas as pd
 from cfpp.errors import QueryError
 from cfpp.estimands.summary import Summary
 from cfpp.fit import Fit
-from cfpp.program.facts import Facts
+from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.scoring import event_in_words
 
 LEVEL = 0.01  # the chance of a false alarm in one check, over all its tests
+MIN_ROWS = 20  # with fewer, a test that finds nothing has shown nothing
 
 
 class Report(Summary):
-    """A table of numbers, with `passed`, a `verdict` in words, and `plot()`."""
+    """A table of numbers, with `passed`, a `verdict` in words, and `plot()`.
+
+    `passed` is True, False, or None if the check could test nothing. The verdict then says why.
+    """
 
     _metadata: ClassVar[list[str]] = ["notes", "passed", "_draw"]
-    passed: bool
+    passed: bool | None
     _draw: Callable[..., Any]
 
     @property
@@ -36,13 +41,33 @@ class Report(Summary):
 
 def report(
     table: pd.DataFrame | Mapping[str, Any],
-    passed: bool,
+    passed: bool | None,
     notes: Sequence[str],
     draw: Callable[[Any], Any],
 ) -> Report:
-    found = Report(table)
-    found.passed, found.notes, found._draw = bool(passed), tuple(filter(None, notes)), draw
-    return found
+    result = Report(table)
+    result.passed = None if passed is None else bool(passed)
+    result.notes, result._draw = tuple(filter(None, notes)), draw
+    return result
+
+
+def counted(count: int, noun: str) -> str:
+    """A number with its noun, as in "1 test" and "2 tests"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def outcome_in_words(outcome: str, event: Any) -> str:
+    """What an effect is on: the outcome itself, or the probability of an event."""
+    if event is None:
+        return repr(outcome)
+    return f"the probability of {event_in_words(outcome, event)}"
+
+
+def too_few_rows(count: int, what: str) -> str:
+    """Why a check of `what` says nothing, or "" if it has enough rows."""
+    if count >= MIN_ROWS:
+        return ""
+    return f"There are too few rows to check {what}: it has {count}, and needs {MIN_ROWS}."
 
 
 def alarms(p_values: Any, level: float) -> np.ndarray:
@@ -51,9 +76,9 @@ def alarms(p_values: Any, level: float) -> np.ndarray:
     return p_values * max(np.isfinite(p_values).sum(), 1) < level
 
 
-def facts_of(fit: Fit) -> Facts:
+def abduction_of(fit: Fit) -> Abduction:
     if not isinstance(fit, Fit):
         raise QueryError(
             f"A check takes a Fit, not a {type(fit).__name__}. Get one with `SCM(model).fit(data)`."
         )
-    return fit._facts
+    return fit._abduction

@@ -9,33 +9,46 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from cfpp.canvas import axes, colour, panels, text
-from cfpp.checks.columns import chi_square, functions_of, legendre, orthogonal
-from cfpp.checks.report import LEVEL, Report, alarms, facts_of, report
+from cfpp.checks.bases import chi_square, functions_of, legendre, orthogonal
+from cfpp.checks.columns import exact_values, observed_rows, observed_table
+from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, counted, report, too_few_rows
+from cfpp.checks.serial import Ordering, Steps, orderings, serial_test
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
-from cfpp.program.plan import Ask
+from cfpp.plots.style import axes, colour, panels, text
 from cfpp.worlds import arrays
+from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.plan import Output
+from cfpp.worlds.soundness.missingness import missing_cells
 from cfpp.worlds.world import World
 
 _DRAWS = 9
 _MAX_ELEMENTS = 6  # of one site's noise
+_MAX_COLUMNS = 100  # of one variable
 _MEANINGS = {
     "distribution": "does not follow its family",
     "mean": "shifts with {}, which suggests a missing edge or term",
     "spread": "has a spread that changes with {}",
     "noise": "is correlated with that of {}, which suggests a missing edge or a hidden cause",
+    "serial": "is serially correlated along {}, so the rows are not independent and intervals "
+    "cannot be trusted: give its mechanism a shared effect for each period, or make each series "
+    "one unit with a site for each step",
 }
+
+
+def _alarm_in_words(name: str, test: str, against: str) -> str:
+    meaning = _MEANINGS[test].format(against if test == "serial" else repr(against))
+    return f"The noise of {name!r} {meaning}."
 
 
 def _one_draw(
     world: World, sites: list[str], at: int
 ) -> tuple[dict[tuple[str, str], np.ndarray], dict[tuple[str, str], pd.Series]]:
     """The noise of these sites and the values of all variables, by owner and column."""
-    program, draw = world._facts.program, slice(at, at + 1)
+    program, draw = world.state.program, slice(at, at + 1)
     noises: dict[tuple[str, str], np.ndarray] = {}
-    for name, (z, _) in zip(
-        sites, world._compute([Ask(k, "noise") for k in sites], draw), strict=True
+    for name, z in zip(
+        sites, world.state.compute([Output(k, "noise") for k in sites], draw), strict=True
     ):
         parts = z[0].reshape(z.shape[1], -1).cpu().numpy().T[:_MAX_ELEMENTS]
         noises |= {
@@ -47,13 +60,13 @@ def _one_draw(
         for v in program.variables.values()
         if v.per_unit
         and v.kind != "factor"
-        and (v.is_site or (v.name in world._facts.known and program.children[v.name]))
+        and (v.is_site or (v.name in world.state.abduction.known and program.children[v.name]))
     ]
     values: dict[tuple[str, str], pd.Series] = {}
-    for v, (drawn, _) in zip(
-        known, world._compute([Ask(v.name) for v in known], draw), strict=True
+    for v, drawn in zip(
+        known, world.state.compute([Output(v.name) for v in known], draw), strict=True
     ):
-        columns = itertools.islice(arrays.columns(v, drawn).items(), 100)
+        columns = itertools.islice(arrays.columns(v, drawn).items(), _MAX_COLUMNS)
         values |= {
             (v.name, label): pd.Series(column)
             for label, column in columns
@@ -65,27 +78,84 @@ def _one_draw(
 def _tests(
     world: World, chosen: list[str], noises: Any, values: Any
 ) -> Iterator[tuple[tuple[str, str, str], float]]:
-    program, order = world._facts.program, list(noises)
+    program, order = world.state.program, list(noises)
     scores = {key: list(legendre(special.ndtr(z), 6)) for key, z in noises.items()}
     bases = {
         key: orthogonal((raw := functions_of(column)) - raw.mean(0))
         for key, column in values.items()
     }
     for key in (key for key in noises if key[0] in chosen):
-        own, after = scores[key], program.descendants([key[0]])
+        polynomials, after = scores[key], program.descendants([key[0]])
         yield (
             (key[1], "distribution", ""),
-            stats.chi2.sf(sum(s.sum() ** 2 for s in own) / len(own[0]), len(own)),
+            stats.chi2.sf(
+                sum(s.sum() ** 2 for s in polynomials) / len(polynomials[0]), len(polynomials)
+            ),
         )
         for (owner, label), basis in bases.items():
-            if owner not in after:
-                yield (key[1], "mean", label), chi_square(own[0], basis)
-                yield (key[1], "spread", label), chi_square(own[1], basis)
+            if owner not in after and basis.shape[1]:
+                yield (key[1], "mean", label), chi_square(polynomials[0], basis)
+                yield (key[1], "spread", label), chi_square(polynomials[1], basis)
         for other in (o for o in noises if o[0] not in chosen or order.index(o) < order.index(key)):
             yield (
                 (key[1], "noise", other[1]),
-                chi_square(own[0], orthogonal(scores[other][0][:, None])),
+                chi_square(polynomials[0], orthogonal(scores[other][0][:, None])),
             )
+
+
+def _orderings_to_test(
+    abduction: Abduction, sites: list[str]
+) -> tuple[dict[str, list[Ordering]], list[str]]:
+    """For each site, the orders of the rows that its noise had no part in; and notes on others."""
+    owners, columns = {}, {}
+    for name, values in exact_values(abduction).items():
+        for i, column in enumerate(values.reshape(len(values), -1).cpu().numpy().T[:_MAX_COLUMNS]):
+            owners[f"{name} {i}"], columns[f"{name} {i}"] = name, column
+    usable: dict[str, list[Ordering]] = {name: [] for name in sites}
+    notes: dict[str, str] = {}
+    program = abduction.program
+    arguments = [k for k, v in program.variables.items() if not v.is_site and program.children[k]]
+    for ordering in orderings(abduction.units.index, observed_table(abduction, arguments)):
+        steps = None if ordering.exogenous else Steps(ordering, columns)
+        for name in sites:
+            after = abduction.program.descendants([name])
+            key = steps and steps.sort_key([c for c in columns if owners[c] in after])
+            if key:
+                notes.setdefault(
+                    owners[key],
+                    f"As {ordering.name} follows {owners[key]!r}, the noise behind it was not "
+                    "tested for serial correlation there. If rows are times, index them by date.",
+                )
+            else:
+                usable[name].append(ordering)
+    return usable, list(notes.values())
+
+
+def _rows_informing(abduction: Abduction, site: str) -> int:
+    """In how many rows the data bears on a site's noise. Elsewhere it is drawn from its prior."""
+    if count := observed_rows(abduction, site):
+        return count
+    return max(observed_rows(abduction, name) for name in abduction.program.descendants([site]))
+
+
+def _verdict(
+    abduction: Abduction, chosen: list[str], table: pd.DataFrame
+) -> tuple[bool | None, list[str]]:
+    """Whether the noise of the `chosen` sites passes the tests in `table`, and why."""
+    failed = table.index[table["alarm"]]
+    notes = [_alarm_in_words(*key) for key in failed[:4]]
+    if len(failed) > 4:
+        notes.append(f"There are alarms in {counted(len(failed) - 4, 'more test')}.")
+    rows = {name: _rows_informing(abduction, name) for name in chosen}
+    unchecked = [name for name in chosen if too_few_rows(rows[name], name)]
+    passed: bool | None = not len(failed)
+    if passed and unchecked == chosen:
+        passed, notes = None, [too_few_rows(max(rows.values()), "the noise")]
+    elif passed:
+        notes = [f"The noise passes {counted(len(table), 'test')}."]
+        if unchecked:
+            notes.append(f"That says nothing of {listing(unchecked)}, with too few observed rows.")
+    return passed, notes
 
 
 def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Report:
@@ -93,35 +163,56 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
 
     At one draw from the posterior, a right model's noise is exactly independent standard normals.
     Each test looks at low polynomials of its quantiles: for their distribution, for a mean or a
-    spread that changes with a variable that is not a descendant, and for a correlation with other
-    noise. Twice the median over nine draws is the p-value.
+    spread that changes with a variable that is not a descendant, for a correlation with other
+    noise, and for serial correlation along the rows, the table's index and any argument that counts
+    periods, also within groups. Twice the median over nine draws is the p-value.
+
+    Parameters
+    ----------
+    fit, variable
+        The fit, and one of its sites, or by default all.
+    level
+        The chance of a false alarm, over all the tests.
+
+    Returns
+    -------
+    Report
+        A `p_value` and an `alarm` for each test. `passed` is None if no site has enough observed
+        rows for a pass to mean anything.
     """
-    facts, world = facts_of(fit), fit.abduct()
-    variables = facts.program.variables
+    abduction, world = abduction_of(fit), fit.abduct()
+    variables = abduction.program.variables
     sites = [
         k for k, v in variables.items() if v.kind == "sample" and v.per_unit and not v.noise_problem
     ]
-    chosen = sites if variable is None else [facts.program.target(variable).variable.name]
+    chosen = sites if variable is None else [abduction.program.target(variable).variable.name]
     if not chosen or not set(chosen) <= set(sites):
         raise QueryError(
             f"{variable or 'The model'!r} has no known noise of a unit's own. The sites that have "
             f"are {listing(sites)}."
         )
     p_values = defaultdict(list)
-    for at in np.linspace(0, facts.size[0] - 1, _DRAWS).astype(int).tolist():
+    usable, sorting_notes = _orderings_to_test(abduction, chosen)
+    # A missing cell's noise is a draw from its prior, which would hide a correlation in the rest.
+    missing, none = (
+        missing_cells(abduction.program, abduction.evidence),
+        np.zeros((len(abduction.units), 1)),
+    )
+    informed = {name: np.asarray(~missing.get(name, none).all(1)) for name in chosen}
+    for at in np.linspace(0, abduction.size[0] - 1, _DRAWS).astype(int).tolist():
         noises, values = _one_draw(world, sites, at)
         for key, p in _tests(world, chosen, noises, values):
             p_values[key].append(p)
+        for (site, label), z in noises.items():
+            for ordering in usable.get(site, ()):
+                p_values[label, "serial", ordering.name].append(
+                    serial_test(z, ordering, informed[site])
+                )
     index = pd.MultiIndex.from_tuples(list(p_values), names=["noise", "test", "against"])
     table = pd.DataFrame({"p_value": [min(2 * np.median(p), 1) for p in p_values.values()]}, index)
-    table = table.sort_values("p_value", kind="stable")
+    table = table.dropna().sort_values("p_value", kind="stable")
     table["alarm"] = alarms(table["p_value"], level)
-    failed = table.index[table["alarm"]]
-    notes = [
-        f"The noise of {name!r} {_MEANINGS[test].format(repr(other))}."
-        for name, test, other in failed[:4]
-    ]
-    notes += [f"{len(failed) - 4} more tests fail."] * (len(failed) > 4)
+    passed, notes = _verdict(abduction, chosen, table)
 
     def draw(ax: Any) -> Any:
         by_label = {label: z for (_, label), z in noises.items()}
@@ -129,14 +220,18 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
         name, test, other = next(
             (key for key in table.index if key[0] == table.index[0][0] and key[2]), table.index[0]
         )
+        if test == "serial":
+            site = next(site for site, label in noises if label == name)
+            earlier, later = next(o for o in usable[site] if o.name == other).pairs(1)
+            previous = pd.Series(np.nan, range(len(by_label[name])))
+            previous[later] = by_label[name][earlier]
+            return _picture(ax, by_label[name], name, previous, f"previous noise along {other}")
         against = pd.Series(by_label[other]) if test == "noise" else columns.get(other)
         return _picture(
             ax, by_label[name], name, against, f"noise of {other}" if test == "noise" else other
         )
 
-    return report(
-        table, not len(failed), notes or [f"The noise passes all {len(table)} tests."], draw
-    )
+    return report(table, passed, [*notes, *sorting_notes], draw)
 
 
 def _picture(ax: Any, z: np.ndarray, name: str, against: pd.Series | None, label: str) -> Any:
@@ -149,6 +244,7 @@ def _picture(ax: Any, z: np.ndarray, name: str, against: pd.Series | None, label
     if against is None:
         right.axis("off")
         return left, right
+    z, against = z[against.notna()], against.dropna().reset_index(drop=True)
     if isinstance(against.dtype, pd.CategoricalDtype):
         right.set_xticks(range(len(against.cat.categories)), map(text, against.cat.categories))
         against = against.cat.codes
@@ -156,14 +252,14 @@ def _picture(ax: Any, z: np.ndarray, name: str, against: pd.Series | None, label
     jitter = np.random.default_rng(0).uniform(-0.15, 0.15, len(z)) * few
     right.plot(against + jitter, z, ".", ms=3, color=colour(0), alpha=0.35)
     bins = against if few else pd.qcut(against, 8, duplicates="drop")
-    middle, own = (
+    middle, binned = (
         against.groupby(bins, observed=True).mean(),
         pd.Series(z).groupby(bins, observed=True),
     )
     right.errorbar(
         middle,
-        own.mean(),
-        own.std(),
+        binned.mean(),
+        binned.std(),
         fmt="o",
         color=colour(1),
         label="mean and sd; should be 0 and 1",

@@ -16,8 +16,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from cfpp.compiling.cores import cores
 from cfpp.compiling.loops import Array, Load, Loop
-from cfpp.cores import cores
 
 # Contraction is off so that a number does not depend on which loop it was fused into.
 _FLAGS = "-O2 -march=native -fopenmp-simd -ffp-contract=off -fno-math-errno -fno-trapping-math"
@@ -28,11 +28,23 @@ _LOCK = threading.Lock()
 _BUILT: dict[str, int] = {}  # the address of the function with each body
 
 
+def _renew_lock() -> None:
+    """The thread that held it does not live on in a forked child."""
+    global _LOCK
+    _LOCK = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
 class NoCompiler(RuntimeError):
     """C could not be compiled and loaded."""
 
 
 class Kernel(NamedTuple):
+    """One loop as C: its body, the arrays that it reads and writes, and the sizes of its axes."""
+
     body: str
     loads: list[Load]  # the target first; with strides in the order of `sizes`
     sizes: list[int]  # innermost first
@@ -84,14 +96,15 @@ def kernel(loop: Loop) -> Kernel:
     elif loop.fold and not strides[0]:
         head.append("double total = *p0;")
         target, tail = "total", "*p0 = total;"
-        pragma = "simd simdlen(16) reduction(+:total)" * (loop.fold == "sum")
+        pragma = "simd simdlen(16) reduction(+:total)" if loop.fold == "sum" else ""
     lines = [f"double {name} = {code};" for code, name in names.items()]
     lines.append(f"{target} = {_FOLDS[loop.fold].format(target, value)};")
     if size > 1:
-        start = [f"#pragma omp {pragma}"] * (size >= _VECTOR and bool(pragma))
+        start = [f"#pragma omp {pragma}"] if size >= _VECTOR and bool(pragma) else []
         lines = [*start, "for (int64_t i = 0; i < n; i++) {", *lines, "}"]
     ordered = [
-        load._replace(strides=tuple(own[i] for _, own in axes)) for i, load in enumerate(loads)
+        load._replace(strides=tuple(strides_by_load[i] for _, strides_by_load in axes))
+        for i, load in enumerate(loads)
     ]
     return Kernel("\n".join([*dict.fromkeys(head), *lines, tail]), ordered, [n for n, _ in axes])
 

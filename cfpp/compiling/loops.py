@@ -21,11 +21,15 @@ FOLDS = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf}  # and what eac
 
 @dataclass(eq=False)
 class Buffer:
+    """A flat block of memory for `size` numbers, which may hold a constant."""
+
     size: int
     constant: Tensor | None = None
 
 
 class Load(NamedTuple):
+    """An array's place in a buffer."""
+
     buffer: Buffer
     strides: tuple[int, ...]
     offset: int = 0
@@ -43,8 +47,12 @@ class Array:
     def __post_init__(self) -> None:
         self.terms: int = 1 + sum(part.terms for part in self.parts)
         strides = self.load.strides if self.load else ()
-        own = frozenset(i for i, stride in enumerate(strides) if stride and self.shape[i] != 1)
-        self.axes: frozenset[int] = own.union(*(part.axes for part in self.parts))  # it varies on
+        strided_axes = frozenset(
+            i for i, stride in enumerate(strides) if stride and self.shape[i] != 1
+        )
+        self.axes: frozenset[int] = strided_axes.union(
+            *(part.axes for part in self.parts)
+        )  # it varies on
 
     def restrided(self, shape: Sequence[int], change: Callable[[Load], Load]) -> "Array":
         parts = tuple(part.restrided(shape, change) for part in self.parts)
@@ -57,8 +65,10 @@ class Array:
         places = range(len(shape) - len(self.shape), len(shape)) if axes is None else axes
 
         def change(load: Load) -> Load:
-            own = {a: s for a, s, n in zip(places, load.strides, self.shape, strict=True) if n != 1}
-            return load._replace(strides=tuple(own.get(a, 0) for a in range(len(shape))))
+            stride_of_axis = {
+                a: s for a, s, n in zip(places, load.strides, self.shape, strict=True) if n != 1
+            }
+            return load._replace(strides=tuple(stride_of_axis.get(a, 0) for a in range(len(shape))))
 
         return self.restrided(shape, change)
 
@@ -79,11 +89,13 @@ class _Straddles(Exception):
 def _through(load: Load, whole: Layout, window: Layout) -> Load:
     """A load of the array laid out as `whole`, as seen through a window onto that memory."""
     runs: list[list[int]] = []  # of evenly spaced elements: the step in `whole`, size, own step
-    for stride, size, own in sorted(zip(whole.strides, whole.shape, load.strides, strict=True)):
-        if size != 1 and runs and own == runs[-1][1] * runs[-1][2]:
+    for stride, size, load_stride in sorted(
+        zip(whole.strides, whole.shape, load.strides, strict=True)
+    ):
+        if size != 1 and runs and load_stride == runs[-1][1] * runs[-1][2]:
             runs[-1][1] *= size
         elif size != 1:
-            runs.append([stride, size, own])
+            runs.append([stride, size, load_stride])
 
     def digits(distance: int) -> list[int]:
         return [distance // stride % size for stride, size, _ in runs]

@@ -36,13 +36,15 @@ class Foreign(NamedTuple):
 
 @dataclass(frozen=True)
 class Lowered:
+    """A trace as steps to run in order, each a fused loop or a call into torch."""
+
     steps: list[Any]
     inputs: list[Load]
     outputs: list[Load]
 
 
 class _NoRule(Exception):
-    pass
+    """An operator cannot be fused, so it is left to torch."""
 
 
 def _arguments(call: Call) -> list[Any]:
@@ -68,6 +70,8 @@ def _fixed(value: Value) -> Tensor:
 
 
 class _Lowering(Loops):
+    """Turns a trace's calls into loops, and holds the array that each value has become."""
+
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.arrays: dict[Value, Array] = {}
@@ -242,9 +246,9 @@ class _Lowering(Loops):
         if not rank or value.shape[axis] > _SHORT or dtype not in (None, value.dtype):
             raise _NoRule
         axis, size = axis % rank, value.shape[axis]
-        shape, own = (*value.shape, size), [rank if a == axis else a for a in range(rank)]
+        shape, running_axes = (*value.shape, size), [rank if a == axis else a for a in range(rank)]
         before = constant(torch.ones(size, size).tril()).spread(shape, [axis, rank])
-        x = self.evaluated(self.get(value)).spread(shape, own)
+        x = self.evaluated(self.get(value)).spread(shape, running_axes)
         terms = self.apply(FORMULAS["where"], before, x, constant(int(name == "cumprod")))
         return self._reshaped(self.fold(name[3:], terms, [rank]), result.shape)
 
@@ -297,25 +301,25 @@ class _Lowering(Loops):
         sizes = [math.prod(value.shape) for value in moved]
         parts = (torch.arange(sum(sizes), dtype=torch.float64) + 1).split(sizes)
         labels = {v: part.reshape(v.shape) for v, part in zip(moved, parts, strict=True)}
-        found = result.call.run(lambda v: labels[v] if v in labels else _fixed(v))[0]
+        origins = result.call.run(lambda v: labels[v] if v in labels else _fixed(v))[0]
         rest = result.call.run(lambda v: labels[v] * 0 if v in labels else _fixed(v))[0]
-        found = torch.where(rest == 0, found, 0).long()
+        origins = torch.where(rest == 0, origins, 0).long()
         whole, start = blank(result.shape), 1
         assert whole.load
-        if not found.all():
+        if not origins.all():
             self.store(whole, constant(rest if rest.any() else 0))
         for value, size in zip(moved, sizes, strict=True):
-            index, start = found - start, start + size
-            own = (index >= 0) & (index < size)
+            index, start = origins - start, start + size
+            is_within = (index >= 0) & (index < size)
             if index.numel() == size and torch.equal(index.flatten(), torch.arange(size)):
                 return self._reshaped(self.get(value), result.shape)
             load = self.in_memory(self.get(value))
             sources = _places(value.shape, *load[1:]).flatten()
-            if own.all():
+            if is_within.all():
                 return self._picked(load, sources[index])
-            if own.any():
-                targets = constant(_places(whole.shape, whole.load.strides)[own])
-                picked = self._picked(load, sources[index[own]])
+            if is_within.any():
+                targets = constant(_places(whole.shape, whole.load.strides)[is_within])
+                picked = self._picked(load, sources[index[is_within]])
                 self.steps.append(Loop(Load(whole.load.buffer, (0,)), picked, "", targets))
         return whole
 

@@ -71,16 +71,16 @@ class Native:
 
     def _place(self, steps: Sequence[Any]) -> None:
         """Give each buffer its place. One that is no longer read is used again, while in cache."""
-        ends = [[load.buffer for load in own] for own in (self.inputs, self.outputs)]
+        ends = [[load.buffer for load in loads] for loads in (self.inputs, self.outputs)]
         used = [ends[0], *map(_buffers, steps), ends[1]]
-        last = {buffer: i for i, own in enumerate(used) for buffer in own}
+        last = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
         fixed = [buffer for buffer in last if buffer.constant is not None]
         starts = np.cumsum([0, *(_padded(buffer.size) for buffer in fixed)]).tolist()
         self.constants = torch.zeros(starts[-1], dtype=torch.float64, device="cpu")
         self._starts, self.size = dict(zip(fixed, starts, strict=False)), _LINE
         for buffer, start in self._starts.items():
-            own = self.constants[start : start + buffer.size]
-            buffer.constant = own.copy_(buffer.constant)  # type: ignore[arg-type]
+            room = self.constants[start : start + buffer.size]
+            buffer.constant = room.copy_(buffer.constant)  # type: ignore[arg-type]
         spare = defaultdict[int, list[int]](list)
         for i, buffers in enumerate(used):
             for buffer in (b for b in buffers if b not in self._starts):
@@ -97,6 +97,7 @@ class Native:
     def workspaces(self, count: int) -> Tensor:
         return torch.zeros(count, self.size, dtype=torch.float64, device="cpu")
 
+    @torch.inference_mode(False)  # its workspace is written to later, in whatever mode
     def runner(self) -> Function:
         work, run = self.workspaces(1)[0], kernels.runtime().run
 

@@ -32,7 +32,7 @@ void run(const int64_t *step, const int64_t *end, double *constants, double *wor
 struct density {
   const int64_t *begin, *end;
   double *constants, *workspaces;
-  int64_t count, size, position, value, gradient, stop, draws;
+  int64_t count, size, position, value, gradient, stop, stand_in_calls, draws;
   double floor;
 };
 
@@ -40,7 +40,11 @@ struct density {
 int64_t log_density(uint64_t dim, const double *x, double *gradient, double *value,
                     struct density *d) {
   static _Thread_local uint64_t turn;
-  if (__atomic_load_n(&d->stop, __ATOMIC_RELAXED)) return 4;
+  if (__atomic_load_n(&d->stop, __ATOMIC_RELAXED)) { /* the stand-in: see `nuts_models.py` */
+    *value = 2 * d->floor * __atomic_add_fetch(&d->stand_in_calls, 1, __ATOMIC_RELAXED);
+    for (uint64_t i = 0; i < dim; i++) gradient[i] = 1;
+    return 0;
+  }
   double *work = d->workspaces + turn % d->count * d->size, total = 0;
   while (__atomic_test_and_set((char *)work, __ATOMIC_ACQUIRE))
     work = d->workspaces + ++turn % d->count * d->size;

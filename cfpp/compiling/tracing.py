@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 Function = Callable[..., Sequence[Tensor]]
 _aten = torch.ops.aten
 WINDOW, WRITE = _aten.as_strided.default, _aten.as_strided_scatter.default
-_SHAPE_ONLY = {f"{what}_like" for what in ("zeros", "ones", "empty", "full")} | {
+SHAPE_ONLY = {f"{what}_like" for what in ("zeros", "ones", "empty", "full")} | {
     f"new_{what}" for what in ("zeros", "ones", "empty", "full", "empty_strided")
 }
 
@@ -31,6 +31,8 @@ class Diverted(RuntimeError):
 
 
 class Layout(NamedTuple):
+    """Where a tensor's elements lie in its memory. An axis of length 1 has stride 0."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
@@ -47,6 +49,8 @@ _FLAG = Layout((), ()), torch.bool
 
 @dataclass(eq=False)
 class Value:
+    """A tensor in a trace: an input, a constant, or the result of a call."""
+
     layout: Layout
     dtype: torch.dtype
     call: "Call | None" = None  # an input has neither this nor `constant`
@@ -59,6 +63,8 @@ class Value:
 
 @dataclass(eq=False)
 class Call:
+    """One operator, with values in place of its tensors."""
+
     operator: Any
     args: Any
     kwargs: dict[str, Any]
@@ -75,6 +81,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Trace:
+    """The calls that lead from a function's inputs to its outputs, in order."""
+
     inputs: list[Value]
     calls: list[Call]
     outputs: list[Value]
@@ -83,13 +91,13 @@ class Trace:
 
 def each(nested: Sequence[Any], kind: type) -> list[Any]:
     """The things of a kind among some arguments, which may be lists."""
-    found = []
+    of_kind = []
     for part in nested:
         if type(part) in (list, tuple):
-            found += each(part, kind)
+            of_kind += each(part, kind)
         elif isinstance(part, kind):
-            found.append(part)
-    return found
+            of_kind.append(part)
+    return of_kind
 
 
 def mapped(function: Callable[[Any], Any], nested: Any, kind: type) -> Any:
@@ -100,12 +108,16 @@ def mapped(function: Callable[[Any], Any], nested: Any, kind: type) -> Any:
 
 @dataclass
 class _Memory:
-    own: bool  # it was made during the call
+    """One block of memory, and the value that fills it now."""
+
+    made_here: bool  # it was made during the call
     value: Value | None = None  # None while it holds constants
     seen: dict[tuple[Layout, torch.dtype], Value] = field(default_factory=dict)
 
 
 class _Recorder(TorchDispatchMode):
+    """Records each operator that an input reaches, once."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: dict[object, Call] = {}  # by what they compute, so that none is repeated
@@ -116,8 +128,10 @@ class _Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes seconds
 
-    def memory(self, tensor: Tensor, own: bool = False) -> _Memory:
-        return self._memories.setdefault(StorageWeakRef(tensor.untyped_storage()), _Memory(own))
+    def memory(self, tensor: Tensor, made_here: bool = False) -> _Memory:
+        return self._memories.setdefault(
+            StorageWeakRef(tensor.untyped_storage()), _Memory(made_here)
+        )
 
     def value(self, tensor: Tensor) -> Value:
         memory, layout = self.memory(tensor), Layout.of(tensor)
@@ -147,14 +161,14 @@ class _Recorder(TorchDispatchMode):
         if func.is_view and name != "lift_fresh":
             return func(*args, **kwargs)
         memories = [self.memory(t) for t in each((args, *kwargs.values()), Tensor)]
-        varies = name not in _SHAPE_ONLY and any(m.value is not None for m in memories)
+        varies = name not in SHAPE_ONLY and any(m.value is not None for m in memories)
         if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
             return self._write(func, args, kwargs, varies)
         result = func(*args, **kwargs)
         outputs = each([result], Tensor)
-        made = [self.memory(t, own=True) for t in outputs]
+        made = [self.memory(t, made_here=True) for t in outputs]
         if name == "lift_fresh":
-            made[0].own |= outputs[0].untyped_storage().resizable()  # not a NumPy array's
+            made[0].made_here |= outputs[0].untyped_storage().resizable()  # not a NumPy array's
         if not varies or any(new is old for new in made for old in memories):
             return result
         if name in ("_local_scalar_dense", "_linalg_check_errors"):
@@ -174,7 +188,7 @@ class _Recorder(TorchDispatchMode):
 
     def _write(self, func: Any, args: Any, kwargs: Any, varies: bool) -> Any:
         name, target = func.overloadpacket.__name__, kwargs.get("out", args[0] if args else None)
-        if not isinstance(target, Tensor) or not self.memory(target).own:
+        if not isinstance(target, Tensor) or not self.memory(target).made_here:
             raise Untraceable("it writes into an array that outlives the call")
         memory, layout = self.memory(target), Layout.of(target)
         for earlier in memory.seen.values():

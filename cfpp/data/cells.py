@@ -70,5 +70,5 @@ def to_numbers(cells: Cells, labels: Labels | None, what: str, units: Units | No
             read[i, 1:] = _ends(cell)
         elif not is_blank(cell):
             raise refuse(i, cell)
-    found = read[codes].reshape(*cells.shape, 3)
-    return Numbers(found[..., 0].copy(), None if np.isnan(read[:, 1]).all() else found[..., 1:])
+    by_cell = read[codes].reshape(*cells.shape, 3)
+    return Numbers(by_cell[..., 0].copy(), None if np.isnan(read[:, 1]).all() else by_cell[..., 1:])

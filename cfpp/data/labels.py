@@ -1,6 +1,7 @@
 """Categories, and their codes."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Number
@@ -27,11 +28,29 @@ def as_number(value: Any) -> float | None:
 
 
 def is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else bool(pd.isna(value))
+    return not value.strip() if isinstance(value, str) else pd.isna(value) is True
+
+
+def tidy(label: Any) -> Any:
+    """Text without its outer spaces, and in one Unicode form. Other labels stay as they are."""
+    return unicodedata.normalize("NFC", label).strip() if isinstance(label, str) else label
+
+
+def with_tidy_categories(column: Any) -> Any:
+    """A categorical column with its categories tidied, which may merge some; or else `column`."""
+    if not (isinstance(column, pd.Series) and isinstance(column.dtype, pd.CategoricalDtype)):
+        return column
+    categories = [tidy(category) for category in column.cat.categories]
+    if categories == list(column.cat.categories):
+        return column
+    merged = pd.CategoricalDtype(list(dict.fromkeys(categories)), column.cat.ordered)
+    return column.astype(object).map(tidy).astype(merged)
 
 
 @dataclass(frozen=True)
 class Labels:
+    """The categories of a column. Each one's code is its place among the `levels`."""
+
     levels: tuple[Any, ...]
     ordered: bool = False
     declared: bool = False  # by a categorical dtype, rather than collected from the cells
@@ -50,16 +69,22 @@ class Labels:
     def are_codes(self) -> bool:
         return self.numbers == tuple(range(len(self.levels)))
 
+    @property
+    def amounts(self) -> tuple[float, ...] | None:
+        """The levels as numbers, if they are numbers other than their own codes."""
+        return None if self.are_codes else self.numbers
+
     @cached_property
     def _codes(self) -> dict[Any, int]:
-        return {level: code for code, level in enumerate(self.numbers or self.levels)}
+        codes = {level: code for code, level in enumerate(self.numbers or self.levels)}
+        return {tidy(level): code for level, code in codes.items()} | codes
 
     def code(self, value: Any) -> int | None:
         """The code of a label. Where labels are not numbers, a code stands for itself."""
         if self.numbers:
             return self._codes.get(as_number(value))
         if value in self._codes or isinstance(value, str | bool | np.bool_):
-            return self._codes.get(value)
+            return self._codes.get(value, self._codes.get(tidy(value)))
         return int(value) if as_number(value) in range(len(self.levels)) else None
 
     def hint(self, value: Any) -> str:
@@ -73,7 +98,10 @@ def find_labels(cells: pd.Series, name: str) -> Labels | None:
         return Labels(levels, cells.cat.ordered, declared=True)
     if cells.dtype.kind in "biufMm":
         return None
-    values = [v for v in cells.unique().tolist() if not is_blank(v)]
+    try:
+        values = [v for v in cells.unique().tolist() if not is_blank(v)]
+    except TypeError:  # its cells are lists, which `to_numbers` refuses
+        return None
     words = [v for v in values if isinstance(v, str) and as_number(v) is None]
     if not words:
         return None
@@ -84,12 +112,12 @@ def find_labels(cells: pd.Series, name: str) -> Labels | None:
             f"{listing(rows)}). Read it as numbers, with `decimal=`, `thousands=` or `na_values=` "
             "in `pandas.read_csv`. If these are categories, say so with `.astype('category')`."
         )
-    spellings: dict[str, str] = {}
+    words, spellings = list(dict.fromkeys(map(tidy, words))), dict[str, str]()
     for word in words:
         if spellings.setdefault(loosely(word), word) != word:
             raise DataError(
                 f"Column {name!r} has both {spellings[loosely(word)]!r} and {word!r}. Make them "
-                "one label (`.str.strip().str.lower()`), or keep them apart with "
+                "one label (for letter case, by `.str.lower()`), or keep them apart with "
                 "`.astype('category')`."
             )
     if fillers := [w for w in words if loosely(w) in _FILLERS and "+" not in spellings]:

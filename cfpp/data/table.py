@@ -1,20 +1,49 @@
 """Whatever the user passed as data, seen as named entries with one value for each unit."""
 
+import itertools
 import re
-from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
 
+from cfpp.data.derived.unread import UnreadColumns
+from cfpp.data.labels import Labels, is_blank, tidy, with_tidy_categories
 from cfpp.data.units import Units
 from cfpp.errors import DataError, loosely
 
 Cells: TypeAlias = "pd.Series | np.ndarray"
+_MAX_KEYS = 10
+_MAX_UNREAD, _UNREAD_ROWS = 500, 5000
 _UNITS = re.compile(r"\s+(\(.*\)|\[.*\])$")
+
+
+def _to_pandas(data: Any) -> Any:
+    """A polars or Arrow table or column in pandas' form.
+
+    Their unordered categories stand in the order in which the rows met them, which says nothing,
+    so they are sorted as plain values are. Those that came from pandas keep their declared order.
+    """
+    converted = data.to_pandas()
+    if getattr(getattr(data, "schema", None), "pandas_metadata", None):
+        return converted
+
+    def plain(column: pd.Series) -> pd.Series:
+        if not isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.ordered:
+            return column
+        present = Labels(tuple(column.cat.remove_unused_categories().cat.categories))
+        if present.numbers:  # as plain values they would be amounts, and no longer classes
+            return column.cat.set_categories(sorted(present.levels, key=float))
+        return column.astype(object)
+
+    if isinstance(converted, pd.DataFrame):
+        return pd.concat([plain(column) for _, column in converted.items()] or [converted], axis=1)
+    return plain(converted) if isinstance(converted, pd.Series) else converted
 
 
 def as_cells(value: Any) -> Cells:
@@ -22,16 +51,20 @@ def as_cells(value: Any) -> Cells:
     if isinstance(value, torch.Tensor):
         return value.detach().cpu().numpy()
     if hasattr(value, "to_pandas") and not hasattr(value, "dims"):
-        value = value.to_pandas()
+        value = _to_pandas(value)
     if isinstance(value, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         return pd.Series(value)
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(object), np.nan)
+    if isinstance(value, list | tuple):
+        value = [cell.tolist() if isinstance(cell, torch.Tensor) else cell for cell in value]
     return np.asarray(value, dtype=object if isinstance(value, list | tuple) else None)
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """The user's data as named entries, with the units that they are about."""
+
     entries: Mapping[Any, Any]
     units: Units
     is_mapping: bool  # then every entry must have a use, and may be about a shared variable
@@ -46,6 +79,45 @@ class Table:
             (c for c in free if loosely(name) in (loosely(c), _UNITS.sub("", loosely(c)))), None
         )
 
+    def respelled(self, sought: Sequence[Sequence[str]], taken: Collection[str] = ()) -> "Table":
+        """With headers renamed that differ from a name only by letter case or outer spaces.
+
+        Each item of `sought` holds the names that would do for one column. A header is renamed
+        only if it is not `taken`, and the match is the only one on either side.
+        """
+        wanted = {tuple(names) for names in sought if not any(name in self for name in names)}
+        free = defaultdict(list)
+        for header in self.entries:
+            if isinstance(header, str) and header not in taken:
+                free[tidy(header).casefold()].append(header)
+        matches = [
+            (header, names[0])
+            for names in wanted
+            for spelling in {tidy(str(name)).casefold() for name in names}
+            for header in free[spelling]
+        ]
+        header_uses, name_uses = (Counter(match[side] for match in matches) for side in (0, 1))
+        renamed = {old: new for old, new in matches if header_uses[old] == name_uses[new] == 1}
+        if not renamed:
+            return self
+        return replace(self, entries={renamed.get(k, k): v for k, v in self.entries.items()})
+
+    def without_blank_rows(self) -> "Table":
+        """Without the rows of a DataFrame in which every cell is empty."""
+        if self.is_mapping or self.units.single:
+            return self
+        blank = np.arange(len(self.units))
+        # Numbers go first, as they rule out most rows at once and text takes a call for each cell.
+        for column in sorted(map(pd.DataFrame, self.entries.values()), key=_may_hold_text):
+            cells = column.iloc[blank]
+            empty = cells.map(is_blank) if _may_hold_text(cells) else cells.isna()
+            blank = blank[empty.to_numpy(bool).all(axis=1)]
+            if not len(blank):
+                return self
+        kept = np.delete(np.arange(len(self.units)), blank)
+        entries = {name: entry.iloc[kept] for name, entry in self.entries.items()}
+        return _rows(entries, self.units.index[kept], is_mapping=False)
+
     @property
     def misread(self) -> str:
         """Advice, if the names show that a file was read with the wrong options."""
@@ -55,6 +127,47 @@ class Table:
         if len(names) == 1 or any(name.startswith("Unnamed: ") for name in names[1:]):
             return " If the file has title rows, pass `skiprows=` to `pandas.read_csv`."
         return ""
+
+    def keys(self) -> list[np.ndarray]:
+        """The codes of the columns that may group the rows or date them, for finding lags.
+
+        They are the index, then labels and dates, then whole numbers: first those whose levels are
+        about equally common, as a panel's are, and among those the ones with the most levels.
+        """
+        index = self.units.index
+        levels = [index.get_level_values(i) for i in range(index.nlevels)]
+        columns = (entry for entry in self.entries.values() if isinstance(entry, pd.Series))
+        columns = (column for column in columns if column.index.equals(index))
+        candidates = [(_rank_as_key(cells), i, cells) for i, cells in enumerate(columns)]
+        chosen = sorted(candidate for candidate in candidates if candidate[0] < 0)[:_MAX_KEYS]
+        keys = []
+        for cells in (*levels, *(cells for _, _, cells in chosen)):
+            with suppress(TypeError):  # its cells are lists, or cannot be put in order
+                codes = pd.factorize(cells, sort=True, use_na_sentinel=False)[0].astype(np.int32)
+                if codes.any() and not np.array_equal(codes, np.arange(len(codes))):
+                    keys.append(codes)
+        return keys
+
+    def unread(self, used: Collection[str]) -> UnreadColumns:
+        """A copy of some rows of the numeric columns that are not `used`."""
+        rows = np.arange(0, len(self.units), -(-len(self.units) // _UNREAD_ROWS))
+        cells = {
+            str(name): entry.iloc[rows].to_numpy(dtype=float, na_value=np.nan, copy=True)
+            for name, entry in self.entries.items()
+            if not (self.is_mapping or name in used)
+            and isinstance(entry, pd.Series)
+            and entry.dtype.kind in "biuf"
+        }
+        # A column with many gaps would show a pattern in its few rows by chance.
+        full = (name for name, column in cells.items() if np.isfinite(column).mean() > 0.5)
+        finite = {name: np.where(np.isinf(cells[name]), np.nan, cells[name]) for name in full}
+        return UnreadColumns(rows, dict(itertools.islice(finite.items(), _MAX_UNREAD)))
+
+    def as_one_unit(self, columns: Iterable[str]) -> "Table":
+        """Some columns, each as one vector of a single unit."""
+        return _one(
+            {name: np.asarray(as_cells(self.entries[name])) for name in columns}, None, True
+        )
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(as_cells(self.entries[name]).shape)
@@ -77,6 +190,22 @@ class Table:
         return cells
 
 
+def _may_hold_text(column: pd.DataFrame) -> bool:
+    return column.dtypes.iloc[0].kind not in "biufMm"
+
+
+def _rank_as_key(cells: pd.Series) -> float:
+    """Lower for a likelier key, judging by some of its cells, and 0 if it cannot be one."""
+    if cells.dtype.kind not in "biuf":
+        return -np.inf
+    some = cells.iloc[:: max(len(cells) // 1000, 1)].to_numpy(dtype=float, na_value=np.nan)
+    if (some % 1 != 0).any():
+        return 0
+    counts = np.unique(some, return_counts=True)[1]
+    is_balanced = len(counts) > 2 and 2 <= counts.max() <= 1.5 * counts.mean()
+    return -len(counts) - is_balanced * len(some)
+
+
 def _one(entries: Mapping[Any, Any], label: object, is_mapping: bool) -> Table:
     return Table(entries, Units(pd.Index([0 if label is None else label]), True), is_mapping)
 
@@ -84,6 +213,7 @@ def _one(entries: Mapping[Any, Any], label: object, is_mapping: bool) -> Table:
 def _rows(entries: Mapping[Any, Any], index: pd.Index, is_mapping: bool) -> Table:
     if len(index) == 0:
         raise DataError("The table has no rows. Check the filter or the file that it came from.")
+    entries = {name: with_tidy_categories(entry) for name, entry in entries.items()}
     return Table(entries, Units(index.copy()), is_mapping)
 
 
@@ -99,7 +229,7 @@ def readings(data: Any, arguments: Collection[str] = ()) -> list[Table]:
     `arguments` names the entries that are surely about units.
     """
     if not isinstance(data, pd.DataFrame | pd.Series) and hasattr(data, "to_pandas"):
-        data = data.to_pandas()
+        data = _to_pandas(data)
     if isinstance(data, pd.DataFrame):
         return [_rows({c: data[c] for c in data.columns}, data.index, False)]
     if isinstance(data, pd.Series):

@@ -1,5 +1,6 @@
 """The rows of a table: their labels, and how to line other things up with them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from cfpp.errors import DataError, QueryError, listing, nearest
 
 @dataclass(frozen=True, eq=False)
 class Units:
+    """The rows of a table, by its index."""
+
     index: pd.Index
     single: bool = False  # evidence about one unit, whose results have no `unit` dimension
 
@@ -26,14 +29,16 @@ class Units:
         """The `unit` coordinate: the index if it is flat and unique, else positions."""
         return self.index.to_numpy() if self._flat else np.arange(len(self))
 
-    def coords(self) -> dict[str, Any]:
+    def coords(self, taken: Collection[str]) -> dict[str, Any]:
+        """The `unit` coordinate and any others from the index, under names not `taken`."""
         if self.single:
             return {}
         coords: dict[str, Any] = {"unit": self.labels}
         for i, name in enumerate([] if self._flat else self.index.names):
             if name in (None, "unit", "chain", "draw"):
                 name = "label" if self.index.nlevels == 1 else f"level_{i}"
-            coords[str(name)] = ("unit", self.index.get_level_values(i).to_numpy())
+            name = f"{name}_label" if name in taken else str(name)
+            coords[name] = ("unit", self.index.get_level_values(i).to_numpy())
         return coords
 
     def where(self, rows: Any) -> str:
@@ -41,7 +46,7 @@ class Units:
         mask = np.asarray(rows).reshape(len(self), -1).any(1)
         if self.single:
             return "for this unit"
-        return f"in row{'s' * int(mask.sum() > 1)} {listing(self.index[mask].tolist())}"
+        return f"in row{'s' if mask.sum() > 1 else ''} {listing(self.index[mask].tolist())}"
 
     def position(self, label: Any) -> int:
         """The row of one unit, by its `unit` coordinate. With one unit, None will do."""
@@ -64,10 +69,10 @@ class Units:
                 "Give it the table's own index, or pass an array in row order."
             )
         same_depth = index.nlevels == self.index.nlevels
-        found = index.get_indexer(self.index) if same_depth else np.full(len(self), -1)
-        if (found < 0).any():
+        places = index.get_indexer(self.index) if same_depth else np.full(len(self), -1)
+        if (places < 0).any():
             raise DataError(
-                f"{what} has no value {self.where(found < 0)}. "
+                f"{what} has no value {self.where(places < 0)}. "
                 "Give it the table's own index, or pass an array in row order."
             )
-        return found
+        return places

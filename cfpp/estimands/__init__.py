@@ -1,4 +1,7 @@
-"""Causal questions, as functions of worlds."""
+"""Causal questions, as functions of worlds.
+
+`WorldState`, `TiledArray`, `Population` and `finish` are the parts for writing one of your own.
+"""
 
 from cfpp.estimands.attribution import causation, fairness, what_if
 from cfpp.estimands.effects import contrast, effect, response
@@ -14,14 +17,22 @@ from cfpp.estimands.potential import (
 from cfpp.estimands.sensitivity import coupling_sweep
 from cfpp.estimands.strata import principal_strata
 from cfpp.estimands.time import blip, restricted_mean, survival, trajectory
+from cfpp.worlds.lazy.tiled_array import TiledArray
+from cfpp.worlds.population import Population
+from cfpp.worlds.results import finish
+from cfpp.worlds.state import WorldState
 
 __all__ = [
+    "Population",
+    "TiledArray",
+    "WorldState",
     "blip",
     "causation",
     "contrast",
     "coupling_sweep",
     "effect",
     "fairness",
+    "finish",
     "ignorability",
     "mediation",
     "potential_outcomes",

@@ -9,21 +9,15 @@ import torch
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.outcomes import (
-    add_note,
-    binary,
-    couplings,
-    dataset,
-    differs,
-    note_couplings,
-    outcome_of,
-    outcome_stream,
-)
+from cfpp.estimands.one_unit import means_over_noise, row_asked, unit_outcomes
+from cfpp.estimands.outcomes import binary, differs, outcome_scores, scalar_scoring
 from cfpp.estimands.treatments import arms, doses, levels_of
-from cfpp.program.stream import Stream, inputs_of
-from cfpp.worlds import streams
-from cfpp.worlds.arrays import by_unit, labelled
-from cfpp.worlds.population import Population, codes_of
+from cfpp.worlds.arrays import by_unit
+from cfpp.worlds.lazy import tiled_outputs
+from cfpp.worlds.lazy.tiled_array import TiledArray, inputs_of
+from cfpp.worlds.population import Population
+from cfpp.worlds.results import dataset, finish
+from cfpp.worlds.scoring import codes_of, event_in_words
 from cfpp.worlds.world import World
 
 
@@ -39,8 +33,12 @@ def causation(
 ) -> xr.Dataset:
     """The probabilities of causation. They rest on the coupling; see `cfpp.bounds.causation`.
 
-    For one `unit` each draw is 0 or 1, and their mean is the probability. Other options are as in
-    `effect`.
+    Parameters
+    ----------
+    world, cause, outcome, values, event, **group
+        As in `effect`, with the cause as the treatment. The outcome is 0 or 1, or has an `event`.
+    unit
+        The one unit to ask about. Each draw is then its probability, averaged over its noise.
 
     Returns
     -------
@@ -53,59 +51,59 @@ def causation(
 
         One with nobody to ask about is NaN.
     """
-    values, facts = levels_of(world, cause, values), world._facts
-    worlds = arms(world, cause, outcome, values)
+    values, abduction = levels_of(world, cause, values), world.state.abduction
+    worlds = [world, *arms(world, cause, outcome, values)]
+    absent, present = codes_of(abduction.program.target(cause), values, "`values`")
     refusal = (
         f"{outcome!r} is not a 0/1 variable. Say which values count, with `event=`, or add a "
         "deterministic site for the event."
     )
-    actual, without, under = (
-        binary(outcome_stream(w, outcome, event), refusal) for w in (world, *worlds)
-    )
-    population = Population(facts, **group)
-    if unit is not None:
-        population.weigh((torch.arange(len(facts.units)) == facts.units.position(unit))[None])
-    absent, present = codes_of(facts.program.target(cause), values, "`values`")
-    taken = world._stream(cause)
-    both = taken.map(lambda t, y: (t == present) & y, actual)
-    neither = taken.map(lambda t, y: (t == absent) & ~y, actual)
-    needed, enough, decisive, *bases = population.means_of(
-        outcome,
-        both.map(lambda own, y: own & ~y, without),
-        neither.map(torch.logical_and, under),
-        under.map(lambda y1, y0: y1 & ~y0, without),
-        both,
-        neither,
-    )
-    parts = {
-        name: (part / base.where(base > 0)).assign_attrs(base.attrs)
-        for name, part, base in zip(
-            ("necessity", "sufficiency"), (needed, enough), bases, strict=True
+
+    def indicators(worlds: Sequence[World]) -> list[TiledArray]:
+        actual, without, under = (
+            binary(outcome_scores(w, outcome, event), refusal) for w in worlds
         )
-    } | {"necessity_and_sufficiency": decisive}
-    return dataset(
-        parts,
-        couplings(worlds, outcome, None),
-        quantity=f"probability that {cause} causes {outcome}",
-    )
+        taken = worlds[0].state.tiled(cause)
+        both = taken.map(lambda t, y: (t == present) & y, actual)
+        neither = taken.map(lambda t, y: (t == absent) & ~y, actual)
+        needed = both.map(lambda had_both, y: had_both & ~y, without)
+        enough = neither.map(torch.logical_and, under)
+        decisive = under.map(lambda y1, y0: y1 & ~y0, without)
+        return [s.map(torch.Tensor.double) for s in (both, neither, needed, enough, decisive)]
+
+    if (row := row_asked(abduction, unit, group)) is None:
+        means = Population(abduction, **group).means_of(outcome, *indicators(worlds))
+    else:
+        means = means_over_noise(worlds, row, indicators)
+    both, neither, needed, enough, decisive = means
+    parts = {
+        "necessity": (needed / both.where(both > 0)).assign_attrs(both.attrs),
+        "sufficiency": enough / neither.where(neither > 0),
+        "necessity_and_sufficiency": decisive,
+    }
+    effect = outcome if event is None else event_in_words(outcome, event)
+    quantity = f"probability that {cause} causes {effect}"
+    return finish(dataset(parts), worlds, outcome, event=event, quantity=quantity)
 
 
 def _causes(world: World, outcome: str) -> list[str]:
     """The observed scalars of a unit that reach the outcome, by their column names."""
-    facts, program = world._facts, world._facts.program
+    abduction, program = world.state.abduction, world.state.program
     y = program.target(outcome).variable.name
-    found: list[str] = []
+    causes: list[str] = []
     for v in (program.variables[k] for k in world.names if k in program.ancestors([y]) - {y}):
-        seen = v.name in facts.evidence.values or (facts.fitted and v.name in facts.fitted.values)
-        if v.per_unit and (seen or facts.simulated):
-            found += (
+        seen = v.name in abduction.evidence.values or (
+            abduction.fitted and v.name in abduction.fitted.values
+        )
+        if v.per_unit and (seen or abduction.simulated):
+            causes += (
                 [v.name]
                 if not v.shape
                 else v.columns
                 if len(v.columns) == v.example.numel()
                 else []
             )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(causes))
 
 
 def what_if(
@@ -116,50 +114,61 @@ def what_if(
     *,
     event: Any = None,
 ) -> xr.DataArray:
-    """One unit's outcome had each variable, in turn, been different. Over `(chain, draw, change)`.
+    """One unit's outcome had each variable, in turn, been different.
 
-    `changes` lists the variables, or maps each to the values to try. By default they are all the
-    observed causes of the outcome, at each other level or at the 10th and 90th percentiles of the
-    data. The first entry is the outcome as it was.
+    Parameters
+    ----------
+    world, outcome, event
+        As in `effect`.
+    unit
+        The unit's label, unless the world has only one.
+    changes
+        The variables to change, or a dict of the values to try for each. By default they are all
+        the observed causes of the outcome, at each other level or at the 10th and 90th
+        percentiles of the data.
+
+    Returns
+    -------
+    xarray.DataArray
+        Over `(chain, draw, change)`, where the first change is "as it was". For a 0/1 outcome or
+        an `event`, each draw is a probability, averaged over the unit's noise.
     """
-    facts, row = world._facts, world._facts.units.position(unit)
-    names = _causes(world, outcome) if changes is None else list(changes)
-    rows, found, refused = (
-        {"as it was": outcome_of(world, outcome, event, row)},
-        dict[str, str](),
-        [],
-    )
-    for name in names:
-        target, actual = facts.program.target(name), world._values(name, row)
+    row, worlds, refused = world.state.units.position(unit), {"as it was": world}, []
+    scalar_scoring(world, outcome, event)  # refuses an outcome that is not one number
+    world.state.refuse_grid()
+    for name in _causes(world, outcome) if changes is None else changes:
         tried = changes[name] if isinstance(changes, Mapping) else doses(world, name, 2, 0.8)
-        for value in tried if isinstance(tried, list | tuple | np.ndarray) else [tried]:
-            if (actual == codes_of(target, value, f"The value for {name!r}")).all():
-                continue
-            # Under interference only this unit's value may change.
-            mine = torch.arange(len(facts.units)) == row
-            setting = (
-                _only(name, float(codes_of(target, value, name)), mine)
-                if facts.program.spec.interference
-                else value
-            )
-            try:
-                other = world.do({name: setting})
-            except QueryError:
-                if changes is not None:
-                    raise
-                refused.append(name)
-                continue
-            rows[f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"] = (
-                outcome_of(other, outcome, event, row)
-            )
-            found |= couplings([other], outcome, None)
-    result = labelled(
-        facts, torch.cat(list(rows.values()), 1), outcome, ["change"], {"change": list(rows)}
-    )
-    note_couplings(result, found)
-    if refused:
-        add_note(result, f"{listing(dict.fromkeys(refused))} cannot be set alone, and is left out.")
-    return result
+        try:
+            worlds |= _changed_worlds(world, name, tried, row)
+        except QueryError:
+            if changes is not None:
+                raise
+            refused.append(name)
+
+    def of_one_unit(versions: Sequence[World], row: int) -> xr.DataArray:
+        change = xr.DataArray(list(worlds), {"change": list(worlds)}, ["change"])
+        outcomes = xr.concat(unit_outcomes(versions, outcome, event, row), change)
+        return outcomes.drop_vars("unit", errors="ignore").transpose(..., "change")
+
+    every = list(worlds.values())
+    notes = [f"{listing(refused)} cannot be set alone, and is left out."] if refused else []
+    result = of_one_unit(every, row)
+    return finish(result, every, outcome, notes=notes, event=event, question=of_one_unit, row=row)
+
+
+def _changed_worlds(world: World, name: str, tried: Any, row: int) -> dict[str, World]:
+    """The world with each value of a variable that the unit does not have, by its description."""
+    abduction, worlds = world.state.abduction, {}
+    target, actual = abduction.program.target(name), world.state.values(name, row)
+    for value in tried if isinstance(tried, list | tuple | np.ndarray) else [tried]:
+        code = codes_of(target, value, f"The value for {name!r}")
+        if (actual == code).all():
+            continue
+        label = f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"
+        if abduction.program.rows.interfere:  # only this unit's value may change
+            value = _only(name, float(code), torch.arange(len(abduction.units)) == row)
+        worlds[label] = world.do({name: value})
+    return worlds
 
 
 def _only(name: str, code: float, mine: torch.Tensor) -> Callable[[Any], torch.Tensor]:
@@ -170,13 +179,16 @@ def _predictions(predictor: Callable[[pd.DataFrame], Any], table: pd.DataFrame) 
     result = predictor(table.copy())
     if isinstance(result, pd.Series | pd.DataFrame) and len(result) == len(table):
         result = result.reindex(table.index)
-    found = np.asarray(result)
-    if found.shape not in ((len(table),), (len(table), 1)) or found.dtype.kind not in "biuf":
+    predicted = np.asarray(result)
+    if (
+        predicted.shape not in ((len(table),), (len(table), 1))
+        or predicted.dtype.kind not in "biuf"
+    ):
         raise QueryError(
-            f"The predictor must return one number for each row, not {found.dtype} of shape "
-            f"{found.shape}."
+            f"The predictor must return one number for each row, not {predicted.dtype} of shape "
+            f"{predicted.shape}."
         )
-    return found.astype(float).ravel()
+    return predicted.astype(float).ravel()
 
 
 def _check_row_by_row(
@@ -215,36 +227,33 @@ def fairness(
         mean size of each unit's own gap; `changed`, the share whose score changes; and `unit_gap`,
         each unit's posterior mean gap.
     """
-    facts = world._facts
+    abduction = world.state.abduction
     worlds = [world.do({attribute: value}) for value in levels_of(world, attribute, values)]
 
-    def scores(own: World) -> Stream:
+    def scores(version: World) -> TiledArray:
         if isinstance(predictor, str):
-            return outcome_stream(own, predictor)
+            return outcome_scores(version, predictor)
 
         def read(draws: slice, rows: slice) -> torch.Tensor:
-            table = own._table(draws)
+            table = version.state.table(draws)
             predicted = _predictions(predictor, table)
             if draws.start == 0:
                 _check_row_by_row(predictor, table, predicted)
-            return torch.tensor(predicted).reshape(-1, facts.size[1])
+            return torch.tensor(predicted).reshape(-1, abduction.size[1])
 
-        inputs = inputs_of([s.value for s in own._settings if isinstance(s.value, Stream)])
-        return Stream("prediction", read, whole_table=True, inputs=inputs)
+        inputs = inputs_of(
+            [s.value for s in version.state.interventions if isinstance(s.value, TiledArray)]
+        )
+        return TiledArray("prediction", read, whole_table=True, inputs=inputs)
 
-    before, after = (streams.kept(facts, scores(own)) for own in worlds)
-    gap, population = after.map(torch.sub, before), Population(facts, **group)
+    before, after = (tiled_outputs.kept(abduction, scores(version)) for version in worlds)
+    gap, population = after.map(torch.sub, before), Population(abduction, **group)
     means = population.means_of("gap", gap, gap.map(torch.abs), after.map(differs, before))
     used = (
         [predictor]
         if isinstance(predictor, str)
-        else [k for k in world.names if facts.program.variables[k].per_unit]
+        else [k for k in world.names if abduction.program.variables[k].per_unit]
     )
-    found = {k: how for name in used for k, how in couplings(worlds, name, None).items()}
-    result = dataset(
-        dict(zip(("gap", "absolute_gap", "changed"), means, strict=True)),
-        found,
-        quantity=f"change in the prediction with {attribute}",
-    )
-    result["unit_gap"] = by_unit(facts, streams.unit_means(facts, gap)[0])
-    return result
+    result = dataset(dict(zip(("gap", "absolute_gap", "changed"), means, strict=True)))
+    result["unit_gap"] = by_unit(abduction, tiled_outputs.unit_means(abduction, gap)[0])
+    return finish(result, worlds, used, quantity=f"change in the prediction with {attribute}")

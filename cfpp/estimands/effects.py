@@ -4,23 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.caveats import caveats
-from cfpp.estimands.outcomes import (
-    add_note,
-    couplings,
-    event_codes,
-    note_couplings,
-    outcome_means,
-    same_units,
-    scored,
-)
+from cfpp.estimands.one_unit import row_asked, unit_outcomes
+from cfpp.estimands.outcomes import outcome_means, same_units
 from cfpp.estimands.potential import ignorability
 from cfpp.estimands.treatments import arms, as_grid, doses, levels_of, treatment_group
 from cfpp.worlds.population import Population
+from cfpp.worlds.results import finish
 from cfpp.worlds.world import World
 
 _SCALES = ("difference", "ratio", "odds_ratio")
@@ -54,13 +46,11 @@ def compare(a: xr.DataArray, b: xr.DataArray, scale: str, outcome: str) -> xr.Da
 
 
 def _contrast(
-    a: World, b: World, outcome: str, population: Population, scale: str, event: Any, name: str
+    worlds: Sequence[World], outcome: str, population: Population, scale: str, event: Any
 ) -> xr.DataArray:
-    means = outcome_means([a, b], [outcome], population, event)
-    result = compare(means[0], means[1], scale, outcome).rename(name)
-    result.attrs = {**means[0].attrs, "outcome": outcome, "scale": scale}
-    note_couplings(result, couplings([a, b], outcome, population))
-    add_note(result, *caveats([a, b], outcome))
+    first, second = outcome_means(worlds, [outcome], population, event)
+    result = compare(first, second, scale, outcome)
+    result.attrs = {**first.attrs, "outcome": outcome, "scale": scale}
     return result
 
 
@@ -96,8 +86,9 @@ def contrast(
         the answer rests on.
     """
     same_units(world_a, world_b)
-    population = Population(world_a._facts, among, by, weights, target, cluster)
-    return _contrast(world_a, world_b, outcome, population, scale, event, "contrast")
+    population = Population(world_a.state.abduction, among, by, weights, target, cluster)
+    result = _contrast([world_a, world_b], outcome, population, scale, event).rename("contrast")
+    return finish(result, [world_a, world_b], outcome, population, event=event)
 
 
 def effect(
@@ -133,11 +124,12 @@ def effect(
     reference, treated = arms(world, treatment, outcome, (values[0], others), hold)
     options = {"by": by, "weights": weights, "target": target, "cluster": cluster}
     population = treatment_group(world, treatment, values, among, **options)
-    result = _contrast(treated, reference, outcome, population, scale, event, "effect")
-    result.attrs["treatment"] = treatment
-    if hold:
-        add_note(result, ignorability(world, treatment, outcome, hold).reason)
-    return result
+    worlds = [treated, reference]
+    result = _contrast(worlds, outcome, population, scale, event).rename("effect")
+    notes = [ignorability(world, treatment, outcome, hold).reason] if hold else []
+    return finish(
+        result, worlds, outcome, population, notes=notes, event=event, treatment=treatment
+    )
 
 
 def response(
@@ -153,23 +145,40 @@ def response(
 ) -> xr.DataArray:
     """The dose-response curve: the mean outcome at each value of the treatment.
 
-    `values` defaults to the treatment's levels, or to 15 points across the middle 95% of its data.
-    With `unit`, it is that unit's own outcome; on a network, when everyone has the value. Other
-    options are those of `World.mean`.
+    Parameters
+    ----------
+    world, treatment, outcome, hold, event
+        As in `effect`.
+    values
+        By default the treatment's levels, or 15 points across the middle 95% of its data.
+    unit
+        The one unit whose own outcome is wanted; on a network, when everyone has the value. For a
+        0/1 outcome or an `event`, that is its probability.
+    **group
+        Who is averaged over, as in `World.mean`.
+
+    Returns
+    -------
+    xarray.DataArray
+        Posterior draws over `(chain, draw, ..., treatment)`.
     """
     values = doses(world, treatment) if values is None else values
-    (curve,) = arms(world, treatment, outcome, [as_grid(treatment, values)], hold)
-    population = None
-    if unit is None:
-        population = Population(world._facts, **group)
-        (result,) = outcome_means([curve], [outcome], population, event)
-    else:
-        result = curve.unit(unit, outcome).astype(float)
-        codes = event_codes(world._facts.program.target(outcome), outcome, event)
-        result = result.copy(data=scored(torch.tensor(result.values), codes).cpu().numpy())
-    if treatment not in result.dims:  # the treatment does not reach the outcome
-        result = result.expand_dims({treatment: list(values)}, axis=-1).copy()
-    result.attrs |= {"outcome": outcome, "treatment": treatment}
-    note_couplings(result, couplings([curve], outcome, population))
-    add_note(result, *caveats([curve], outcome))
-    return result
+    worlds = arms(world, treatment, outcome, [as_grid(treatment, values)], hold)
+    about: dict[str, Any] = {"event": event, "outcome": outcome, "treatment": treatment}
+
+    def along_values(curve: xr.DataArray) -> xr.DataArray:
+        if treatment in curve.dims:
+            return curve
+        return curve.expand_dims({treatment: list(values)}, axis=-1).copy()  # it has no effect
+
+    row = row_asked(world.state.abduction, unit, group)
+    if row is None:
+        population = world.state.population(**group)
+        (means,) = outcome_means(worlds, [outcome], population, event)
+        return finish(along_values(means), worlds, outcome, population, **about)
+
+    def of_one_unit(worlds: Sequence[World], row: int) -> xr.DataArray:
+        curve = along_values(unit_outcomes(worlds, outcome, event, row)[0])
+        return curve.assign_coords(unit=world.state.units.labels[row])
+
+    return finish(of_one_unit(worlds, row), worlds, outcome, question=of_one_unit, row=row, **about)

@@ -8,12 +8,14 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError
-from cfpp.estimands.outcomes import couplings, dataset, event_codes, same_units, scored
+from cfpp.estimands.outcomes import same_units
 from cfpp.estimands.treatments import levels_of, names_in
 from cfpp.noise import keyed
-from cfpp.program.settings import Setting
-from cfpp.program.tiles import allocate, check_size
-from cfpp.worlds.population import Population, codes_of
+from cfpp.runtime.tiles import allocate, check_size
+from cfpp.worlds.intervention import Intervention
+from cfpp.worlds.population import Population
+from cfpp.worlds.results import dataset, finish
+from cfpp.worlds.scoring import codes_of, outcome_scoring, scored_part
 from cfpp.worlds.world import World
 
 _MAX_WORK = 4e9  # draws times units times units, on a network
@@ -26,7 +28,7 @@ class _Members:
         self, world: World, treatments: list[str], outcomes: list[str], values: Any, event: Any
     ) -> None:
         self.world, self.treatments, self.outcomes, self.event = world, treatments, outcomes, event
-        self.program = program = world._facts.program
+        self.program = program = world.state.program
         self.sizes, sizes = (
             [program.target(k).shape for k in names] for names in (treatments, outcomes)
         )
@@ -35,27 +37,27 @@ class _Members:
         self.count = sum(shape[0] if shape else 1 for shape in sizes)
         self.levels = [levels_of(world, name, values) for name in treatments]
         for i in (0, 1):  # refuses values that cannot be set
-            world.do({name: own[i] for name, own in zip(treatments, self.levels, strict=True)})
+            world.do({name: pair[i] for name, pair in zip(treatments, self.levels, strict=True)})
 
     def under(self, treated: Tensor) -> World:
-        facts, settings = self.world._facts, list(self.world._settings)
+        abduction, interventions = self.world.state.abduction, list(self.world.state.interventions)
         parts = treated.split([shape[0] if shape else 1 for shape in self.sizes], 2)
         for name, levels, shape, part in zip(
             self.treatments, self.levels, self.sizes, parts, strict=True
         ):
             for target in self.program.targets(name):
                 values = codes_of(target, levels, "`values`")[part.long()]
-                settings.append(Setting(name, target, values if shape else values[..., 0]))
-        return World(facts, settings)
+                interventions.append(
+                    Intervention(name, target, values if shape else values[..., 0])
+                )
+        return World(abduction, interventions)
 
     def outcomes_under(self, treated: Tensor, row: int | None = None) -> Tensor:
         world, parts = self.under(treated), []
         for name in self.outcomes:
-            values, codes = (
-                world._values(name, row),
-                event_codes(self.program.target(name), name, self.event),
-            )
-            values = scored(values, codes)
+            target = self.program.target(name)
+            scoring = outcome_scoring(target, name, self.event)
+            values = scoring(world.state.values(name, row, what=scored_part(target.variable)))
             parts.append(values.reshape(*values.shape[:2], -1))
         return torch.cat(parts, 2)
 
@@ -64,13 +66,13 @@ def _own_arms(members: _Members, treated: Tensor) -> tuple[Tensor, Tensor, Tenso
     """Each member's outcome as assigned; then untreated and treated, the others as assigned."""
     actual = members.outcomes_under(treated)
     flipped = allocate(actual.shape, "The members' outcomes")
-    rows = range(actual.shape[1]) if members.program.spec.interference else [None]
+    rows = range(actual.shape[1]) if members.program.rows.interfere else [None]
     for row in rows:
-        own = slice(None) if row is None else slice(row, row + 1)
+        chosen_rows = slice(None) if row is None else slice(row, row + 1)
         for member in range(members.count):
             other = treated.clone()
-            other[:, own, member] ^= True
-            flipped[:, own, member] = members.outcomes_under(other, row)[..., member]
+            other[:, chosen_rows, member] ^= True
+            flipped[:, chosen_rows, member] = members.outcomes_under(other, row)[..., member]
     return actual, torch.where(treated, flipped, actual), torch.where(treated, actual, flipped)
 
 
@@ -100,30 +102,30 @@ def spillover(
         - `overall`: the mean outcome when everyone has the high coverage, less that under the low.
     """
     same_units(world)
-    world._refuse_grid()
+    world.state.refuse_grid()
     if len(coverage) != 2 or not 0 <= coverage[0] < coverage[1] <= 1:
         raise QueryError("`coverage` is two probabilities, the lower first.")
-    facts, members = (
-        world._facts,
+    abduction, members = (
+        world.state.abduction,
         _Members(world, names_in(treatment), names_in(outcome), values, event),
     )
-    total, n = facts.size
-    if members.count == 1 and not facts.program.spec.interference:
+    total, n = abduction.size
+    if members.count == 1 and not abduction.program.rows.interfere:
         raise QueryError(
             "A unit has one member here, so nothing can spill over. Give a cluster's members as "
             "a vector site or as lists of sites, or declare a network with `SCM(model, "
             "interference=True)`."
         )
-    if facts.program.spec.interference and total * n * n * members.count > _MAX_WORK:
+    if abduction.program.rows.interfere and total * n * n * members.count > _MAX_WORK:
         raise QueryError(
             f"Each of the {n:,} units needs a run of the whole network, and draws x units x units "
             f"may be at most {_MAX_WORK:g}. Use fewer draws. The overall effect alone is a "
             "`contrast` of two worlds."
         )
     check_size(total * n * members.count, "The members' outcomes", "Use fewer draws.")
-    population, means = Population(facts, **group), []
+    population, means = Population(abduction, **group), []
     luck = keyed.uniform(
-        facts.key("coverage"), torch.arange(total)[:, None], torch.arange(n), (members.count,)
+        abduction.key("coverage"), torch.arange(total)[:, None], torch.arange(n), (members.count,)
     )
     for share in coverage:
         treated = luck < share if 0 < share < 1 else torch.full((1, n, members.count), bool(share))
@@ -142,12 +144,12 @@ def spillover(
         "total": on_high - off_low,
         "overall": high - low,
     }
-    found: dict[str, str] = {}
-    for name in members.outcomes:
-        found |= couplings([members.under(treated)], name, population)
-    return dataset(
-        parts,
-        found,
+    return finish(
+        dataset(parts),
+        [members.under(treated), members.under(~treated)],
+        members.outcomes,
+        population,
+        event=event,
         treatment=", ".join(members.treatments),
         outcome=", ".join(members.outcomes),
         scale="difference",

@@ -8,33 +8,35 @@ import numpy as np
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.caveats import caveats
 from cfpp.estimands.effects import compare
-from cfpp.estimands.outcomes import add_note, couplings, dataset, described, outcome_means
+from cfpp.estimands.outcomes import outcome_means
 from cfpp.estimands.treatments import arms, doses, levels_of, names_in, treatment_group
-from cfpp.program.settings import Factual, Setting
-from cfpp.program.staleness import check_products
+from cfpp.worlds.intervention import Factual, Intervention
+from cfpp.worlds.results import dataset, finish
+from cfpp.worlds.soundness.derived_columns import refuse_stale_columns
 from cfpp.worlds.world import World
 
 
 def _with_mediators(world: World, source: World, mediators: Sequence[str]) -> World:
     """`world`, with the mediators as they are in `source`: which owe nothing to the outcome."""
-    facts, nested = world._facts, world.do(dict.fromkeys(mediators, Factual()))
+    abduction, nested = world.state.abduction, world.do(dict.fromkeys(mediators, Factual()))
 
-    def from_source(setting: Setting) -> Setting:
-        if not setting.target.variable.per_unit:
-            return replace(setting, value=source._values(setting.name)[:, None])
-        (stream,) = source._streams([setting.name])
-        grid = tuple(dim for dim in stream.dims if dim in source._grid)
-        return replace(setting, value=stream, grid=grid)
+    def from_source(intervention: Intervention) -> Intervention:
+        if not intervention.target.variable.per_unit:
+            return replace(intervention, value=source.state.values(intervention.name)[:, None])
+        (tiled,) = source.state.tiled_together([intervention.name])
+        grid = tuple(dim for dim in tiled.dims if dim in source.state.grid)
+        return replace(intervention, value=tiled, grid=grid)
 
-    settings = [s if s in world._settings else from_source(s) for s in nested._settings]
-    check_products(facts, settings)
-    return World(facts, settings, source._grid | nested._grid)
+    interventions = [
+        s if s in world.state.interventions else from_source(s) for s in nested.state.interventions
+    ]
+    refuse_stale_columns(abduction, interventions)
+    return World(abduction, interventions, {**source.state.grid, **nested.state.grid})
 
 
 def _factual_mean(world: World, name: str) -> np.ndarray:
-    if not world._facts.program.target(name).variable.per_unit:
+    if not world.state.target(name).variable.per_unit:
         return world.factual[name].mean(["chain", "draw"]).values
     return world.factual.mean(name, target="sample").mean(["chain", "draw"]).values
 
@@ -42,12 +44,12 @@ def _factual_mean(world: World, name: str) -> np.ndarray:
 def _controlled_values(world: World, mediators: Sequence[str], at: Any) -> dict[str, Any]:
     if at is not None:
         return dict(at) if isinstance(at, Mapping) else dict.fromkeys(mediators, at)
-    found = {}
+    values_by_name = {}
     for name in mediators:
-        target = world._facts.program.target(name)
-        discrete = target.variable.discrete or world._facts.levels(target) is not None
-        found[name] = doses(world, name)[0] if discrete else _factual_mean(world, name)
-    return found
+        target = world.state.target(name)
+        discrete = target.variable.discrete or world.state.abduction.levels(target) is not None
+        values_by_name[name] = doses(world, name)[0] if discrete else _factual_mean(world, name)
+    return values_by_name
 
 
 def mediation(
@@ -89,8 +91,12 @@ def mediation(
         - `interventional_direct`: Y(1, G(0)) against Y(0, G(0)).
         - `interventional_indirect`: Y(1, G(1)) against Y(1, G(0)).
     """
-    values, mediators, facts = levels_of(world, treatment, values), names_in(mediator), world._facts
-    program = facts.program
+    values, mediators, abduction = (
+        levels_of(world, treatment, values),
+        names_in(mediator),
+        world.state.abduction,
+    )
+    program = abduction.program
     t, y, *ms = (program.target(name).variable.name for name in (treatment, outcome, *mediators))
     if not ms or set(ms) & (program.ancestors([t]) | program.descendants([y])):
         raise QueryError(
@@ -99,14 +105,16 @@ def mediation(
         )
     between = (program.descendants([t]) & program.ancestors(ms)) - {t}
     off, on = arms(world, treatment, outcome, values)
-    shuffled = replace(facts, redrawn=facts.noise_of(between | set(ms)) - {t})
-    random_off, random_on = (World(shuffled, w._settings, w._grid) for w in (off, on))
+    shuffled = replace(abduction, redrawn=abduction.sites_to_redraw(between | set(ms)) - {t})
+    random_off, random_on = (
+        World(shuffled, w.state.interventions, w.state.grid) for w in (off, on)
+    )
     fixed = _controlled_values(world, mediators, at)
     population = treatment_group(world, treatment, values, among, **group)
 
-    def mean(own: World, source: World | None = None) -> xr.DataArray:
-        own = own if source is None else _with_mediators(own, source, mediators)
-        return outcome_means([own], [outcome], population, event)[0]
+    def mean(arm: World, source: World | None = None) -> xr.DataArray:
+        arm = arm if source is None else _with_mediators(arm, source, mediators)
+        return outcome_means([arm], [outcome], population, event)[0]
 
     y00, y11, y10, y01 = mean(off), mean(on), mean(on, off), mean(off, on)
     g00, g10, g11 = mean(off, random_off), mean(on, random_off), mean(on, random_on)
@@ -126,20 +134,26 @@ def mediation(
     }
     # Caused by the treatment, causing the mediator, and reaching the outcome around it.
     confounders = (between - set(ms)) & program.ancestors([y], cut=ms)
-    found = couplings([off, on], outcome, population) | described(world, confounders)
-    result = dataset(parts, found, treatment=treatment, outcome=outcome, scale=scale)
     shown = ", ".join(
         f"{name} = {value:.4g}" if getattr(value, "shape", None) == () else f"{name} = {value}"
         for name, value in fixed.items()
     )
-    add_note(
-        result, f"The controlled effect is at {shown}.", *caveats([off, on, on.do(fixed)], outcome)
-    )
+    notes = [f"The controlled effect is at {shown}."]
     if confounders:
-        add_note(
-            result,
+        notes.append(
             f"{treatment!r} causes {listing(sorted(confounders))}, which confounds the mediator "
             "and the outcome, so the natural effects rest on its coupling. The controlled and "
-            "interventional effects do not.",
+            "interventional effects do not."
         )
-    return result
+    return finish(
+        dataset(parts),
+        [off, on, on.do(fixed)],
+        outcome,
+        population,
+        also_coupled=confounders,
+        notes=notes,
+        event=event,
+        treatment=treatment,
+        outcome=outcome,
+        scale=scale,
+    )

@@ -2,27 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
+from torch import Tensor
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.outcomes import (
-    couplings,
-    dataset,
-    differs,
-    note_couplings,
-    outcome_stream,
-    scored,
-)
+from cfpp.estimands.one_unit import means_over_noise, row_asked, unit_scores
+from cfpp.estimands.outcomes import differs, outcome_scores
+from cfpp.estimands.summary import Summary, notes_of
 from cfpp.estimands.treatments import arms, levels_of, names_in, treatment_group
-from cfpp.program.stream import Stream
-from cfpp.worlds import streams
 from cfpp.worlds.arrays import labelled
+from cfpp.worlds.lazy import tiled_outputs
+from cfpp.worlds.lazy.tiled_array import TiledArray
+from cfpp.worlds.results import dataset, finish
+from cfpp.worlds.scoring import Scoring
 from cfpp.worlds.world import World
 
 Hold = str | Sequence[str]
@@ -46,7 +43,7 @@ def ignorability(world: World, treatment: str, outcome: str, given: Hold) -> Ign
     It is the effect with x held, which is the total effect unless x lies on a path from the
     treatment to the outcome. This says nothing about whether x removes confounding.
     """
-    program = world._facts.program
+    program = world.state.program
     t, y = (program.target(name).variable.name for name in (treatment, outcome))
     between = (program.descendants([t]) & program.ancestors([y])) - {t}
     mediators = tuple(x for x in names_in(given) if program.target(x).variable.name in between)
@@ -61,13 +58,6 @@ def ignorability(world: World, treatment: str, outcome: str, given: Hold) -> Ign
     return Ignorability(not mediators, mediators, reason)
 
 
-def _pair(
-    world: World, treatment: str, outcome: str, values: Any, hold: Hold, event: Any
-) -> tuple[list[World], list[Stream]]:
-    worlds = arms(world, treatment, outcome, levels_of(world, treatment, values), hold)
-    return worlds, [outcome_stream(w, outcome, event) for w in worlds]
-
-
 def unit_effects(
     world: World,
     treatment: str,
@@ -77,13 +67,29 @@ def unit_effects(
     *,
     event: Any = None,
 ) -> xr.DataArray:
-    """Each unit's own effect, over `(chain, draw, unit)`. It rests on the coupling."""
-    worlds, (reference, treated) = _pair(world, treatment, outcome, values, hold, event)
-    effects = streams.array_of(world._facts, treated.map(torch.sub, reference))
+    """Each unit's own effect, which rests on the coupling.
+
+    Parameters
+    ----------
+    world, treatment, outcome, values, hold, event
+        As in `effect`.
+
+    Returns
+    -------
+    xarray.DataArray
+        Posterior draws over `(chain, draw, unit)`.
+    """
+    worlds = arms(world, treatment, outcome, levels_of(world, treatment, values), hold)
+    reference, treated = (outcome_scores(w, outcome, event) for w in worlds)
+    effects = tiled_outputs.array_of(world.state.abduction, treated.map(torch.sub, reference))
     attrs = {"treatment": treatment, "outcome": outcome, "scale": "difference"}
-    result = labelled(world._facts, effects, "effect", ["unit"], {}, attrs)
-    note_couplings(result, couplings(worlds, outcome, None))
-    return result
+    result = labelled(world.state.abduction, effects, "effect", ["unit"], {}, attrs)
+
+    def of_one_unit(worlds: Sequence[World], row: int) -> xr.DataArray:
+        reference, treated = unit_scores(worlds, outcome, event, row)
+        return treated - reference
+
+    return finish(result, worlds, outcome, event=event, question=of_one_unit)
 
 
 def shares(
@@ -101,25 +107,44 @@ def shares(
 ) -> xr.Dataset:
     """The shares of units `helped`, `harmed` and `unaffected`. They rest on the coupling.
 
-    `better` is `"higher"` or `"lower"`. A change of `margin` or less counts as none.
+    Parameters
+    ----------
+    world, treatment, outcome, values, hold, event, among, **group
+        As in `effect`.
+    better
+        Which way the outcome improves: `"higher"` or `"lower"`.
+    margin
+        A change of this size or less counts as none.
+
+    Returns
+    -------
+    xarray.Dataset
+        The three shares, over `(chain, draw, ...)`. In a world of one abducted unit they are its
+        probabilities.
     """
     if better not in ("higher", "lower"):
         raise QueryError(f"`better` is 'higher' or 'lower', not {better!r}.")
     if not margin >= 0:
         raise QueryError("`margin` cannot be negative.")
-    worlds, pair = _pair(world, treatment, outcome, values, hold, event)
-    population = treatment_group(
-        world, treatment, levels_of(world, treatment, values), among, **group
-    )
-    worse, best = pair if better == "higher" else pair[::-1]
-    ways = best.map(
-        lambda a, b: torch.where((a - b).isnan(), a - b, (a - b).sign() * differs(a, b, margin)),
-        worse,
-    )
-    parts = {"helped": 1, "harmed": -1, "unaffected": 0}
-    counted = (ways.map(partial(scored, codes=torch.tensor([way]))) for way in parts.values())
-    found = dict(zip(parts, population.means_of(outcome, *counted), strict=True))
-    return dataset(found, couplings(worlds, outcome, None), quantity="share of units")
+    values = levels_of(world, treatment, values)
+    worlds, signs = arms(world, treatment, outcome, values, hold), (1, -1, 0)
+
+    def sign_of_gain(a: Tensor, b: Tensor) -> Tensor:
+        return torch.where((a - b).isnan(), a - b, (a - b).sign() * differs(a, b, margin))
+
+    def indicators(worlds: Sequence[World]) -> list[TiledArray]:
+        pair = [outcome_scores(w, outcome, event) for w in worlds]
+        worse, best = pair if better == "higher" else pair[::-1]
+        gains = best.map(sign_of_gain, worse)
+        return [gains.map(Scoring(event=torch.tensor([sign]))) for sign in signs]
+
+    if among is None and (row := row_asked(world.state.abduction, None, group)) is not None:
+        means = means_over_noise(worlds, row, indicators)
+    else:
+        population = treatment_group(world, treatment, values, among, **group)
+        means = population.means_of(outcome, *indicators(worlds))
+    result = dataset(dict(zip(("helped", "harmed", "unaffected"), means, strict=True)))
+    return finish(result, worlds, outcome, event=event, quantity="share of units")
 
 
 def quantile_effect(
@@ -140,23 +165,22 @@ def quantile_effect(
     wanted = torch.tensor(np.atleast_1d(quantiles), dtype=torch.float64)
     if not ((wanted > 0) & (wanted < 1)).all():
         raise QueryError("`quantiles` lie strictly between 0 and 1.")
-    values, target = levels_of(world, treatment, values), world._facts.program.target(outcome)
-    if target.labels and not target.labels.ordered:
+    values, target = levels_of(world, treatment, values), world.state.target(outcome)
+    if target.labels and not (target.labels.ordered or target.labels.numbers):
         raise QueryError(f"{outcome!r} has labels with no order, so it has no quantiles.")
     worlds = arms(world, treatment, outcome, values, hold)
     population = treatment_group(world, treatment, values, among, **group)
-    (reference,), (treated,) = (w._streams([outcome]) for w in worlds)
+    reference, treated = (w.state.scores(outcome) for w in worlds)
     if treated.dims:
         raise QueryError(
             f"Quantiles need one value of {outcome!r} for each unit, in a world with no grid."
         )
     moved = population.quantiles(treated, wanted) - population.quantiles(reference, wanted)
     result = population.label(
-        moved, Stream("effect", treated.read, ["quantile"], {"quantile": wanted.cpu().numpy()})
+        moved, TiledArray("effect", treated.read, ["quantile"], {"quantile": wanted.cpu().numpy()})
     )
-    result.attrs |= {"treatment": treatment, "outcome": outcome, "scale": "difference"}
-    note_couplings(result, couplings(worlds, outcome, population))
-    return result
+    about = {"treatment": treatment, "outcome": outcome, "scale": "difference"}
+    return finish(result.assign_attrs(about), worlds, outcome, population)
 
 
 def potential_outcomes(
@@ -169,30 +193,43 @@ def potential_outcomes(
     event: Any = None,
     draw: tuple[int, int] | None = None,
 ) -> pd.DataFrame:
-    """A table with a row for each unit: its treatment, its outcome, and its outcome under each
-    value.
+    """A table with a row for each unit: its treatment, its outcome, and its potential outcomes.
 
-    Cells are posterior means, or those of one `draw`, given as `(chain, draw)`. A treatment that is
-    not known exactly is left empty.
+    Parameters
+    ----------
+    world, treatment, outcome, values, hold, event
+        As in `effect`.
+    draw
+        One draw to show, as `(chain, draw)`. By default the cells are posterior means.
+
+    Returns
+    -------
+    pandas.DataFrame
+        It prints what it rests on below itself. A treatment that is not known exactly is empty.
     """
-    values, facts = levels_of(world, treatment, values, several=True), world._facts
-    if draw and not (0 <= draw[0] < facts.chains and 0 <= draw[1] < facts.draws):
-        raise QueryError(f"This world has {facts.chains} chains of {facts.draws} draws.")
+    values, abduction = levels_of(world, treatment, values, several=True), world.state.abduction
+    if draw and not (0 <= draw[0] < abduction.chains and 0 <= draw[1] < abduction.draws):
+        raise QueryError(f"This world has {abduction.chains} chains of {abduction.draws} draws.")
     worlds = [world, *arms(world, treatment, outcome, values, hold)]
-    sources = [world._stream(treatment), *(outcome_stream(w, outcome, event) for w in worlds)]
-    at = draw[0] * facts.draws + draw[1] if draw else 0
-    taken, *cells = (s.read(slice(at, at + 1), slice(0, facts.size[1])) for s in sources)
+    sources = [world.state.tiled(treatment), *(outcome_scores(w, outcome, event) for w in worlds)]
+    at = draw[0] * abduction.draws + draw[1] if draw else 0
+    taken, *cells = (s.read(slice(at, at + 1), slice(0, abduction.size[1])) for s in sources)
     if not draw:  # as gaps from one draw, so that a known value stays exact
         gaps = [
-            s.map(torch.sub, Stream.of(a)) for s, a in zip(sources, (taken, *cells), strict=True)
+            s.map(torch.sub, TiledArray.of(a))
+            for s, a in zip(sources, (taken, *cells), strict=True)
         ]
-        unsure, *shifts = streams.unit_means(facts, gaps[0].map(torch.abs), *gaps[1:])
+        unsure, *shifts = tiled_outputs.unit_means(abduction, gaps[0].map(torch.abs), *gaps[1:])
         taken = torch.where(unsure == 0, taken, torch.nan)
         cells = [first + shift for first, shift in zip(cells, shifts, strict=True)]
-    known, labels = pd.Series(taken[0].cpu().numpy()), facts.program.target(treatment).labels
+    known, labels = pd.Series(taken[0].cpu().numpy()), abduction.program.target(treatment).labels
     table = {treatment: known.map(dict(enumerate(labels.levels))) if labels else known}
     names = [outcome, *(f"{outcome}({treatment}={value})" for value in values)]
-    table |= {name: own[0].cpu().numpy() for name, own in zip(names, cells, strict=True)}
+    table |= {
+        name: column_cells[0].cpu().numpy() for name, column_cells in zip(names, cells, strict=True)
+    }
     if len(values) == 2:
         table["effect"] = table[names[2]] - table[names[1]]
-    return pd.DataFrame(table).set_axis(facts.units.index.copy())
+    result = Summary(table).set_axis(abduction.units.index.copy())
+    result.notes = notes_of([finish(result, worlds, outcome)])
+    return result

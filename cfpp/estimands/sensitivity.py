@@ -31,4 +31,5 @@ def coupling_sweep(
             "The query must return a DataArray or a Dataset, for at least one correlation."
         )
     along = xr.DataArray(list(correlations), {"correlation": list(correlations)}, ["correlation"])
-    return xr.concat(answers, along, combine_attrs="drop_conflicts").transpose(..., "correlation")
+    swept = xr.concat(answers, along, combine_attrs="drop_conflicts")
+    return swept.drop_encoding().transpose(..., "correlation")

@@ -8,19 +8,14 @@ import torch
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.outcomes import (
-    add_note,
-    binary,
-    couplings,
-    dataset,
-    outcome_means,
-    outcome_stream,
-)
+from cfpp.estimands.outcomes import binary, outcome_means, outcome_scores
 from cfpp.estimands.treatments import arms, levels_of, treatment_group
-from cfpp.program.stream import Stream
-from cfpp.worlds import streams
 from cfpp.worlds.arrays import by_unit
+from cfpp.worlds.lazy import tiled_outputs
+from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.population import Population
+from cfpp.worlds.results import dataset, finish
+from cfpp.worlds.soundness.assumptions import coupled_sites, couplings_in_words
 from cfpp.worlds.world import World
 
 # In the order of (intermediate if not assigned, if assigned): (0, 1), (1, 1), (0, 0), (1, 0).
@@ -64,16 +59,22 @@ def principal_strata(
     """
     if kind not in _NAMES:
         raise QueryError(f"`kind` is one of {listing(_NAMES)}, not {kind!r}.")
-    values, facts, names = levels_of(world, assignment, values), world._facts, _NAMES[kind]
-    labels = facts.program.target(intermediate).labels
+    values, abduction, names = (
+        levels_of(world, assignment, values),
+        world.state.abduction,
+        _NAMES[kind],
+    )
+    labels = abduction.program.target(intermediate).labels
     worlds = arms(world, assignment, outcome, values)
     needs_label = (
         f"{intermediate!r} is not a 0/1 variable. Say which of its values count, with `taken=`."
     )
     if taken is None and labels and not labels.are_codes:
         raise QueryError(needs_label)
-    without, under = (binary(outcome_stream(w, intermediate, taken), needs_label) for w in worlds)
-    codes = streams.kept(facts, without.map(lambda d0, d1: 2 * (~d1).to(torch.int8) + d0, under))
+    without, under = (binary(outcome_scores(w, intermediate, taken), needs_label) for w in worlds)
+    codes = tiled_outputs.kept(
+        abduction, without.map(lambda d0, d1: 2 * (~d1).to(torch.int8) + d0, under)
+    )
     members = [codes.map(partial(torch.eq, other=i)) for i in range(len(names))]
 
     population = treatment_group(world, assignment, values, among, **group)
@@ -91,18 +92,24 @@ def principal_strata(
         "effect": means[1] - means[0],
         "mean": xr.concat(means, arm).transpose(..., "arm"),
     }
-    assumed = couplings(worlds, intermediate, None)
-    about = {"treatment": assignment, "outcome": outcome, "scale": "difference"}
-    result = dataset(arrays, couplings(worlds, outcome, within) | assumed, **about)
-    membership = torch.stack(streams.unit_means(facts, *members), 1)
-    result["membership"] = by_unit(facts, membership, "stratum")
-    for part in (result, *(result[name].variable for name in arrays)):
-        add_note(part, _basis(intermediate, names[3], assumed, bool(membership[:, 3].any())))
-    return result
+    assumed = couplings_in_words(abduction, coupled_sites(worlds, [intermediate], None))
+    membership = torch.stack(tiled_outputs.unit_means(abduction, *members), 1)
+    return finish(
+        dataset(arrays).assign(membership=by_unit(abduction, membership, "stratum")),
+        worlds,
+        outcome,
+        within,
+        also_coupled=assumed,
+        notes=[_basis(intermediate, names[3], assumed, bool(membership[:, 3].any()))],
+        event=event,
+        treatment=assignment,
+        outcome=outcome,
+        scale="difference",
+    )
 
 
 def _among_survivors(
-    worlds: list[World], outcome: str, within: Population, codes: Stream, event: Any
+    worlds: list[World], outcome: str, within: Population, codes: TiledArray, event: Any
 ) -> list[xr.DataArray]:
     """Each arm's means over the strata that survive in it. The dead have no outcome."""
     means = []
@@ -118,7 +125,7 @@ def _basis(intermediate: str, contrary: str, assumed: dict[str, str], any_contra
         return "The strata come from the model's own classes and equations, not from a coupling."
     if any(how == "same quantile" for how in assumed.values()):
         nobody = "no defiers" if contrary == "defier" else "nobody harmed"
-        rest = " Those shown are units whose chance falls with assignment." * any_contrary
+        rest = " Those shown are units whose chance falls with assignment." if any_contrary else ""
         return (
             f"Given the parents of {intermediate!r}, '{nobody}' is assumed by its coupling, not "
             f"found in the data.{rest} `world.recouple` shows how much that matters."

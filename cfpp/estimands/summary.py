@@ -11,17 +11,32 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from cfpp import arviz_bridge
 from cfpp.errors import QueryError
-from cfpp.program.tiles import check_size
-from cfpp.worlds import chunks
+from cfpp.inference import arviz_bridge
+from cfpp.runtime.tiles import check_size
+from cfpp.worlds.lazy import chunks
+from cfpp.worlds.results import under_independent_noise
 
 _IN_CACHE = 2**16
 _MAX_DIAGNOSED = 5000  # quantities; ArviZ takes some milliseconds over each
 
 
+class _Column(pd.Series):
+    """A column of a `Summary`, which keeps its notes."""
+
+    _metadata: ClassVar[list[str]] = [*pd.Series._metadata, "notes"]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def _constructor(self) -> type:
+        return _Column
+
+    def __repr__(self) -> str:
+        return "\n".join([super().__repr__(), *self.notes])
+
+
 class Summary(pd.DataFrame):
-    """A DataFrame that prints its `notes` below itself."""
+    """A DataFrame that prints all its columns, and its `notes` below them."""
 
     _metadata: ClassVar[list[str]] = ["notes"]
     notes: tuple[str, ...] = ()
@@ -30,12 +45,32 @@ class Summary(pd.DataFrame):
     def _constructor(self) -> type:
         return Summary
 
+    def __getitem__(self, key: Any) -> Any:
+        part = super().__getitem__(key)
+        if isinstance(part, pd.Series) and self.notes:
+            part = _Column(part)
+        if isinstance(part, Summary | _Column):  # pandas passes `_metadata` on only sometimes
+            part.notes = self.notes
+        return part
+
     def __repr__(self) -> str:
-        return "\n".join([super().__repr__(), *self.notes])
+        # By default a narrow terminal hides the middle columns, and the interval is there.
+        with pd.option_context("display.max_columns", None):
+            return "\n".join([super().__repr__(), *self.notes])
 
     def _repr_html_(self) -> str | None:
         table = super()._repr_html_()
         return table and table + "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+
+
+def notes_of(results: Sequence[Any]) -> tuple[str, ...]:
+    """What some results say that they rest on, without repeats."""
+    couplings = dict.fromkeys(result.attrs.get("couplings") for result in results)
+    said = dict.fromkeys(result.attrs["note"] for result in results if result.attrs.get("note"))
+    return (
+        *(f"Rests on a coupling that data cannot identify, for: {c}." for c in couplings if c),
+        *(note for note in said if not any(note in longer and note != longer for longer in said)),
+    )
 
 
 def _rows(name: str, array: xr.DataArray) -> Iterator[str]:
@@ -46,10 +81,10 @@ def _rows(name: str, array: xr.DataArray) -> Iterator[str]:
 def _with_draws(x: xr.DataArray | xr.Dataset) -> dict[str, xr.DataArray]:
     if not isinstance(x, xr.DataArray | xr.Dataset):
         raise QueryError(f"Expected a DataArray or a Dataset, not a {type(x).__name__}.")
-    found = {x.name or "x": x} if isinstance(x, xr.DataArray) else dict(x.data_vars)
+    arrays_by_name = {x.name or "x": x} if isinstance(x, xr.DataArray) else dict(x.data_vars)
     arrays = {
         str(k): v.transpose("chain", "draw", ...)
-        for k, v in found.items()
+        for k, v in arrays_by_name.items()
         if {"chain", "draw"} <= set(v.dims)
     }
     if not arrays:
@@ -59,10 +94,16 @@ def _with_draws(x: xr.DataArray | xr.Dataset) -> dict[str, xr.DataArray]:
 
 def flattened(x: xr.DataArray | xr.Dataset) -> tuple[list[str], np.ndarray]:
     """A name for each quantity, and their draws over (chain, draw, quantity)."""
-    found = _with_draws(x)
-    check_size(sum(v.size for v in found.values()), "These draws", "Select some with `.sel`.")
-    draws = np.concatenate([v.values.reshape(*v.shape[:2], -1) for v in found.values()], -1)
-    return [row for name, v in found.items() for row in _rows(name, v)], draws.astype(float)
+    arrays_by_name = _with_draws(x)
+    check_size(
+        sum(v.size for v in arrays_by_name.values()), "These draws", "Select some with `.sel`."
+    )
+    draws = np.concatenate(
+        [v.values.reshape(*v.shape[:2], -1) for v in arrays_by_name.values()], -1
+    )
+    return [row for name, v in arrays_by_name.items() for row in _rows(name, v)], draws.astype(
+        float
+    )
 
 
 def _described(
@@ -98,21 +139,41 @@ def _statistics(array: xr.DataArray, watched: np.ndarray, tails: Sequence[float]
     watched = watched.reshape(data.shape[2:])
     if array.chunks is None:
         return [_described(data, watched, tails)]
-    found: list[Any] = []
-    for own, group in chunks.with_every_draw(data):
-        marks = np.split(watched[own], np.cumsum(group.chunks[2])[:-1])
+    parts: list[Any] = []
+    for span, group in chunks.with_every_draw(data):
+        marks = np.split(watched[span], np.cumsum(group.chunks[2])[:-1])
         blocks = zip(group.to_delayed().ravel(), marks, strict=True)
         tasks = (dask.delayed(_described)(block, mark, tails) for block, mark in blocks)
-        found += chunks.compute(*tasks, what="Summarising")
-    return found
+        parts += chunks.compute(*tasks, what="Summarising")
+    return parts
+
+
+def _on_independent_noise(ends: np.ndarray, prob: float) -> str:
+    if ends.shape[1] > 1:
+        return "The 'independent' columns are the interval if each world had noise of its own."
+    low, high = ends[:, 0]
+    decimals = max(2 - math.floor(math.log10(high - low)), 0) if high > low else 2
+    interval = f"the {100 * prob:.4g}% interval is {low:.{decimals}f} to {high:.{decimals}f}"
+    return f"With independent noise in each world, {interval}."
 
 
 def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
     """The mean, standard deviation, central interval and ArviZ's diagnostics of some draws.
 
-    Nothing is rounded. Draws in which a group is empty (NaN) are left out, and the column `empty`
-    gives their share. SVI has no R-hat or effective sample size, so those are NaN. A lazy array is
-    read a chunk at a time.
+    Parameters
+    ----------
+    x
+        Draws over `(chain, draw, ...)`. A lazy array is read a chunk at a time.
+    prob
+        The probability of the interval.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each quantity, with nothing rounded, and notes below on what they rest on. Draws
+        in which a group is empty (NaN) are left out, and the column `empty` gives their share. SVI
+        has no R-hat or effective sample size, so those are NaN. One unit's counterfactual also
+        gets the interval that it would have if worlds shared no noise.
     """
     if not 0 < prob < 1:
         raise QueryError(f"`prob` is a probability, such as 0.9, not {prob!r}.")
@@ -131,9 +192,9 @@ def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
     *figures, empty = np.concatenate([part[0] for part in parts], 1)
     columns = dict(zip(["mean", "sd", *(f"{100 * q:.4g}%" for q in tails)], figures, strict=True))
     watched = np.concatenate([part[1] for part in parts], 2)
-    for name, found in arviz_bridge.diagnostics(watched, markov=not from_svi).items():
+    for name, measured in arviz_bridge.diagnostics(watched, markov=not from_svi).items():
         columns[name] = np.full(len(index), np.nan)
-        columns[name][np.concatenate(marks)] = found
+        columns[name][np.concatenate(marks)] = measured
     notes = []
     if many and not from_svi:
         notes.append(
@@ -144,13 +205,12 @@ def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
         columns["empty"] = empty
         meaning = x.attrs.get("empty", "with nobody in the group")
         notes.append(f"'empty' is the share of draws {meaning}; the other columns leave them out.")
-    for rests_on in dict.fromkeys(part.attrs.get("couplings") for part in everything):
-        if rests_on:
-            notes.append(f"Rests on a coupling that data cannot identify, for: {rests_on}.")
-    said = dict.fromkeys(part.attrs["note"] for part in everything if part.attrs.get("note"))
-    notes += [
-        note for note in said if not any(note in longer and note != longer for longer in said)
-    ]
+    notes += notes_of(everything)
+    if isinstance(x, xr.DataArray) and (independent := under_independent_noise(x)) is not None:
+        ends = _figures(flattened(independent)[1].reshape(-1, len(index)), tails)[2:4]
+        names = [f"independent {100 * tail:.4g}%" for tail in tails]
+        columns |= dict(zip(names, ends, strict=True))
+        notes.append(_on_independent_noise(ends, prob))
     table = Summary(columns, index=index)
     table.notes = tuple(notes)
     return table

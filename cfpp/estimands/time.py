@@ -10,9 +10,9 @@ from torch import Tensor
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.effects import effect
-from cfpp.estimands.outcomes import couplings, note_couplings, outcome_means, same_units
+from cfpp.estimands.outcomes import outcome_means, same_units
 from cfpp.estimands.treatments import levels_of
-from cfpp.worlds.population import Population
+from cfpp.worlds.results import finish
 from cfpp.worlds.world import World
 
 
@@ -28,13 +28,12 @@ def trajectory(
     steps = dict(outcomes if isinstance(outcomes, Mapping) else enumerate(outcomes))
     if isinstance(outcomes, str) or not steps or len(set(steps.values())) < len(steps):
         raise QueryError("`outcomes` is a list with a different variable for each step.")
-    population, names = Population(world._facts, **group), list(steps.values())
+    population, names = world.state.population(**group), list(steps.values())
     means = outcome_means([world], names, population, event)
     result = xr.concat(means, xr.DataArray(list(steps), {"step": list(steps)}, ["step"]))
     result = result.transpose(..., "step").rename("mean")
-    result.attrs["quantity"] = f"mean of {names[0]} to {names[-1]}"
-    note_couplings(result, couplings([world], names[-1], population))
-    return result
+    quantity = f"mean of {names[0]} to {names[-1]}"
+    return finish(result, [world], names, population, event=event, quantity=quantity)
 
 
 def blip(
@@ -54,11 +53,11 @@ def blip(
     """
     if step not in treatments:
         raise QueryError(f"`step` is one of the treatments, {listing(treatments)}, not {step!r}.")
-    values, program = levels_of(world, step, values), world._facts.program
+    values, program = levels_of(world, step, values), world.state.program
 
     def is_later(name: str) -> bool:
-        own, now = (program.target(k) for k in (name, step))
-        return (program.order[own.variable.name], own.column or 0) > (
+        of_outcome, now = (program.target(k) for k in (name, step))
+        return (program.order[of_outcome.variable.name], of_outcome.column or 0) > (
             program.order[now.variable.name],
             now.column or 0,
         )
@@ -83,15 +82,19 @@ def _of_time(
 ) -> xr.DataArray:
     same_units(world)
     target, points = (
-        world._facts.program.target(time),
+        world.state.target(time),
         torch.tensor(np.atleast_1d(at), dtype=torch.float64),
     )
-    if target.labels or points.dim() != 1 or not points.isfinite().all():
+    if (
+        (target.labels and not target.labels.numbers)
+        or points.dim() != 1
+        or not points.isfinite().all()
+    ):
         raise QueryError(
             f"{time!r} must be a time to an event, and the times asked for must be finite numbers."
         )
-    population = Population(world._facts, **group)
-    (times,) = world._streams([time])
+    population = world.state.population(**group)
+    times = world.state.scores(time)
     dim = "time" if "time" not in times.dims else "at"
 
     def at_points(values: Tensor) -> Tensor:
@@ -103,9 +106,8 @@ def _of_time(
         at_points, name=name, dims=(*times.dims, dim), coords=coords, width=len(points)
     )
     result = population.label(population.averages(quantity)[0], quantity)
-    result.attrs |= {"quantity": name.replace("_", " "), "time": time}
-    note_couplings(result, couplings([world], time, population))
-    return result if np.ndim(at) else result.squeeze(dim)
+    result = result if np.ndim(at) else result.squeeze(dim)
+    return finish(result, [world], time, population, quantity=name.replace("_", " "), time=time)
 
 
 def survival(world: World, time: str, at: float | Sequence[float], **group: Any) -> xr.DataArray:

@@ -11,11 +11,12 @@ from torch import Tensor
 from cfpp.errors import QueryError
 from cfpp.estimands.outcomes import same_units
 from cfpp.noise.families import Distribution
-from cfpp.program import validity
-from cfpp.program.settings import Factual
-from cfpp.program.stream import Stream
-from cfpp.worlds import streams
-from cfpp.worlds.population import Population, codes_of
+from cfpp.structure import validity
+from cfpp.worlds.intervention import Factual
+from cfpp.worlds.lazy import tiled_outputs
+from cfpp.worlds.lazy.tiled_array import TiledArray
+from cfpp.worlds.population import Population
+from cfpp.worlds.scoring import codes_of
 from cfpp.worlds.world import World
 
 
@@ -25,21 +26,21 @@ def names_in(names: str | Sequence[str]) -> list[str]:
 
 def _some_values(world: World, name: str) -> Tensor:
     """A variable's data, or if it has none, a few draws of it."""
-    target = world._facts.program.target(name)
-    seen = world._facts.seen(target)
+    target = world.state.target(name)
+    seen = world.state.abduction.seen(target)
     if len(seen) > 1:
         return seen
-    some = slice(min(200, 1 + 2**22 // len(world._facts.units)))
-    return world.factual._values(name, draws=some).flatten()
+    some = slice(min(200, 1 + 2**22 // len(world.state.units)))
+    return world.factual.state.values(name, draws=some).flatten()
 
 
 def doses(world: World, name: str, count: int = 15, share: float = 0.95) -> list[Any]:
     """A variable's levels if it has few, or else even steps over the middle of its range."""
     same_units(world)
-    target = world._facts.program.target(name)
+    target = world.state.target(name)
     if target.labels:
         return list(target.labels.levels)
-    levels, values = world._facts.levels(target), _some_values(world, name).cpu().numpy()
+    levels, values = world.state.abduction.levels(target), _some_values(world, name).cpu().numpy()
     whole = not (values % 1).any() and (
         target.variable.discrete or target.variable.kind != "sample"
     )
@@ -64,7 +65,7 @@ def levels_of(
         ):
             raise QueryError("`values` is a pair: the reference, then the treatment.")
         return list(values)
-    labels, levels = world._facts.program.target(treatment).labels, doses(world, treatment)
+    labels, levels = world.state.target(treatment).labels, doses(world, treatment)
     if not set(labels.numbers or labels.levels if labels else levels) <= {0, 1}:
         example = tuple(levels[:2]) if labels else (0, 1)
         raise QueryError(
@@ -86,15 +87,15 @@ def arms(
     hold: str | Sequence[str] = (),
 ) -> list[World]:
     """The world under each value of the treatment, with some variables held as they were."""
-    program, held = world._facts.program, dict.fromkeys(names_in(hold), Factual())
+    program, held = world.state.program, dict.fromkeys(names_in(hold), Factual())
     for name in held:
         if program.target(name) in (program.target(treatment), program.target(outcome)):
             raise QueryError(f"{name!r} is the treatment or the outcome, so it cannot be held.")
     return [world.do({**held, treatment: value}) for value in values]
 
 
-def _overlap_weights(world: World, treatment: str, values: Sequence[Any]) -> Stream:
-    target = world._facts.program.target(treatment)
+def _overlap_weights(world: World, treatment: str, values: Sequence[Any]) -> TiledArray:
+    target = world.state.target(treatment)
     v = target.variable
     if v.kind != "sample" or not v.discrete or target.shape:
         raise QueryError(
@@ -107,7 +108,9 @@ def _overlap_weights(world: World, treatment: str, values: Sequence[Any]) -> Str
         logs = [validity.log_density(dist, code.expand(value.shape)) for code in codes]
         return (-torch.logaddexp(-logs[0], -logs[1])).exp()  # p (1 - p) for two levels
 
-    return streams.kept(world._facts, world.factual._streams([treatment], weight)[0])
+    return tiled_outputs.kept(
+        world.state.abduction, world.factual.state.tiled_together([treatment], [weight])[0]
+    )
 
 
 def treatment_group(
@@ -115,13 +118,13 @@ def treatment_group(
 ) -> Population:
     """A population that may be given in terms of the treatment."""
     if not isinstance(among, str):
-        return Population(world._facts, among, **options)
+        return Population(world.state.abduction, among, **options)
     if len(values) != 2:
         raise QueryError(f"`among={among!r}` needs just two `values`. Name the group with a dict.")
-    population = Population(world._facts, **options)
+    population = world.state.population(**options)
     if among == "overlap":
         population.weigh(_overlap_weights(world, treatment, values))
-        population.named |= world._facts.program.target(treatment).variable.parents
+        population.named |= world.state.target(treatment).variable.parents
     elif among in ("treated", "untreated"):
         population.restrict({treatment: values[among == "treated"]})
     else:

@@ -13,23 +13,31 @@ Formula: TypeAlias = "Probability | Product | Ratio | Sum"
 
 @dataclass(frozen=True)
 class Probability:
+    """P(of | given)."""
+
     of: tuple[str, ...]
     given: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Product:
+    """The product of some formulas."""
+
     factors: tuple[Formula, ...]
 
 
 @dataclass(frozen=True)
 class Ratio:
+    """One formula over another."""
+
     top: Formula
     bottom: Formula
 
 
 @dataclass(frozen=True)
 class Sum:
+    """A formula summed over all the values of some variables."""
+
     over: tuple[str, ...]
     term: Formula
 

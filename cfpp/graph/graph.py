@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import networkx as nx
@@ -10,6 +11,7 @@ from cfpp.errors import QueryError, listing, unknown_name
 from cfpp.graph.formulas import Probability, product, total
 from cfpp.graph.identification import ID, Hedge, Identification, derive
 from cfpp.graph.mixed import Mixed, Nodes
+from cfpp.graph.recoverability import complete_cases_suffice, effect_obstacles, indicators_of
 
 Names = str | Collection[str]
 _MAX_SETS = 1000
@@ -35,6 +37,9 @@ class Graph:
         Variables taken as given, which may be related to each other in any way.
     groups
         Names that stand for several nodes, as a matrix does for its columns.
+    missing
+        The partly observed variables, each with its indicator: the node, or nodes, whose value says
+        when it is missing. With none, as in `{"y": ()}`, it is assumed to be missing at random.
     """
 
     def __init__(
@@ -45,6 +50,7 @@ class Graph:
         nodes: Iterable[str] = (),
         given: Collection[str] = (),
         groups: Mapping[str, Collection[str]] | None = None,
+        missing: Mapping[str, Names] | None = None,
     ) -> None:
         edges, confounded = list(edges), list(confounded)
         nodes, given = ([n] if isinstance(n, str) else list(n) for n in (nodes, given))
@@ -71,12 +77,16 @@ class Graph:
         self._mixed = Mixed(
             dag, tuple(frozenset(g) for g in (*self.confounded, self.given) if len(g) > 1)
         )
+        self.missing: dict[str, tuple[str, ...]] = {}
+        for name, indicators in (missing or {}).items():
+            partial, selecting = self._sets(name, indicators)
+            self.missing |= dict.fromkeys(partial, self._listed(selecting))
 
     def _listed(self, nodes: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(set(nodes), key=self.nodes.index))
 
     def _sets(self, *parts: Names) -> list[Nodes]:
-        found = []
+        node_sets = []
         for part in parts:
             names = [
                 n
@@ -85,10 +95,10 @@ class Graph:
             ]
             for name in (name for name in names if name not in self.nodes):
                 raise unknown_name(name, self.nodes)
-            found.append(frozenset(names))
-        if twice := [n for a, b in itertools.combinations(found, 2) for n in a & b]:
+            node_sets.append(frozenset(names))
+        if twice := [n for a, b in itertools.combinations(node_sets, 2) for n in a & b]:
             raise QueryError(f"{listing(twice)} is given twice. The sets must not overlap.")
-        return found
+        return node_sets
 
     def _pair(self, treatment: str, outcome: str) -> tuple[str, str]:
         t, y = self._sets(treatment, outcome)
@@ -109,8 +119,8 @@ class Graph:
     def fixable(self) -> list[str]:
         """The variables with no descendant in their own district, whose whole effect is
         identified."""
-        own = {node: district for district in self._mixed.districts() for node in district}
-        return [n for n in self.nodes if own[n] & self._mixed.descendants([n]) == {n}]
+        district_of = {node: district for district in self._mixed.districts() for node in district}
+        return [n for n in self.nodes if district_of[n] & self._mixed.descendants([n]) == {n}]
 
     def independences(self) -> list[tuple[str, str, tuple[str, ...]]]:
         """Each pair that can be separated, with a minimal set that does it."""
@@ -119,21 +129,21 @@ class Graph:
             for p in itertools.combinations(self.nodes, 2)
             if p not in self.edges and not set(p) <= set(self.given)
         )
-        found = ((a, b, self._mixed.separator([a], [b], self.nodes)) for a, b in pairs)
-        return [(a, b, self._listed(given)) for a, b, given in found if given is not None]
+        separators = ((a, b, self._mixed.separator([a], [b], self.nodes)) for a, b in pairs)
+        return [(a, b, self._listed(given)) for a, b, given in separators if given is not None]
 
     def adjustment_sets(self, treatment: str, outcome: str) -> list[set[str]]:
         """The minimal sets that meet the back-door criterion, smallest first. There may be none."""
         t, y = self._pair(treatment, outcome)
         allowed = self._mixed.nodes - self._mixed.descendants([t])
-        found = list(
+        valid_sets = list(
             itertools.islice(
                 self._mixed.without_edges(out_of=[t]).separators(t, y, allowed), _MAX_SETS + 1
             )
         )
-        if len(found) > _MAX_SETS:
+        if len(valid_sets) > _MAX_SETS:
             raise QueryError(f"There are over {_MAX_SETS} minimal sets. `identify` gives one.")
-        return [set(s) for s in sorted(found, key=lambda s: (len(s), self._listed(s)))]
+        return [set(s) for s in sorted(valid_sets, key=lambda s: (len(s), self._listed(s)))]
 
     def adjustment_problems(self, treatment: str, outcome: str, given: Names) -> list[str]:
         """What is wrong with adjusting for these variables. Nothing, if they meet the back-door
@@ -160,7 +170,8 @@ class Graph:
             problems += [
                 f"{n!r} is a collider: adjusting for it opens a back-door path." for n in opening
             ]
-            problems += [f"A back-door path from {t!r} to {y!r} is left open."] * (not opening)
+            if not opening:
+                problems.append(f"A back-door path from {t!r} to {y!r} is left open.")
         return problems
 
     def front_doors(self, treatment: str, outcome: str) -> list[tuple[set[str], set[str]]]:
@@ -175,9 +186,9 @@ class Graph:
         covariates = self._listed(graph.ancestors([t, y]) - graph.descendants([t]))
         # All the covariates together may open a path that a few of them do not.
         choices = [(), *itertools.islice(_subsets(covariates), 255), covariates]
-        found: list[tuple[set[str], set[str]]] = []
+        doors: list[tuple[set[str], set[str]]] = []
         for mediators in (
-            m for m in _subsets(between) if not any(set(m) >= known for known, _ in found)
+            m for m in _subsets(between) if not any(set(m) >= known for known, _ in doors)
         ):
             cut = graph.without_edges(out_of=mediators)
             if y in cut.descendants([t]):
@@ -188,8 +199,8 @@ class Graph:
                 for w in choices
                 if back.separated([t], mediators, w) and cut.separated(mediators, [y], [t, *w])
             )
-            found += [(set(mediators), set(w)) for w in itertools.islice(fits, 1)]
-        return found
+            doors += [(set(mediators), set(w)) for w in itertools.islice(fits, 1)]
+        return doors
 
     def instruments(self, treatment: str, outcome: str, given: Names = ()) -> list[str]:
         """The variables that, given some others, are tied to the treatment and to the outcome only
@@ -208,26 +219,105 @@ class Graph:
         """Each instrument, with a minimal set that it must be given."""
         (t, y), graph = self._pair(treatment, outcome), self._mixed
         before, back = graph.nodes - graph.descendants([t, y]), graph.without_edges(out_of=[t])
-        found = {z: back.separator([z], [y], before) for z in self._listed(before)}
+        separator_of = {z: back.separator([z], [y], before) for z in self._listed(before)}
         return {
-            z: set(w) for z, w in found.items() if w is not None and z in self.instruments(t, y, w)
+            z: set(w)
+            for z, w in separator_of.items()
+            if w is not None and z in self.instruments(t, y, w)
         }
 
     def identify(self, treatment: Names, outcome: Names) -> Identification:
-        """Whether P(outcome | do(treatment)) follows from the observed distribution, and how."""
-        graph, sets = self._mixed, self._sets(treatment, outcome)
-        t, y = map(self._listed, sets)
-        if not graph.descendants(t) & sets[1]:
+        """Whether P(outcome | do(treatment)) follows from the observed distribution, and how.
+
+        Parameters
+        ----------
+        treatment, outcome
+            A name, or several.
+
+        Returns
+        -------
+        Identification
+            True if it does. Where variables are partly observed, the probabilities in its formula
+            must also be recoverable, and its `assumption` says what that takes.
+        """
+        graph, (t, y) = self._mixed, self._sets(treatment, outcome)
+        in_full_data = self._identify_in(graph, t, y)
+        if not (self.missing and in_full_data and graph.descendants(t) & y):
+            return in_full_data
+        identification, culprits = in_full_data, set[str]()
+        # A variable that cannot be recovered is as good as unobserved, and may not be needed.
+        while identification:
+            indicators = {n: set(self.missing[n]) & graph.nodes for n in self.missing}
+            blocking = effect_obstacles(graph, t, y, indicators)
+            if not blocking:
+                return replace(identification, assumption=self._assumption(graph.ancestors(t | y)))
+            culprits |= blocking
+            dispensable = blocking - t - y - indicators_of(graph.nodes, indicators)
+            if not dispensable:
+                culprits = set(blocking)
+                break
+            graph = graph.without_observing(dispensable)
+            identification = self._identify_in(graph, t, y)
+        names = self._listed(culprits)
+        reason = (
+            f"whether {listing(names)} is missing "
+            f"({listing(self._listed(indicators_of(names, self.missing)))}) is tied to the missing "
+            "value itself, so it is missing not at random"
+        )
+        return replace(in_full_data, method=reason, expression=None, not_recoverable=names)
+
+    def _identify_in(self, graph: Mixed, treatment: Nodes, outcome: Nodes) -> Identification:
+        """As if every node of `graph` were observed in every row."""
+        t, y = self._listed(treatment), self._listed(outcome)
+        if not graph.descendants(t) & outcome:
             return Identification(t, y, "the treatment does not reach the outcome", Probability(y))
-        found = graph.without_edges(out_of=t).separator(t, y, graph.nodes - graph.descendants(t))
-        if found is not None:
-            w = self._listed(found)
-            adjusted = product([Probability(y, (*t, *w)), *[Probability(w)] * bool(w)])
+        allowed = graph.nodes - graph.descendants(t)
+        covariates = graph.without_edges(out_of=t).separator(t, y, allowed)
+        if covariates is not None:
+            w = self._listed(covariates)
+            adjusted = product([Probability(y, (*t, *w)), *([Probability(w)] if w else [])])
             return Identification(t, y, "back door" if w else "no confounding", total(w, adjusted))
         try:
-            return Identification(t, y, ID, derive(graph, self.nodes, *sets))
+            formula = derive(graph, self._listed(graph.nodes), treatment, outcome)
         except Hedge as hedge:
             return Identification(t, y, f"unobserved causes tie {listing(hedge.args, 10)} together")
+        return Identification(t, y, ID, formula)
+
+    def _assumption(self, relevant: Nodes) -> str:
+        """What recovering the distribution of these nodes assumes about their missing cells."""
+        partial = self._listed(relevant & self.missing.keys())
+        sentences = []
+        if unexplained := [n for n in partial if not self.missing[n]]:
+            sentences.append(
+                f"This assumes that {listing(unexplained)} is missing at random: given what is "
+                "observed, being missing does not depend on the missing value."
+            )
+        if explained := [n for n in partial if self.missing[n]]:
+            selecting = indicators_of(explained, self.missing)
+            causes = self._mixed.ancestors(selecting) - selecting
+            how = "" if causes & self.missing.keys() else "at random, "
+            sentences.append(
+                f"This assumes that {listing(explained)} is missing {how}only for the reasons that "
+                f"the graph gives to {listing(self._listed(selecting))}."
+            )
+        return " ".join(sentences)
+
+    def complete_cases_suffice(self, variables: Names, given: Names = ()) -> bool:
+        """Whether P(variables | given) can be read from just the rows that have all of them.
+
+        Parameters
+        ----------
+        variables, given
+            A name, or several.
+
+        Returns
+        -------
+        bool
+            False if an indicator of missingness is tied to `variables`, given the others. A partly
+            observed variable with no indicator is assumed not to be.
+        """
+        nodes, conditions = self._sets(variables, given)
+        return complete_cases_suffice(self._mixed, nodes, conditions, self.missing)
 
     def swig(self, do: Names | Mapping[str, Any]) -> "Graph":
         """The single-world graph: each set variable splits into its natural value and a node
@@ -276,14 +366,14 @@ class Graph:
         return graph
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw it with matplotlib. Dashed arcs are unobserved causes, and grey nodes are taken as
-        given."""
-        from cfpp.graph.drawing import draw  # matplotlib is slow to import
+        """Draw it with matplotlib. Dashed arcs are unobserved causes, grey nodes are taken as
+        given, and dotted nodes are partly observed."""
+        from cfpp.plots.causal_graph import draw  # matplotlib is slow to import
 
-        return draw(self._mixed.dag, self.confounded, self.given, ax)
+        return draw(self._mixed.dag, self.confounded, self.given, self.missing, ax)
 
     def _repr_png_(self) -> bytes:
-        from cfpp.canvas import png
+        from cfpp.plots.style import png
 
         return png(self.plot())
 
@@ -294,5 +384,9 @@ class Graph:
             if (parents := self._listed(self._mixed.dag.pred[n]))
         ]
         lines += [f"{a} <-> {b}" for a, b in self.confounded]
-        lines += [f"given: {', '.join(self.given)}"] * bool(self.given)
+        if self.given:
+            lines.append(f"given: {', '.join(self.given)}")
+        for name, indicators in self.missing.items():
+            why = f"as {', '.join(indicators)} says" if indicators else "assumed at random"
+            lines.append(f"{name} is partly missing, {why}")
         return "\n  ".join([f"Graph of {len(self.nodes)} variables", *lines])

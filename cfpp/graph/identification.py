@@ -25,12 +25,23 @@ class Identification:
     """Whether an interventional distribution follows from the observed one, and by what formula.
 
     It is true if it does. Like every such formula, it needs each condition in it to have happened.
+
+    Attributes
+    ----------
+    method
+        How it is identified, or why it is not.
+    assumption
+        What the answer assumes about missing cells, as a sentence. It is empty if there are none.
+    not_recoverable
+        The variables whose missing cells are all that keeps it from being identified.
     """
 
     treatment: tuple[str, ...]
     outcome: tuple[str, ...]
     method: str
     expression: "Formula | None" = None
+    assumption: str = ""
+    not_recoverable: tuple[str, ...] = ()
 
     @property
     def identified(self) -> bool:
@@ -54,10 +65,10 @@ class Identification:
         """The formula, given the observed probabilities with a dimension for each variable."""
         if self.expression is None:
             raise ValueError(str(self))
-        found, kept = evaluated(self.expression, joint), [*self.treatment, *self.outcome]
-        found = found.mean([d for d in found.dims if d not in kept])
+        table, kept = evaluated(self.expression, joint), [*self.treatment, *self.outcome]
+        table = table.mean([d for d in table.dims if d not in kept])
         return (
-            found * xr.ones_like(joint.sum([d for d in joint.dims if d not in kept]))
+            table * xr.ones_like(joint.sum([d for d in joint.dims if d not in kept]))
         ).transpose(*kept)
 
     def __bool__(self) -> bool:
@@ -65,11 +76,9 @@ class Identification:
 
     def __repr__(self) -> str:
         query = f"P({', '.join(self.outcome)} | do({', '.join(self.treatment)}))"
-        return (
-            f"{query} = {self.formula}  ({self.method})"
-            if self
-            else f"{query} is not identified: {self.method}."
-        )
+        if not self:
+            return f"{query} is not identified: {self.method}."
+        return f"{query} = {self.formula}  ({self.method}) {self.assumption}".rstrip()
 
 
 class Hedge(Exception):

@@ -40,6 +40,16 @@ class Mixed:
             self.dag.subgraph(nodes).copy(), tuple(c & frozenset(nodes) for c in self.hidden)
         )
 
+    def without_observing(self, nodes: Iterable[str]) -> "Mixed":
+        """The latent projection, in which paths through these nodes become edges."""
+        dag, hidden = self.dag.copy(), self.hidden
+        for node in nodes:
+            children = frozenset(dag.succ[node])
+            dag.add_edges_from(itertools.product(list(dag.pred[node]), children))
+            dag.remove_node(node)
+            hidden = tuple(c - {node} | children if node in c else c for c in (*hidden, children))
+        return Mixed(dag, tuple(cause for cause in hidden if len(cause) > 1))
+
     def without_edges(self, *, into: Collection[str] = (), out_of: Collection[str] = ()) -> "Mixed":
         dag = self.dag.copy()
         dag.remove_edges_from([(a, b) for a, b in self.dag.edges if a in out_of or b in into])
@@ -53,8 +63,8 @@ class Mixed:
     ) -> Nodes | None:
         """A minimal separating set, if there is one."""
         allowed = set(among) - {*a, *b}
-        found = nx.find_minimal_d_separator(self.explicit, set(a), set(b), restricted=allowed)
-        return None if found is None else frozenset(found)
+        separating = nx.find_minimal_d_separator(self.explicit, set(a), set(b), restricted=allowed)
+        return None if separating is None else frozenset(separating)
 
     def districts(self) -> list[Nodes]:
         joined = nx.empty_graph(self.dag)
@@ -82,9 +92,9 @@ class Mixed:
 
         waiting, seen = [nearest({a})], set[Nodes]()
         while waiting:
-            found = waiting.pop()
-            if found is not None and found not in seen:
-                seen.add(found)
-                yield found
-                side = nx.node_connected_component(moral.subgraph(set(moral) - found), a)
-                waiting += [nearest(side | {node}) for node in found]
+            candidate = waiting.pop()
+            if candidate is not None and candidate not in seen:
+                seen.add(candidate)
+                yield candidate
+                side = nx.node_connected_component(moral.subgraph(set(moral) - candidate), a)
+                waiting += [nearest(side | {node}) for node in candidate]

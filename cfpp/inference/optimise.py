@@ -17,7 +17,7 @@ def natural_scale(
 ) -> np.ndarray:
     """Steps, one for each coordinate, along which the curvature is about 1.
 
-    This is Ruiz's equilibration of the Hessian, whose row norms come from random products.
+    This is Ruiz's (2001) equilibration of the Hessian, whose row norms come from random products.
     """
     rng, slope = np.random.default_rng(0), objective(x)[1]
     scale = np.full(len(x), 1e-4) if start is None else start
@@ -50,10 +50,10 @@ def quasi_newton(
         return base - value, -slope * scale
 
     options = {"maxiter": steps, "maxcor": 30, "ftol": 1e-10, "gtol": 1e-3}
-    found = scipy.optimize.minimize(
+    result = scipy.optimize.minimize(
         loss, np.zeros(len(x)), jac=True, method="L-BFGS-B", options=options
     )
-    return (x + scale * found.x, -found.fun) if found.fun < 0 else (x, 0.0)
+    return (x + scale * result.x, -result.fun) if result.fun < 0 else (x, 0.0)
 
 
 def tolerance(has_network: bool, rows: int) -> float:
@@ -63,6 +63,8 @@ def tolerance(has_network: bool, rows: int) -> float:
 
 @dataclass(frozen=True)
 class Climb:
+    """Where an optimiser ended, and how it got there."""
+
     x: np.ndarray
     values: np.ndarray  # the objective at each step
     converged: bool
@@ -76,7 +78,7 @@ def adam(
     tolerance: float,
     tick: Callable[[], object],
 ) -> Climb:
-    """Adam on a noisy objective, until neither its value nor its gradient shows any progress.
+    """Adam (Kingma and Ba 2015), until neither a noisy objective nor its gradient shows progress.
 
     A coordinate that keeps going one way gets longer steps. When a round gains nothing, all steps
     are halved. The result is the average of the last round.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy import special as sp
 
-from cfpp.batching import shortcut
+from cfpp.compiling.unbatched import shortcut
 from cfpp.noise import special
 from cfpp.noise.solve import LARGEST
 from cfpp.noise.special import Array, from_tails, normal_cdf, patch
@@ -101,9 +101,9 @@ class Count(ABC):
         start = np.clip(np.floor(guess - 1 - np.minimum(0.02 * sd * skew**2, 100)), 0, top)
         below, mass = self._at(start, *parameters)
         gap = normal_cdf(z) - below
-        found = start + self._scan(start, gap, mass.copy(), self._terms(*parameters))
+        scanned = start + self._scan(start, gap, mass.copy(), self._terms(*parameters))
         return np.where(
-            ((gap + mass > _TIE) | (start == 0)) & np.isfinite(gap + mass), found, np.nan
+            ((gap + mass > _TIE) | (start == 0)) & np.isfinite(gap + mass), scanned, np.nan
         )
 
     def _searched(self, z: Array, *parameters: Array) -> Array:
@@ -117,11 +117,13 @@ class Count(ABC):
     def quantile(self, z: Array, *parameters: Array) -> Array:
         result, mean = np.full_like(z, np.nan), self._moments(*parameters)[0]
         for start in range(0, len(z), _BLOCK):
-            own, size, *given = (a[start : start + _BLOCK] for a in (result, mean, z, *parameters))
+            block, size, *given = (
+                a[start : start + _BLOCK] for a in (result, mean, z, *parameters)
+            )
             plain = np.abs(given[0]) < 5
             small = plain & (size < (_SMALL if self.quick_cdf else _MAX_STEPS / 2))
-            patch(own, small, self._from_zero, *given)
-            patch(own, plain & ~small & (size < 1e5), self._from_guess, *given)
+            patch(block, small, self._from_zero, *given)
+            patch(block, plain & ~small & (size < 1e5), self._from_guess, *given)
         return patch(result, np.isnan(result) & ~np.isnan(z + mean), self._searched, z, *parameters)
 
     def _summed(self, k: Array, *parameters: Array) -> Array:
@@ -133,20 +135,20 @@ class Count(ABC):
         for j, first in enumerate(np.bincount(k.astype(np.intp)).cumsum()[:-1].tolist()):
             mass[first:] *= self._ratio(j, *(a[first:] for a in terms))
             below[first:] += mass[first:]
-        found = np.empty((2, len(k)))
-        found[0, order], found[1, order] = below, mass
-        return found if sound.all() else np.where(sound, found, np.nan)
+        sums = np.empty((2, len(k)))
+        sums[0, order], sums[1, order] = below, mass
+        return sums if sound.all() else np.where(sound, sums, np.nan)
 
     def _plain_noise(self, k: Array, fresh: Array, *parameters: Array) -> Array:
         """NaN where a sum of probabilities has too few digits to place the value."""
         whole = (k >= 0) & (k == np.floor(k))
         small = whole & (k < 2 * _SMALL)
-        found = np.full((2, len(k)), np.nan)
+        sums = np.full((2, len(k)), np.nan)
         for chosen, way in ((small, self._summed), (whole & ~small & (k < 1e5), self._at)):
             if chosen.any():
-                own = slice(None) if chosen.all() else chosen
-                found[:, own] = way(*(a[own] for a in (k, *parameters)))
-        (below, mass), share = found, normal_cdf(-fresh)
+                selected = slice(None) if chosen.all() else chosen
+                sums[:, selected] = way(*(a[selected] for a in (k, *parameters)))
+        (below, mass), share = sums, normal_cdf(-fresh)
         p = below - share * mass
         sound = (np.minimum(share, 1 - share) * mass > _TIE * below) & (p < 0.9999)
         return np.where(sound & (p > 1e-3 * below + 1e-250), _ndtri(p), np.nan)
@@ -159,12 +161,14 @@ class Count(ABC):
         """A score among those of the value `k`, at the quantile `fresh`."""
         given = k, fresh, *parameters
         z = np.empty_like(k)
-        for own in (slice(start, start + _BLOCK) for start in range(0, len(k), _BLOCK)):
-            z[own] = self._plain_noise(*(a[own] for a in given))
+        for block in (slice(start, start + _BLOCK) for start in range(0, len(k), _BLOCK)):
+            z[block] = self._plain_noise(*(a[block] for a in given))
         return patch(z, np.isnan(z), self._careful_noise, *given)
 
 
 class _Poisson(Count):
+    """The Poisson distribution, given its rate."""
+
     def score(self, k: Array, *parameters: Array) -> Array:
         return _within(-special.gamma_score(parameters[0], np.maximum(k, 0) + 1), k)
 
@@ -190,6 +194,8 @@ class _Trials(Count):
 
 
 class _Binomial(_Trials):
+    """The binomial distribution, given its trials and log odds."""
+
     def score(self, k: Array, *parameters: Array) -> Array:
         n, logit = parameters
         p, q = sp.expit(logit), sp.expit(-logit)
@@ -238,6 +244,8 @@ class _NegativeBinomial(_Trials):
 
 
 class _BetaBinomial(Count):
+    """The beta-binomial distribution, whose CDF has no closed form."""
+
     quick_cdf = False
 
     def score(self, k: Array, *parameters: Array) -> Array:

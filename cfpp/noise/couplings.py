@@ -8,7 +8,7 @@ import torch.distributions as td
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from cfpp.batching import anywhere, elementwise
+from cfpp.compiling.unbatched import anywhere, elementwise
 from cfpp.errors import NoiseError
 from cfpp.noise import scalar, special, vector
 from cfpp.noise.base import Noise
@@ -41,6 +41,8 @@ def _from_class(dist: Distribution, index: Tensor) -> Tensor:
 
 
 class _SameQuantile(Noise):
+    """The coupling in which a value keeps its quantile."""
+
     @staticmethod
     def _law(dist: Distribution) -> scalar.Law:
         return scalar.finite(log_probs(dist)) if _is_one_hot(dist) else scalar.law(dist)
@@ -69,6 +71,8 @@ class _SameQuantile(Noise):
 
 
 class _LargestGumbel(Noise):
+    """The Gumbel-max coupling of classes (Oberst and Sontag 2019)."""
+
     @staticmethod
     def _log_probs(dist: Distribution) -> Tensor:
         if family(dist, (td.Categorical, td.OneHotCategorical)):
@@ -97,6 +101,8 @@ class _LargestGumbel(Noise):
 
 
 class _Fixed(Noise):
+    """The coupling of a `Delta`, which ignores its noise."""
+
     def to_value(self, dist: Distribution, noise: Tensor) -> Tensor:
         return dist.v.double().expand(noise.shape)
 

@@ -1,6 +1,6 @@
 """What a distribution object is: its family, its wrappers and its exact probabilities."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import cache
 from typing import Any
 
@@ -53,23 +53,34 @@ def unwrap(dist: Distribution) -> Distribution:
     return dist
 
 
-def widened(held: Any) -> Any:
-    """A distribution with its parameters in float64: itself if they are, else a copy."""
+def _with_tensors(held: Any, change: Callable[[Tensor], Tensor], users_too: bool) -> Any:
+    """A distribution with `change` applied to its tensors: itself if none changes, else a copy."""
     if isinstance(held, Tensor):
-        return held.double() if held.is_floating_point() and held.dtype != torch.float64 else held
+        return change(held)
     if isinstance(held, list):
-        items = [widened(item) for item in held]
+        items = [_with_tensors(item, change, users_too) for item in held]
         return held if all(a is b for a, b in zip(items, held, strict=True)) else items
-    plain = isinstance(held, td.Distribution | td.Transform) and _is_builtin(type(held))
-    if not plain or isinstance(held, torch.nn.Module):
+    if not isinstance(held, td.Distribution | td.Transform) or isinstance(held, torch.nn.Module):
         return held
-    own = {k: v for k, v in vars(held).items() if k != "_inv"}  # which points back to `held`
-    changed = {k: wide for k, old in own.items() if (wide := widened(old)) is not old}
-    if not changed:
+    if not (users_too or _is_builtin(type(held))):
+        return held
+    before = {k: v for k, v in vars(held).items() if k != "_inv"}  # which points back to `held`
+    after = {k: _with_tensors(part, change, users_too) for k, part in before.items()}
+    if all(after[k] is before[k] for k in before):
         return held
     copy = object.__new__(type(held))
-    vars(copy).update(dict.fromkeys(vars(held)) | own | changed)
+    vars(copy).update(dict.fromkeys(vars(held)) | after)
     return copy
+
+
+def widened(held: Any) -> Any:
+    """A library's distribution with its parameters in float64."""
+    return _with_tensors(held, lambda t: t.double() if t.is_floating_point() else t, False)
+
+
+def with_own_tensors(dist: Distribution) -> Distribution:
+    """A copy of a distribution that shares no parameter with the model."""
+    return _with_tensors(dist, Tensor.clone, users_too=True)
 
 
 def is_self_contained(held: Any) -> bool:

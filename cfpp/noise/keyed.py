@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cfpp.batching import LIBRARY
+from cfpp.compiling.unbatched import LIBRARY
 
 _STEP = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 0)
@@ -56,14 +56,31 @@ LIBRARY.impl("uniform", _uniform, "CompositeExplicitAutograd")
 torch.library.register_vmap("cfpp::uniform", _batched, lib=LIBRARY)
 
 
-def uniform(key: int, draw: Tensor, row: Tensor, shape: Sequence[int] = ()) -> Tensor:
-    """Uniforms inside (0, 1), of shape `(*broadcast(draw, row), *shape)`."""
+def uniform(
+    key: int, draw: Tensor, row: Tensor, shape: Sequence[int] = (), strata: int = 0
+) -> Tensor:
+    """Uniforms inside (0, 1), of shape `(*broadcast(draw, row), *shape)`.
+
+    With `strata`, a prime, that many rows cover (0, 1) in even steps instead of independently.
+    """
+    if strata:
+        return _stratified(key, draw, row, shape, strata)
     size, rank = math.prod(shape), max(draw.dim(), row.dim())
     draw, row = (t.long().reshape(*[1] * (rank - t.dim()), *t.shape, 1) for t in (draw, row))
     values = torch.ops.cfpp.uniform(key, draw, row * size + torch.arange(size, device=row.device))
     return values.reshape((*values.shape[:-1], *shape))
 
 
-def normal(key: int, draw: Tensor, row: Tensor, shape: Sequence[int] = ()) -> Tensor:
-    """Standard normals, laid out like `uniform`."""
-    return torch.special.ndtri(uniform(key, draw, row, shape))
+def _stratified(key: int, draw: Tensor, row: Tensor, shape: Sequence[int], rows: int) -> Tensor:
+    """A lattice rule with a random shift and a random generator, so that means are unbiased."""
+    shift, pick = (uniform(key, draw, torch.full([1] * row.dim(), i), shape) for i in (0, 1))
+    step = 1 + (pick * (rows - 1)).floor()
+    place = row.reshape(row.shape + (1,) * len(shape)) * step % rows
+    return ((place / rows + shift) % 1).clamp(2.0**-53, 1 - 2.0**-53)
+
+
+def normal(
+    key: int, draw: Tensor, row: Tensor, shape: Sequence[int] = (), strata: int = 0
+) -> Tensor:
+    """Standard normals, laid out and stratified like `uniform`."""
+    return torch.special.ndtri(uniform(key, draw, row, shape, strata))

@@ -10,7 +10,7 @@ import torch.distributions as td
 from scipy import special as sp
 from torch import Tensor
 
-from cfpp.batching import anywhere, elementwise
+from cfpp.compiling.unbatched import anywhere, elementwise
 from cfpp.errors import NoiseError
 from cfpp.noise import counts, special
 from cfpp.noise.families import (
@@ -44,6 +44,8 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True)
 class Law:
+    """A scalar distribution as maps between its values and standard normal scores."""
+
     score: Map  # the normal score of P(X <= x)
     quantile: Map  # the smallest x whose score reaches z
     below: Map | None = None  # the normal score of P(X < x), for a law with atoms
@@ -115,10 +117,10 @@ def _count(
     noise: special.Function,
     *args: Tensor | float,
 ) -> Law:
-    found = _whole(
+    of_count = _whole(
         lambda k: elementwise(score, k, *args), lambda z: elementwise(quantile, z, *args)
     )
-    return replace(found, quick_noise=lambda k, fresh: elementwise(noise, k, fresh, *args))
+    return replace(of_count, quick_noise=lambda k, fresh: elementwise(noise, k, fresh, *args))
 
 
 def _of_family(family: counts.Count, *args: Tensor | float) -> Law:
@@ -255,10 +257,10 @@ def _mixture(d: Distribution) -> Law:
 
 
 def _continuous(dist: Distribution) -> tuple[Law, Map]:
-    found = law(dist)
-    if found.below or not found.covers:
+    marginal = law(dist)
+    if marginal.below or not marginal.covers:
         raise NoiseError("its base is not continuous")
-    return found, found.covers
+    return marginal, marginal.covers
 
 
 def _folded(d: Distribution) -> Law:
@@ -409,10 +411,10 @@ def law(dist: Distribution) -> Law:
     dist = widened(unwrap(dist))
     known = family(dist, _LAWS)
     if known:
-        found = _LAWS[known](dist)
-        if found.below or found.covers:
-            return found
-        return replace(found, covers=lambda x: within(dist.support, x))
+        marginal = _LAWS[known](dist)
+        if marginal.below or marginal.covers:
+            return marginal
+        return replace(marginal, covers=lambda x: within(dist.support, x))
     if dist.has_enumerate_support:
         return _enumerated(dist)
     if has_own(dist, "cdf"):

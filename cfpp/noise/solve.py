@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cfpp.batching import anywhere
 from cfpp.compiling.tracing import Untraceable
+from cfpp.compiling.unbatched import anywhere
 
 LARGEST = 1e305
 _SMALLEST = 1e-305

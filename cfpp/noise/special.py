@@ -68,8 +68,8 @@ def log_between(low: Array, high: Array) -> Array:
 def patch(result: Array, where: Array, function: Function, *arrays: Array) -> Array:
     """Recompute some elements by a slower or more careful function."""
     if where.any():
-        own = slice(None) if where.all() else np.flatnonzero(where)
-        result[own] = function(*(a[own] for a in arrays))
+        selected = slice(None) if where.all() else np.flatnonzero(where)
+        result[selected] = function(*(a[selected] for a in arrays))
     return result
 
 
@@ -77,10 +77,10 @@ def search(
     score: Function, z: Array, low: Array | float, high: Array | float, *args: Array, whole: bool
 ) -> Array:
     bounds = (torch.as_tensor(b, dtype=torch.float64) for b in (low, high))
-    found = solve(
+    root = solve(
         lambda x: torch.from_numpy(score(x.numpy(), *args)), torch.tensor(z), *bounds, whole=whole
     )
-    return found.numpy()
+    return root.numpy()
 
 
 def _invert(
@@ -161,7 +161,7 @@ def _central_gamma_quantile(z: Array, a: Array) -> Array:
         settled = step**2 * (1 + a) < 1e-10
         result[left] = np.where(settled, x, np.nan)
         keep = np.flatnonzero(~settled)
-        left, x, a, p, log_gamma = (own[keep] for own in (left, x, a, p, log_gamma))
+        left, x, a, p, log_gamma = (array[keep] for array in (left, x, a, p, log_gamma))
     return result
 
 

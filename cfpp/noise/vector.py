@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cfpp.batching import elementwise
+from cfpp.compiling.unbatched import elementwise
 from cfpp.noise import scalar, special
 from cfpp.noise.base import Noise
 from cfpp.noise.families import Distribution, log_probs
@@ -44,9 +44,9 @@ class StickBreaking(_Shares):
 
     def to_noise(self, dist: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
         a, b = dist.concentration[..., :-1], _sums_after(dist.concentration)
-        own, rest = value[..., :-1], _sums_after(value)
-        left = own + rest
-        noise = elementwise(special.beta_score, own / left, rest / left, a, b)
+        leading, rest = value[..., :-1], _sums_after(value)
+        left = leading + rest
+        noise = elementwise(special.beta_score, leading / left, rest / left, a, b)
         # Shares are often saved with few digits.
         possible = (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() < 1e-4)
         return torch.where(possible.unsqueeze(-1), torch.where(left > 0, noise, fresh), torch.nan)
@@ -58,8 +58,8 @@ class Binomials(_Shares):
     @staticmethod
     def _logits(dist: Distribution) -> Tensor:
         masses = log_probs(dist)
-        own, rest = masses[..., :-1], masses.flip(-1).logcumsumexp(-1).flip(-1)[..., 1:]
-        return torch.where(own == -torch.inf, own, own - rest)
+        leading, rest = masses[..., :-1], masses.flip(-1).logcumsumexp(-1).flip(-1)[..., 1:]
+        return torch.where(leading == -torch.inf, leading, leading - rest)
 
     def to_value(self, dist: Distribution, noise: Tensor) -> Tensor:
         left = noise.new_zeros(noise.shape[:-1]) + dist.total_count
@@ -70,6 +70,8 @@ class Binomials(_Shares):
         return torch.stack([*counts, left], -1)
 
     def to_noise(self, dist: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
-        own = value[..., :-1]
-        noise = scalar.binomial(own + _sums_after(value), self._logits(dist)).to_noise(own, fresh)
-        return torch.where(value.sum(-1, keepdim=True) == dist.total_count, noise, torch.nan)
+        leading = value[..., :-1]
+        noise = scalar.binomial(leading + _sums_after(value), self._logits(dist)).to_noise(
+            leading, fresh
+        )
+        return torch.where((value.sum(-1) == dist.total_count).unsqueeze(-1), noise, torch.nan)

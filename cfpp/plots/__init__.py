@@ -1,8 +1,8 @@
 """Pictures of answers. Each takes an optional matplotlib `ax`, and returns its axes."""
 
-from cfpp.canvas import panels
 from cfpp.plots.curves import coupling, curve
 from cfpp.plots.intervals import bounds, effects, mediation, strata
+from cfpp.plots.style import panels
 from cfpp.plots.units import unit
 from cfpp.plots.widget import what_if
 

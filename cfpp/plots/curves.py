@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from cfpp.canvas import axes, band, colour, effect_label, no_effect, pooled, text
 from cfpp.errors import QueryError
 from cfpp.estimands.sensitivity import CORRELATIONS, coupling_sweep
+from cfpp.plots.style import axes, band, colour, effect_label, no_effect, pooled, text
 from cfpp.worlds.world import World
 
 _MAX_LINES = 12
@@ -20,10 +20,10 @@ def _lines(x: Any, along: str | None) -> tuple[str, dict[str, xr.DataArray]]:
         {"": x} if isinstance(x, xr.DataArray) else x.data_vars if isinstance(x, xr.Dataset) else x
     )
     named = {k: a for k, a in named.items() if not isinstance(x, xr.Dataset) or "draw" in a.dims}
-    own = [
+    other_dims = [
         str(d) for a in named.values() for d in getattr(a, "dims", ()) if d not in ("chain", "draw")
     ]
-    along = along or (own[-1] if own else None)
+    along = along or (other_dims[-1] if other_dims else None)
     if along is None or not all(along in getattr(a, "dims", ()) for a in named.values()):
         raise QueryError(
             "A curve needs a dimension to run along. For single estimates use `plots.effects`."

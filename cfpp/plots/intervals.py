@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from cfpp.canvas import axes, band, colour, effect_label, no_effect, panels, text
 from cfpp.estimands.summary import flattened
+from cfpp.plots.style import axes, band, colour, effect_label, no_effect, panels, text
 
 _MAX_NAMED = 30
 
@@ -80,7 +80,7 @@ def strata(x: xr.Dataset, prob: float = 0.9, ax: Sequence[Axes] | None = None) -
         _renamed(
             right,
             [
-                name + (" (empty)" if e else " (not defined)" * bool(u))
+                name + (" (empty)" if e else (" (not defined)" if u else ""))
                 for name, e, u in zip(names, empty, unknown, strict=True)
             ],
         )
@@ -99,9 +99,9 @@ def mediation(x: xr.Dataset, prob: float = 0.9, ax: Axes | None = None) -> Axes:
 
 def bounds(x: xr.Dataset, prob: float = 0.9, ax: Axes | None = None) -> Axes:
     """A result of `cfpp.bounds`: a bar between the bounds, and a line for their own uncertainty."""
-    found = {str(name): array for name, array in x.data_vars.items() if "bound" in array.dims}
-    ax = axes(ax, 1.4 + 0.5 * len(found))
-    for i, array in enumerate(found.values()):
+    with_bounds = {str(name): array for name, array in x.data_vars.items() if "bound" in array.dims}
+    ax = axes(ax, 1.4 + 0.5 * len(with_bounds))
+    for i, array in enumerate(with_bounds.values()):
         draws = array.transpose(..., "bound").values.reshape(-1, 2)
         draws = draws[~np.isnan(draws).any(1)]
         if len(draws):
@@ -117,10 +117,10 @@ def bounds(x: xr.Dataset, prob: float = 0.9, ax: Axes | None = None) -> Axes:
                 ms=16,
                 solid_capstyle="butt",
             )
-    _renamed(ax, list(found))
+    _renamed(ax, list(with_bounds))
     ax.axvline(0, color="0.6", lw=0.8, zorder=0)
     ax.set(
-        ylim=(len(found) - 0.5, -0.5),
+        ylim=(len(with_bounds) - 0.5, -0.5),
         xlabel=f"what the data allows, with {prob:.0%} intervals for the ends"
         if "draw" in x.dims
         else "what the data allows",

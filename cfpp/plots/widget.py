@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from cfpp.canvas import band, colour, png, pooled, text
 from cfpp.errors import QueryError
 from cfpp.estimands.effects import response
 from cfpp.estimands.treatments import doses
 from cfpp.plots.curves import curve
+from cfpp.plots.style import band, colour, png, pooled, text
 from cfpp.worlds.world import World
 
 _MAX_LISTED = 5000
@@ -27,8 +27,8 @@ def _shown(values: Any) -> list[str]:
 
 def _as_it_was(world: World, outcome: str, row: int) -> str:
     values, labels = (
-        world.factual._values(outcome, row),
-        world._facts.program.target(outcome).labels,
+        world.factual.state.values(outcome, row),
+        world.state.target(outcome).labels,
     )
     if (values != values[0]).any():
         return "not known exactly"
@@ -54,21 +54,26 @@ def what_if(
         import ipywidgets
     except ImportError:
         raise QueryError("This widget needs ipywidgets: `pip install ipywidgets`.") from None
-    facts = world._facts
-    if facts.program.target(treatment).shape:
+    abduction = world.state.abduction
+    if abduction.program.target(treatment).shape:
         raise QueryError(f"{treatment!r} has several columns, and a slider moves one. Name it.")
     values = doses(world, treatment, 41, share=1) if values is None else list(values)
-    rows = range(len(facts.units)) if units is None else list(map(facts.units.position, units))
+    rows = (
+        range(len(abduction.units)) if units is None else list(map(abduction.units.position, units))
+    )
     if len(rows) > _MAX_LISTED:
         raise QueryError(f"A list can hold {_MAX_LISTED:,} units. Choose some, with `units=`.")
-    names, stops = facts.units.index, _shown(values)
-    who = " for everyone" * facts.program.spec.interference
-    what = outcome if event is None else f"the chance that {outcome} is {event}"
+    names, stops = abduction.units.index, _shown(values)
+    who = " for everyone" if abduction.program.rows.interfere else ""
+    what, target = outcome, abduction.program.target(outcome)
+    numbers = target.labels.numbers if target.labels else (0, 1)
+    if event is not None or (target.variable.classes == 2 and set(numbers or ()) == {0, 1}):
+        what = f"the chance that {outcome} is {1 if event is None else event}"
 
     @lru_cache(16)
     def answers(row: int) -> xr.DataArray:
         return response(
-            world, treatment, outcome, values, unit=facts.units.labels[row], event=event
+            world, treatment, outcome, values, unit=abduction.units.labels[row], event=event
         )
 
     unit = ipywidgets.Dropdown(options=[(str(names[row]), row) for row in rows], description="unit")
@@ -77,19 +82,17 @@ def what_if(
     words, picture = ipywidgets.Label(), ipywidgets.Image(format="png")
 
     def update(_change: object = None) -> None:
-        found, value = answers(unit.value), values[slider.value]
-        if event is not None:  # each draw is 0 or 1, so only their mean says anything
-            found = found.mean(["chain", "draw"], keepdims=True)
-        draws = pooled(found.isel({treatment: slider.value}))
+        answer, value = answers(unit.value), values[slider.value]
+        draws = pooled(answer.isel({treatment: slider.value}))
         mean, (low, high) = draws.mean(), band(draws, prob)
-        ax = curve(found, prob=prob)
+        ax = curve(answer, prob=prob)
         at = slider.value if isinstance(value, str) or len(values) <= 2 else value
         ax.plot(np.repeat(at, 3), [low, mean, high], "o-", color=colour(1), markevery=[1])
         ax.set_title(text(f"unit {names[unit.value]}"), loc="left")
         ax.set_ylabel(text(what))
         picture.value = png(ax)
-        centre, *ends = _shown([mean, low, high, *found.mean(["chain", "draw"]).values])[:3]
-        spread = f" ({prob:.0%}: {' to '.join(ends)})" * bool(low < high)
+        centre, *ends = _shown([mean, low, high, *answer.mean(["chain", "draw"]).values])[:3]
+        spread = f" ({prob:.0%}: {' to '.join(ends)})" if low < high else ""
         words.value = (
             f"With {treatment} = {stops[slider.value]}{who}, {what} would have been "
             f"{centre}{spread}. In fact {outcome} was {_as_it_was(world, outcome, unit.value)}."

@@ -1,7 +1,6 @@
 """Knowing a model again by the numbers that it gives, so that its text and its names may change."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,16 +10,18 @@ from torch.distributions import constraints
 from cfpp.errors import StorageError, listing
 from cfpp.handlers import sites
 from cfpp.handlers.sites import Site
-from cfpp.inference.blocks import patterns
-from cfpp.inference.shapes import spread_out
-from cfpp.program import validity
-from cfpp.program.evidence import Evidence
-from cfpp.program.facts import Facts
-from cfpp.program.independence import mechanisms
-from cfpp.program.isolation import isolated
-from cfpp.program.plan import Ask, Plan
-from cfpp.program.variables import Program, Variable, padded
-from cfpp.worlds.streams import gather
+from cfpp.inference.density.blocks import patterns
+from cfpp.inference.density.invertibility import spread_out
+from cfpp.reading.probe import mechanisms
+from cfpp.runtime.execution import ModelFailure, attempt
+from cfpp.runtime.isolation import isolated
+from cfpp.storage import beyond_data
+from cfpp.structure import validity
+from cfpp.structure.evidence import Evidence
+from cfpp.structure.variables import Program, Variable
+from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.lazy.tiled_outputs import gather
+from cfpp.worlds.plan import Output, Plan
 
 _ROWS, _LEVELS = 2000, 50
 
@@ -41,8 +42,8 @@ def _outline(program: Program) -> dict[str, Any]:
 
 def _weighted_density(v: Variable, site: Site, value: Tensor) -> Tensor:
     density, mask = validity.log_density(site["fn"], value), sites.mask(site)
-    scale, counted = (torch.as_tensor(x) for x in (site["scale"], True if mask is None else mask))
-    return torch.where(padded(counted, density.dim()), density, 0.0) * padded(scale, density.dim())
+    counted = torch.as_tensor(True if mask is None else mask)
+    return torch.where(counted, density, 0.0) * sites.scale(site)
 
 
 def _at_fixed_noise(v: Variable, site: Site, value: Tensor) -> Tensor:
@@ -52,18 +53,20 @@ def _at_fixed_noise(v: Variable, site: Site, value: Tensor) -> Tensor:
     return v.noise.to_value(site["fn"], torch.full(v.noise.shape(site["fn"]), 0.7))
 
 
-def _marks(program: Program, points: Mapping[str, Tensor], values: Any, rows: int) -> list[Any]:
+def _marks(program: Program, params: Mapping[str, Tensor], values: Any, rows: int) -> list[Any]:
     with isolated(), torch.no_grad():
         measures = _weighted_density, _at_fixed_noise
-        return [mechanisms(program, values, rows, points, measure) for measure in measures]
+        return [mechanisms(program, values, rows, params, measure) for measure in measures]
 
 
-def _telling_rows(facts: Facts) -> Tensor:
+def _telling_rows(abduction: Abduction) -> Tensor:
     """Evenly spaced rows, each column's extremes, and each mix of the discrete columns."""
-    n, variables = len(facts.units), facts.program.variables
-    if n <= _ROWS or not facts.program.tileable:
+    n, variables = len(abduction.units), abduction.program.variables
+    if n <= _ROWS or not abduction.program.rows.can_split():
         return torch.arange(n)
-    tables = (a.reshape(n, -1) for k, a in facts.evidence.values.items() if variables[k].per_unit)
+    tables = (
+        a.reshape(n, -1) for k, a in abduction.evidence.values.items() if variables[k].per_unit
+    )
     columns = [column.nan_to_num() for table in tables for column in table.T]
     few = [column for column in columns if len(column.unique()) <= _LEVELS]
     rows = [torch.linspace(0, n - 1, _ROWS).long(), patterns(few, n)[0][-_ROWS:]]
@@ -72,13 +75,15 @@ def _telling_rows(facts: Facts) -> Tensor:
     return torch.cat(rows).unique()
 
 
-def _probes(facts: Facts, rows: Tensor) -> Iterator[dict[str, Tensor]]:
+def _probes(abduction: Abduction, rows: Tensor) -> Iterator[dict[str, Tensor]]:
     """A draw as it is; with its rows shuffled; and with unusual values where unobserved."""
-    variables = facts.program.variables
+    variables = abduction.program.variables
     chosen = [
-        v for k, v in variables.items() if v.kind == "sample" or (v.argument and k in facts.known)
+        v
+        for k, v in variables.items()
+        if v.kind == "sample" or (v.argument and k in abduction.known)
     ]
-    drawn = gather(Plan(facts, (), [Ask(v.name) for v in chosen]), draws=slice(1))
+    drawn = gather(Plan(abduction, (), [Output(v.name) for v in chosen]), draws=slice(1))
     values = {
         v: a[0][rows] if v.per_unit else a[0] for v, (a, _) in zip(chosen, drawn, strict=True)
     }
@@ -86,7 +91,9 @@ def _probes(facts: Facts, rows: Tensor) -> Iterator[dict[str, Tensor]]:
     with isolated():
         mixed = {v.name: a[torch.randperm(len(a))] if v.per_unit else a for v, a in values.items()}
         hidden = (
-            v for v in chosen if v.per_unit and v.kind == "sample" and v.name not in facts.observed
+            v
+            for v in chosen
+            if v.per_unit and v.kind == "sample" and v.name not in abduction.observed
         )
         unusual = {
             v.name: spread_out(v, (len(rows),))
@@ -96,39 +103,79 @@ def _probes(facts: Facts, rows: Tensor) -> Iterator[dict[str, Tensor]]:
     yield from (mixed, mixed | unusual) if unusual else [mixed]
 
 
-def take(facts: Facts) -> dict[str, Any]:
-    program, rows, probes = facts.program, _telling_rows(facts), list[Any]()
-    for values in _probes(facts, rows):
-        with suppress(*[Exception] * bool(probes)):  # a model may reject values that never met
-            probes.append((values, _marks(program, facts.points, values, len(rows))))
-    computed = _computed_evidence(program, facts.evidence)
-    return {"sites": _outline(program), "rows": len(rows), "probes": probes, "obs": computed}
+def take(abduction: Abduction) -> dict[str, Any]:
+    """What a file keeps of a model, for `check`."""
+    program, rows = abduction.program, _telling_rows(abduction)
+    as_drawn, *others = _probes(abduction, rows)
+    probes = [(as_drawn, _marks(program, abduction.params, as_drawn, len(rows)))]
+    for values in others:
+        marks = attempt(_marks, program, abduction.params, values, len(rows))
+        if not isinstance(marks, ModelFailure):  # a model may reject values that never met
+            probes.append((values, marks))
+    computed = _computed_evidence(program, abduction.evidence)
+    taken = {"sites": _outline(program), "rows": len(rows), "probes": probes, "obs": computed}
+    taken["beyond"] = beyond_data.fingerprint(program, abduction.params, as_drawn, len(rows))
+    return taken | {"whole_density": True}  # which tells these from files of cfpp 0.2.0
 
 
 def _computed_evidence(program: Program, evidence: Evidence) -> dict[str, Tensor]:
     """What comes from the model's own `obs=` expressions, and not straight from the table."""
-    own = (name for name, v in program.variables.items() if v.observed_from is not None)
-    return {name: evidence.values[name] for name in own if name in evidence.values}
+    computed = (name for name, v in program.variables.items() if v.observed_from is not None)
+    return {name: evidence.values[name] for name in computed if name in evidence.values}
+
+
+def _agree(old: Tensor, new: Tensor) -> bool:
+    typical = float(old.abs().nan_to_num(0, 0).median()) if old.numel() else 0.0
+    return old.shape == new.shape and torch.allclose(new, old, 1e-7, 1e-7 * typical, True)
 
 
 def _compare(before: Mapping[Any, Tensor], now: Mapping[Any, Tensor], what: str) -> None:
     for name in {**before, **now}:
-        old, new = (own.get(name, torch.zeros(0, dtype=torch.float64)) for own in (before, now))
-        typical = float(old.abs().nan_to_num(0, 0).median()) if old.numel() else 0.0
-        if old.shape != new.shape or not torch.allclose(new, old, 1e-7, 1e-7 * typical, True):
+        if name not in before or name not in now or not _agree(before[name], now[name]):
             raise changed(f"{what} {name!r} gives other numbers")
 
 
+def _misread_by_0_2(program: Program, evidence: Evidence) -> set[str]:
+    """The sites whose density cfpp 0.2.0 may have got wrong.
+
+    It ignored a Delta's `log_density` and a mask inside `.to_event()`, counted an interval under a
+    mask, and applied `poutine.scale` to the Jacobian of a bounded latent.
+    """
+    misread = set()
+    for name, v in program.variables.items():
+        is_latent = v.kind == "sample" and name not in evidence.values
+        is_bounded = v.support is not constraints.real and not v.discrete
+        if (
+            name.endswith(sites.DELTA_DENSITY)
+            or v.masked_in_event
+            or (v.masked and name in evidence.bounds)
+            or (v.scaled and is_latent and is_bounded)
+        ):
+            misread.add(name)
+    return misread
+
+
 def check(
-    saved: Mapping[str, Any], program: Program, evidence: Evidence, points: Mapping[str, Tensor]
-) -> None:
-    shapes = [{k: tuple(a.shape) for k, a in p.items()} for p in (points, program.initial_points())]
-    before, now = saved["sites"] | shapes[0], _outline(program) | shapes[1]
+    saved: Mapping[str, Any], program: Program, evidence: Evidence, params: Mapping[str, Tensor]
+) -> set[str]:
+    """Refuse a model that is not the saved one. Returns the sites that the saved fit misread."""
+    misread = set() if "whole_density" in saved else _misread_by_0_2(program, evidence)
+
+    def comparable(by_site: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {name: entry for name, entry in by_site.items() if name not in misread}
+
+    shapes = [{k: tuple(a.shape) for k, a in p.items()} for p in (params, program.initial_params())]
+    before, now = comparable(saved["sites"]) | shapes[0], comparable(_outline(program)) | shapes[1]
     if differing := [name for name in before | now if before.get(name) != now.get(name)]:
         raise changed(
             f"{listing(differing)} has been added, removed, reshaped or observed otherwise"
         )
     _compare(saved["obs"], _computed_evidence(program, evidence), "the `obs=` of site")
     for values, marks in saved["probes"]:
-        for old, new in zip(marks, _marks(program, points, values, saved["rows"]), strict=True):
-            _compare(old, new, "site")
+        for old, new in zip(marks, _marks(program, params, values, saved["rows"]), strict=True):
+            _compare(comparable(old), comparable(new), "site")
+    if "beyond" in saved:  # which files of cfpp 0.2.0 lack
+        as_drawn = saved["probes"][0][0]
+        if how := beyond_data.difference(saved["beyond"], program, params, as_drawn, saved["rows"]):
+            raise changed(how)
+    return misread

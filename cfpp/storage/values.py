@@ -15,6 +15,8 @@ from cfpp.errors import StorageError
 
 
 class Writer:
+    """Turns values into JSON, and collects the flat arrays that it refers to by number."""
+
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
 

@@ -10,14 +10,14 @@ from cfpp.errors import DataError, QueryError
 from cfpp.handlers import sites
 from cfpp.handlers.condition import ConditionMessenger
 from cfpp.handlers.sites import Model
-from cfpp.inference.latents import latents
+from cfpp.inference.svi.latents import latents
 from cfpp.noise import Noise
-from cfpp.program.facts import Facts
-from cfpp.program.plan import Ask, Plan
-from cfpp.program.settings import Setting
-from cfpp.twins.binding import Binding, emit, outer_conditions
-from cfpp.worlds.interventions import intervene
-from cfpp.worlds.streams import gather
+from cfpp.twins.model_call import Binding, emit, outer_conditions
+from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.do_arguments import intervene
+from cfpp.worlds.intervention import Intervention
+from cfpp.worlds.lazy.tiled_outputs import gather
+from cfpp.worlds.plan import Output, Plan
 
 _DEFAULTS: Mapping[str, Any] = {"batch_size": None, "noise": {}, "interference": False}
 
@@ -68,7 +68,7 @@ class Conditioned:
         """Reading the model takes a moment, so it is done again only when the arguments change."""
         return self._bound(self.__signature__.bind(*args, **kwargs).arguments, {})
 
-    def _run(self, args: Any, kwargs: Any, twin: bool) -> tuple[Any, Facts | None, Binding]:
+    def _run(self, args: Any, kwargs: Any, twin: bool) -> tuple[Any, Abduction | None, Binding]:
         binding, outside = self.bind(*args, **kwargs), outer_conditions()
         known = {site.name for site in latents(binding.collapsed.whole)} if outside else set()
         variables = binding.program.variables
@@ -97,55 +97,65 @@ class TwinWorld(Conditioned):
             self.worlds = model.worlds | self.worlds
             model = Conditioned(model.model, model.data, **model.options)
         super().__init__(model, {}, **options)
-        self._settings: tuple[Binding, dict[str, tuple[Setting, ...]]] | None = None
+        self._interventions: tuple[Binding, dict[str, tuple[Intervention, ...]]] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result, facts, binding = self._run(args, kwargs, twin=True)
-        if facts is None:
+        result, abduction, binding = self._run(args, kwargs, twin=True)
+        if abduction is None:
             return result
-        if self._settings is None or self._settings[0] is not binding:
-            self._settings = (
+        if self._interventions is None or self._interventions[0] is not binding:
+            self._interventions = (
                 binding,
-                {suffix: self._parse(facts, do) for suffix, do in self.worlds.items()},
+                {suffix: self._parse(abduction, do) for suffix, do in self.worlds.items()},
             )
-        variables, noises = facts.program.variables, dict[str, Tensor]()
-        for suffix, settings in self._settings[1].items():
-            reached = facts.program.descendants(s.target.variable.name for s in settings)
+        variables, noises = abduction.program.variables, dict[str, Tensor]()
+        for suffix, interventions in self._interventions[1].items():
+            reached = abduction.program.descendants(s.target.variable.name for s in interventions)
             shown = [
                 v
                 for v in variables.values()
                 if v.name in reached or (v.is_site and v.per_unit and v.kind != "factor")
             ]
-            asks = [Ask(v.name) for v in shown]
-            asks += [
-                Ask(v.name, "noise")
+            outputs = [Output(v.name) for v in shown]
+            outputs += [
+                Output(v.name, "noise")
                 for v in shown
                 if v.kind == "sample" and v.name in reached and not v.noise_problem
             ]
-            for ask, (values, _) in zip(asks, gather(Plan(facts, settings, asks)), strict=True):
-                if ask.what == "noise":
-                    noises[ask.variable] = values
-                elif ask.variable + suffix in variables:
+            for output, (values, _) in zip(
+                outputs, gather(Plan(abduction, interventions, outputs)), strict=True
+            ):
+                if output.what == "noise":
+                    noises[output.variable] = values
+                elif output.variable + suffix in variables:
                     raise QueryError(
-                        f"The model already has {ask.variable + suffix!r}. Choose another `suffix`."
+                        f"The model already has {output.variable + suffix!r}. Choose another "
+                        "`suffix`."
                     )
                 else:
-                    emit(ask.variable + suffix, variables[ask.variable], values, len(facts.units))
+                    emit(
+                        output.variable + suffix,
+                        variables[output.variable],
+                        values,
+                        len(abduction.units),
+                    )
         for name in (name for name in noises if f"{name}_noise" not in variables):
-            emit(f"{name}_noise", variables[name], noises[name], len(facts.units))
+            emit(f"{name}_noise", variables[name], noises[name], len(abduction.units))
         return result
 
     @staticmethod
-    def _parse(facts: Facts, do: Mapping[str, Any]) -> tuple[Setting, ...]:
-        settings, grid = intervene(facts, (), {}, do)
+    def _parse(abduction: Abduction, do: Mapping[str, Any]) -> tuple[Intervention, ...]:
+        interventions, grid = intervene(abduction, (), {}, do)
         if grid:
             raise QueryError(
                 "A twin world takes one value for each unit. For a grid, use `World.do`."
             )
-        return settings
+        return interventions
 
 
 class _Condition(ConditionMessenger):
+    """What `cfpp.condition` returns when it is given no model: a decorator or a context manager."""
+
     def __init__(self, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         super().__init__(data)
         self.options = options

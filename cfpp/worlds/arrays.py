@@ -15,10 +15,10 @@ from torch import Tensor
 from cfpp.data.cells import to_numbers
 from cfpp.data.labels import Labels
 from cfpp.data.table import as_cells
-from cfpp.errors import DataError, QueryError
-from cfpp.program.facts import Facts
-from cfpp.program.stream import DaskInput, Stream
-from cfpp.program.variables import Program, Target, Variable
+from cfpp.errors import DataError, QueryError, listing
+from cfpp.structure.variables import Program, Target, Variable
+from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.lazy.tiled_array import DaskInput, TiledArray
 
 
 def own_coords(program: Program, v: Variable) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def own_coords(program: Program, v: Variable) -> dict[str, Any]:
 
 
 def labelled(
-    facts: Facts,
+    abduction: Abduction,
     values: Tensor | da.Array,
     name: str,
     dims: Sequence[str],
@@ -44,24 +44,32 @@ def labelled(
     """A tensor over (draws, *dims), or a Dask array, as a DataArray over (chain, draw, *dims)."""
     data: Any = values
     if isinstance(values, Tensor):
-        data = values.reshape(facts.chains, facts.draws, *values.shape[1:]).cpu().numpy()
-    found = {"chain": np.arange(facts.chains), "draw": np.arange(facts.draws), **coords}
+        data = values.reshape(abduction.chains, abduction.draws, *values.shape[1:]).cpu().numpy()
+    all_coords = {
+        "chain": np.arange(abduction.chains),
+        "draw": np.arange(abduction.draws),
+        **coords,
+    }
     if "unit" in dims:
-        found |= facts.units.coords()
-    attrs = {"abduction": facts.identity, "method": facts.method, **(attrs or {})}
-    attrs |= {"note": facts.caveat} if facts.caveat else {}
-    array = xr.DataArray(data, found, ("chain", "draw", *dims), name, attrs)
-    return array.squeeze("unit") if "unit" in dims and facts.units.single else array
+        all_coords |= abduction.units.coords(abduction.program.names)
+    sizes = zip(dims, data.shape[2:], strict=True)
+    all_coords |= {dim: np.arange(size) for dim, size in sizes if dim not in all_coords}
+    attrs = {"abduction": abduction.identity, "method": abduction.method, **(attrs or {})}
+    attrs |= {"note": abduction.caveat} if abduction.caveat else {}
+    array = xr.DataArray(data, all_coords, ("chain", "draw", *dims), name, attrs)
+    return array.squeeze("unit") if "unit" in dims and abduction.units.single else array
 
 
-def by_unit(facts: Facts, values: Tensor, *dims: str) -> xr.DataArray:
+def by_unit(abduction: Abduction, values: Tensor, *dims: str) -> xr.DataArray:
     """An array over (units, *dims), with no draws."""
-    array = xr.DataArray(values.cpu().numpy(), facts.units.coords(), ["unit", *dims])
-    return array.squeeze("unit") if facts.units.single else array
+    array = xr.DataArray(
+        values.cpu().numpy(), abduction.units.coords(abduction.program.names), ["unit", *dims]
+    )
+    return array.squeeze("unit") if abduction.units.single else array
 
 
 def variable_array(
-    facts: Facts,
+    abduction: Abduction,
     target: Target,
     values: Any,
     name: str,
@@ -70,31 +78,48 @@ def variable_array(
 ) -> xr.DataArray:
     v = target.variable
     values = values[:, 0] if v.per_unit and row is not None else values
-    dims = ("unit",) * (v.per_unit and row is None) + target.dims + tuple(grid)
-    coords = own_coords(facts.program, v) if target.column is None else {}
-    coords |= {"unit": facts.units.labels[row]} if v.per_unit and row is not None else {}
-    attrs = {"categories": list(target.labels.levels)} if target.labels else {}
+    dims = (("unit",) if v.per_unit and row is None else ()) + target.dims + tuple(grid)
+    coords = own_coords(abduction.program, v) if target.column is None else {}
+    coords |= {"unit": abduction.units.labels[row]} if v.per_unit and row is not None else {}
+    amounts = target.labels.amounts if target.labels else None
+    attrs = {"categories": list(target.labels.levels)} if target.labels and not amounts else {}
     if v.example.dtype == torch.long and isinstance(values, da.Array):
-        values = values if v.kind == "deterministic" else values.astype(int)
+        may_have_fractions = v.kind == "deterministic" or any(a % 1 for a in amounts or ())
+        values = values if may_have_fractions else values.astype(int)
     elif v.example.dtype == torch.long and not (values % 1).any():
         values = values.long()
-    return labelled(facts, values, name, dims, {**coords, **grid}, attrs)
+    return labelled(abduction, values, name, dims, {**coords, **grid}, attrs)
 
 
 def columns(v: Variable, values: Tensor) -> dict[str, Any]:
     """Values over (draws, rows, ...) as a table's columns, with labels rather than codes."""
     cells = values.flatten(0, 1).reshape(-1, v.example.numel()).cpu().numpy()
     places = [f"{v.name}{list(i) or ''}" for i in np.ndindex(v.shape)]
-    found: dict[str, Any] = {}
+    by_name: dict[str, Any] = {}
     for i, name in enumerate(v.columns if len(v.columns) == len(places) else places):
         column, labels = cells[:, i], v.labels.get(i, v.labels.get(None))
-        if labels and np.isin(column, range(len(labels.levels))).all():
-            found[name] = pd.Categorical.from_codes(
-                column.astype(int), labels.levels, labels.ordered
-            )
-        else:
-            found[name] = column.astype(int) if v.example.dtype == torch.long else column
-    return found
+        missing = np.isnan(column)
+        if labels and np.isin(column[~missing], range(len(labels.levels))).all():
+            codes = np.where(missing, -1, column).astype(int)
+            by_name[name] = pd.Categorical.from_codes(codes, labels.levels, labels.ordered)
+        elif v.example.dtype == torch.long and not (column % 1 != 0).any():
+            by_name[name] = column.astype(int)
+        else:  # which includes whole numbers with gaps, as an integer cannot be NaN
+            by_name[name] = column
+    return by_name
+
+
+def codes_of_amounts(values: Tensor, labels: Labels, what: str) -> Tensor:
+    """The codes of values of a variable whose labels are numbers. NaN stays NaN."""
+    codes = torch.full_like(values, torch.nan)
+    for code, amount in enumerate(labels.amounts or ()):
+        codes[values == amount] = code
+    if (unknown := codes.isnan() & ~values.isnan()).any():
+        value = float(values[unknown][0])
+        raise QueryError(
+            f"{what} has the level {value:g}, which is none of {listing(labels.levels, 12)}."
+        )
+    return codes
 
 
 @dataclass(frozen=True)
@@ -108,16 +133,20 @@ class Aligned:
     def is_lazy(self) -> bool:
         return isinstance(self.values, da.Array)
 
-    def stream(self, what: str) -> Stream:
+    def tiled(self, what: str) -> TiledArray:
         if not self.is_lazy:
-            return Stream.of(self.numbers(None, what))
+            return TiledArray.of(self.numbers(None, what))
         if self.values.dtype.kind not in "biuf":
             raise QueryError(f"{what} is lazy, so it must hold numbers, not {self.values.dtype}.")
         source = DaskInput(self.values)
-        return Stream("", source.read, inputs=(source,))
+        return TiledArray("", source.read, inputs=(source,))
 
     def numbers(self, labels: Labels | None, what: str) -> Tensor:
-        labels = None if len(self.values) > 1 and self.values.dtype.kind != "O" else labels
+        """As the model sees them, with codes in place of labels."""
+        if len(self.values) > 1 and self.values.dtype.kind != "O":  # draws, which are many
+            if labels and labels.amounts:
+                return codes_of_amounts(self.numbers(None, what), labels, what)
+            labels = None
         if labels is None and self.values.dtype == np.float64 and self.values.flags.writeable:
             return torch.from_numpy(np.ascontiguousarray(self.values))
         try:
@@ -128,35 +157,40 @@ class Aligned:
 
 
 def _from_xarray(
-    facts: Facts, array: xr.DataArray, what: str, own: Sequence[str], shape: tuple[int, ...]
+    abduction: Abduction,
+    array: xr.DataArray,
+    what: str,
+    value_dims: Sequence[str],
+    shape: tuple[int, ...],
 ) -> Aligned:
-    source = array.attrs.get("abduction", facts.identity)
+    source = array.attrs.get("abduction", abduction.identity)
     by_draw = "chain" in array.dims or "draw" in array.dims
     sizes = array.sizes.get("chain"), array.sizes.get("draw")
-    if by_draw and sizes != (facts.chains, facts.draws):
+    if by_draw and sizes != (abduction.chains, abduction.draws):
         raise QueryError(
-            f"{what} has {sizes[0]} chains of {sizes[1]} draws, but this world has {facts.chains} "
-            f"of {facts.draws}. Use all the draws of a world of the same units, or none."
+            f"{what} has {sizes[0]} chains of {sizes[1]} draws, but this world has "
+            f"{abduction.chains} of {abduction.draws}. Use all the draws of a world of the same "
+            "units, or none."
         )
     if (
         by_draw
-        and source != facts.identity
-        and "unit" in array.dims + ("unit",) * facts.units.single
+        and source != abduction.identity
+        and "unit" in array.dims + (("unit",) if abduction.units.single else ())
     ):
         raise QueryError(
             f"{what} comes from another abduction, whose noise is not this world's. "
             "Derive both worlds from one call of `abduct` or `simulate`."
         )
     if "unit" in array.dims:
-        labels = pd.Index(facts.units.labels)
+        labels = pd.Index(abduction.units.labels)
         if "unit" in array.coords and not array.indexes["unit"].equals(labels):
             array = array.isel(
-                unit=type(facts.units)(labels).positions(array.indexes["unit"], what)
+                unit=type(abduction.units)(labels).positions(array.indexes["unit"], what)
             )
         if array.sizes["unit"] != len(labels):
             raise QueryError(f"{what} has {array.sizes['unit']} units, not {len(labels)}.")
-    extra = [str(d) for d in array.dims if d not in ("chain", "draw", "unit", *own)]
-    order = ["chain", "draw", "unit", *own, *extra]
+    extra = [str(d) for d in array.dims if d not in ("chain", "draw", "unit", *value_dims)]
+    order = ["chain", "draw", "unit", *value_dims, *extra]
     lazy = array.chunks is not None and by_draw and "unit" in array.dims
     array = array.expand_dims([d for d in order if d not in array.dims]).transpose(*order)
     if any(have not in (1, want) for have, want in zip(array.shape[3:], shape, strict=False)):
@@ -166,15 +200,19 @@ def _from_xarray(
 
 
 def align(
-    facts: Facts, value: Any, what: str, own: Sequence[str] = (), shape: tuple[int, ...] = ()
+    abduction: Abduction,
+    value: Any,
+    what: str,
+    value_dims: Sequence[str] = (),
+    shape: tuple[int, ...] = (),
 ) -> Aligned:
     """Line up a constant, one value for each unit, or a DataArray, with these units."""
     if isinstance(value, xr.DataArray):
-        return _from_xarray(facts, value, what, own, shape)
+        return _from_xarray(abduction, value, what, value_dims, shape)
     value = pd.Series(value) if isinstance(value, Mapping) else value
-    cells, n = as_cells(value), len(facts.units)
+    cells, n = as_cells(value), len(abduction.units)
     if isinstance(value, pd.Series | pd.DataFrame) and not (shape and cells.shape == shape):
-        cells = cells.take(facts.units.positions(value.index, what), axis=0)
+        cells = cells.take(abduction.units.positions(value.index, what), axis=0)
     values = np.asarray(
         cells, dtype=object if isinstance(cells.dtype, pd.api.extensions.ExtensionDtype) else None
     )
@@ -186,6 +224,6 @@ def align(
         return Aligned(values.reshape(1, n, *shape))
     raise QueryError(
         f"{what} has shape {values.shape}. Give one value for all "
-        f"units{f', of shape {shape}' * bool(shape)}, or one for each, of shape {(n, *shape)}. "
+        f"units{f', of shape {shape}' if shape else ''}, or one for each, of shape {(n, *shape)}. "
         "For a grid of values, pass a DataArray with a dimension of its own."
     )

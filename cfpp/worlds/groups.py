@@ -9,22 +9,24 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import QueryError
-from cfpp.program.facts import Facts
-from cfpp.program.stream import Stream
-from cfpp.worlds import chunks
+from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.lazy import chunks
+from cfpp.worlds.lazy.tiled_array import TiledArray
 
 
 class Split(NamedTuple):
+    """One way of dividing the units into subgroups."""
+
     name: str
     levels: np.ndarray
-    codes: Stream  # each unit's place among the levels
+    codes: TiledArray  # each unit's place among the levels
 
 
-def where(facts: Facts, bad: Tensor, rows: slice) -> str:
+def where(abduction: Abduction, bad: Tensor, rows: slice) -> str:
     """Name the units at which a mask over some rows holds."""
-    mask = torch.zeros(len(facts.units), dtype=torch.bool)
+    mask = torch.zeros(len(abduction.units), dtype=torch.bool)
     mask[rows] = bad
-    return facts.units.where(mask)
+    return abduction.units.where(mask)
 
 
 def by_bins(name: str, values: Tensor, bins: Any) -> Split:
@@ -47,48 +49,50 @@ def by_bins(name: str, values: Tensor, bins: Any) -> Split:
         else [f"{a!r} to {b!r}" for a, b in itertools.pairwise(edges.tolist())]
     )
     codes = torch.bucketize(values.contiguous(), torch.tensor(edges[1:-1]))
-    return Split(name, np.array(labels), Stream.of(codes))
+    return Split(name, np.array(labels), TiledArray.of(codes))
 
 
-def _factorised(facts: Facts, values: Any, what: str, limit: float) -> tuple[np.ndarray, Stream]:
+def _factorised(
+    abduction: Abduction, values: Any, what: str, limit: float
+) -> tuple[np.ndarray, TiledArray]:
     """The distinct values, and each unit's place among them."""
-    if not isinstance(values, Stream):
+    if not isinstance(values, TiledArray):
         values = values.cpu().numpy() if isinstance(values, Tensor) else values
-        codes, found = pd.factorize(values.ravel(), sort=True)
+        codes, uniques = pd.factorize(values.ravel(), sort=True)
         codes = torch.from_numpy(codes.reshape(values.shape))
-        _refuse_gaps(facts, codes < 0, slice(0, len(facts.units)), what)
-        return found, Stream.of(codes)
+        _refuse_gaps(abduction, codes < 0, slice(0, len(abduction.units)), what)
+        return uniques, TiledArray.of(codes)
 
     def distinct(draws: slice, rows: slice) -> chunks.Sums:
         tile = values.read(draws, rows)
-        _refuse_gaps(facts, tile.isnan(), rows, what)
+        _refuse_gaps(abduction, tile.isnan(), rows, what)
         seen = tile.unique().tolist()
         return dict.fromkeys(seen[: int(min(len(seen), limit + 1))], torch.ones(()))
 
-    found = np.array(sorted(chunks.total(facts, [values], distinct, "Finding groups")))
-    levels = torch.from_numpy(found)
-    return found, values.map(lambda tile: torch.searchsorted(levels, tile.contiguous()))
+    uniques = np.array(sorted(chunks.total(abduction, [values], distinct, "Finding groups")))
+    levels = torch.from_numpy(uniques)
+    return uniques, values.map(lambda tile: torch.searchsorted(levels, tile.contiguous()))
 
 
-def _refuse_gaps(facts: Facts, gaps: Tensor, rows: slice, what: str) -> None:
+def _refuse_gaps(abduction: Abduction, gaps: Tensor, rows: slice, what: str) -> None:
     if gaps.any():
-        missing = where(facts, gaps.any(0), rows)
+        missing = where(abduction, gaps.any(0), rows)
         raise QueryError(f"{what} has no value {missing}. Give every unit a group.")
 
 
 def by_values(
-    facts: Facts, name: str, values: Any, order: pd.Index | None, what: str, limit: float
+    abduction: Abduction, name: str, values: Any, order: pd.Index | None, what: str, limit: float
 ) -> Split:
-    """For an array or a stream over (draws or 1, units). With `order`, the values are its codes."""
-    found, codes = _factorised(facts, values, what, limit)
-    if len(found) > limit:
+    """For values over (draws or 1, units). With `order`, the values are its codes."""
+    levels, codes = _factorised(abduction, values, what, limit)
+    if len(levels) > limit:
         raise QueryError(
-            f"{what} splits {name!r} into {len(found):,} groups or more, and the limit is "
+            f"{what} splits {name!r} into {len(levels):,} groups or more, and the limit is "
             f"{limit:,}. Bin it, as with `by={{{name!r}: 5}}`."
         )
     if order is not None:
-        found = order[found.astype(int)]
-        found = np.asarray(found.astype(str) if isinstance(found, pd.IntervalIndex) else found)
-    elif found.dtype.kind == "f" and not (found % 1).any():
-        found = found.astype(int)
-    return Split(name, found, codes)
+        levels = order[levels.astype(int)]
+        levels = np.asarray(levels.astype(str) if isinstance(levels, pd.IntervalIndex) else levels)
+    elif levels.dtype.kind == "f" and not (levels % 1).any():
+        levels = levels.astype(int)
+    return Split(name, levels, codes)

@@ -16,39 +16,25 @@ from torch import Tensor
 
 from cfpp.errors import QueryError, listing
 from cfpp.noise import keyed
-from cfpp.program.facts import Facts
-from cfpp.program.plan import Ask, Plan
-from cfpp.program.stream import Stream
-from cfpp.program.tiles import check_size
-from cfpp.program.variables import Target, padded
-from cfpp.worlds import arrays, chunks, groups, streams
+from cfpp.runtime.tiles import check_size
+from cfpp.structure.variables import padded
+from cfpp.worlds import arrays, groups
+from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.groups import Split
+from cfpp.worlds.lazy import chunks, tiled_outputs
+from cfpp.worlds.lazy.tiled_array import TiledArray
+from cfpp.worlds.plan import Output, Plan
+from cfpp.worlds.scoring import is_among, own_scale, selection_of
 
 _MAX_LEVELS = 1000
 
 
-def codes_of(target: Target, value: Any, what: str) -> Tensor:
-    """A value or label of a variable, or a list of them, as numbers."""
-    values = np.array(list(value) if isinstance(value, list | tuple | set) else [value], object)
-    return arrays.Aligned(values[None]).numbers(target.labels, what)[0]
-
-
-def chosen(target: Target, value: Any, what: str) -> Any:
-    """Some values of a variable: an interval, or else codes."""
-    return value if isinstance(value, pd.Interval) else codes_of(target, value, what)
-
-
-def is_among(values: Tensor, wanted: Any) -> Tensor:
-    if isinstance(wanted, Tensor):
-        return torch.isin(values, wanted)
-    low = values >= wanted.left if wanted.closed_left else values > wanted.left
-    return low & (values <= wanted.right if wanted.closed_right else values < wanted.right)
-
-
 class Population:
+    """The weight of each unit in an average, and the subgroups that it is split into."""
+
     def __init__(
         self,
-        facts: Facts,
+        abduction: Abduction,
         among: Any = None,
         by: Any = None,
         weights: Any = None,
@@ -63,12 +49,12 @@ class Population:
             )
         if target not in ("population", "sample"):
             raise QueryError(f"`target` is 'population' or 'sample', not {target!r}.")
-        self.facts = facts
-        lone = len(facts.units) == 1 or facts.program.spec.interference
-        self.target = "sample" if lone and not facts.simulated else target
+        self.abduction = abduction
+        lone = len(abduction.units) == 1 or abduction.program.rows.interfere
+        self.target = "sample" if lone and not abduction.simulated else target
         self.named: set[str] = set()  # the variables that define the group
-        self.opaque = False  # the group also rests on an array, which may be anything
-        self._factors: list[Stream] = []
+        self.of_unknown_origin = False  # the group also rests on an array, which may be anything
+        self._factors: list[TiledArray] = []
         self._splits: list[Split] = []
         if among is not None:
             self.restrict(among)
@@ -77,39 +63,43 @@ class Population:
         if isinstance(by, Mapping):
             self._splits += [self._bins(name, bins) for name, bins in by.items()]
             by = None
-        for key in by if isinstance(by, list | tuple) else [by] * (by is not None):
+        for key in by if isinstance(by, list | tuple) else ([by] if by is not None else []):
             self._splits.append(self._levels(key, "`by`", _MAX_LEVELS))
-        self._clusters = Stream.of(torch.arange(len(facts.units))[None])
+        self._clusters = TiledArray.of(torch.arange(len(abduction.units))[None])
         if cluster is not None:
-            named, opaque = set(self.named), self.opaque
+            named, of_unknown_origin = set(self.named), self.of_unknown_origin
             self._clusters = self._levels(cluster, "`cluster`", math.inf)[2]
-            self.named, self.opaque = named, opaque
+            self.named, self.of_unknown_origin = named, of_unknown_origin
 
-    def factual(self, name: str) -> Tensor | Stream:
-        """A scalar variable's factual values over (draws or 1, units), as a stream if large."""
-        facts, target = self.facts, self.facts.program.target(name)
+    def factual(self, name: str) -> Tensor | TiledArray:
+        """A scalar variable's factual values over (draws or 1, units), tiled if large."""
+        abduction, target = self.abduction, self.abduction.program.target(name)
         v = target.variable
         if target.shape or not v.per_unit:
             raise QueryError(f"{name!r} does not have one value for each unit.")
         self.named.add(v.name)
-        if v.name in facts.stored and not facts.stored[v.name].isnan().any():
-            return target.select(facts.stored[v.name])
-        (stream,) = streams.of_variables(lambda asks: Plan(facts, (), asks), {name: target}, {})
-        return stream if chunks.is_lazy(facts) else streams.array_of(facts, stream)
+        if v.name in abduction.stored and not abduction.stored[v.name].isnan().any():
+            return target.select(abduction.stored[v.name])
+        (tiled,) = tiled_outputs.of_variables(
+            partial(Plan, abduction, ()), {name: target}, {}, ["value"]
+        )
+        return tiled if chunks.is_lazy(abduction) else tiled_outputs.array_of(abduction, tiled)
 
     def _aligned(self, value: Any, what: str) -> arrays.Aligned:
-        aligned = arrays.align(self.facts, value, what)
+        aligned = arrays.align(self.abduction, value, what)
         if aligned.extra:
             raise QueryError(
                 f"{what} has the dimension {next(iter(aligned.extra))!r}; pick one value of it."
             )
-        self.opaque = True
+        self.of_unknown_origin = True
         return aligned
 
-    def _numbers(self, value: Any, what: str) -> Stream:
+    def _numbers(self, value: Any, what: str) -> TiledArray:
         if isinstance(value, str):
-            return Stream.of(self.factual(value))
-        return self._aligned(value, what).stream(what)
+            return TiledArray.of(self.factual(value)).map(
+                own_scale(self.abduction.program.target(value))
+            )
+        return self._aligned(value, what).tiled(what)
 
     def restrict(self, among: Any) -> None:
         if isinstance(among, str):
@@ -121,12 +111,12 @@ class Population:
             self._factors.append(self._numbers(among, "`among`").map(_as_mask))
             return
         for name, value in among.items():
-            wanted = chosen(self.facts.program.target(name), value, f"`among[{name!r}]`")
-            values = Stream.of(self.factual(name))
+            wanted = selection_of(self.abduction.program.target(name), value, f"`among[{name!r}]`")
+            values = TiledArray.of(self.factual(name))
             self._factors.append(values.map(partial(is_among, wanted=wanted)))
 
-    def weigh(self, weights: Tensor | Stream) -> None:
-        self._factors.append(Stream.of(weights).map(_as_weights))
+    def weigh(self, weights: Tensor | TiledArray) -> None:
+        self._factors.append(TiledArray.of(weights).map(_as_weights))
 
     def copy(self) -> "Population":
         other = copy.copy(self)
@@ -138,23 +128,23 @@ class Population:
         return other
 
     def split(
-        self, name: str, levels: Sequence[Any], codes: Stream, depends_on: str
+        self, name: str, levels: Sequence[Any], codes: TiledArray, depends_on: str
     ) -> "Population":
         """A copy with one more subgroup dimension, from codes over (draws or 1, units)."""
         other = self.copy()
         other._splits.append(Split(name, np.array(levels), codes))
-        other.named.add(self.facts.program.target(depends_on).variable.name)
+        other.named.add(self.abduction.program.target(depends_on).variable.name)
         return other
 
     def _bins(self, name: str, bins: Any) -> Split:
         """None keeps each value apart."""
         if bins is None:
             return self._levels(name, "`by`", _MAX_LEVELS)
-        values, target = self.factual(name), self.facts.program.target(name)
-        if isinstance(values, Stream):  # its quantiles need all of it
-            plan = Plan(self.facts, (), [Ask(target.variable.name)])
-            values = target.select(streams.gather(plan)[0][0])
-        return groups.by_bins(name, values, bins)
+        values, target = self.factual(name), self.abduction.program.target(name)
+        if isinstance(values, TiledArray):  # its quantiles need all of it
+            plan = Plan(self.abduction, (), [Output(target.variable.name)])
+            values = target.select(tiled_outputs.gather(plan)[0][0])
+        return groups.by_bins(name, own_scale(target)(values), bins)
 
     def _levels(self, key: Any, what: str, limit: float) -> Split:
         """The name of a grouping, its levels, and each unit's level over (draws or 1, units)."""
@@ -162,12 +152,12 @@ class Population:
         values: Any
         if isinstance(key, str):
             name, values = key, self.factual(key)
-            if labels := self.facts.program.target(key).labels:
+            if labels := self.abduction.program.target(key).labels:
                 order = pd.Index(labels.levels)
         else:
             name = str(getattr(key, "name", None) or f"group_{len(self._splits)}")
             aligned = self._aligned(key, what)
-            values = aligned.stream(what) if aligned.is_lazy else aligned.values
+            values = aligned.tiled(what) if aligned.is_lazy else aligned.values
             if isinstance(getattr(key, "dtype", None), pd.CategoricalDtype):
                 order = key.dtype.categories
                 values = order.get_indexer(aligned.values.ravel()).reshape(aligned.values.shape)
@@ -176,19 +166,21 @@ class Population:
                 order = pd.Index(key.attrs["categories"])
             elif aligned.is_lazy and aligned.values.dtype.kind == "b":
                 order = pd.Index([False, True])
-        return groups.by_values(self.facts, name, values, order, what, limit)
+        return groups.by_values(self.abduction, name, values, order, what, limit)
 
     @property
-    def _streams(self) -> list[Stream]:
+    def _tiled_inputs(self) -> list[TiledArray]:
         return [self._clusters, *self._factors, *(codes for _, _, codes in self._splits)]
 
     def _weights(self, draws: slice, rows: slice) -> Tensor:
         shape = (draws.stop - draws.start, rows.stop - rows.start)
         weights = torch.ones((), dtype=torch.float64)
-        if self.target == "population" and not self.facts.simulated:
+        if self.target == "population" and not self.abduction.simulated:
             positions = torch.arange(draws.start, draws.stop)[:, None]
             clusters = self._clusters.read(draws, rows)
-            weights = keyed.uniform(self.facts.key("bootstrap"), positions, clusters).log_().neg_()
+            weights = (
+                keyed.uniform(self.abduction.key("bootstrap"), positions, clusters).log_().neg_()
+            )
         for factor in self._factors:
             weights = weights * factor.read(draws, rows)
         return weights.expand(shape)
@@ -196,17 +188,22 @@ class Population:
     def subgroups(self) -> dict[str, Any]:
         """A mask of the units for everyone, under the name "", and for each subgroup that has
         any."""
-        everyone, some = slice(0, len(self.facts.units)), slice(0, min(self.facts.size[0], 200))
+        everyone, some = (
+            slice(0, len(self.abduction.units)),
+            slice(0, min(self.abduction.size[0], 200)),
+        )
         tiles = (codes.read(some, everyone) for _, _, codes in self._splits)
         if any((codes != codes[0]).any() for codes in tiles):
             raise QueryError("`by` must be observed for every unit here.")
-        found: dict[str, Any] = {"": slice(None)}
+        masks: dict[str, Any] = {"": slice(None)}
         codes = self._groups(slice(0, 1), everyone)[0].cpu().numpy()
         labels = itertools.product(
             *([f"{name} = {level}" for level in levels] for name, levels, _ in self._splits)
         )
-        return found | {
-            ", ".join(own): codes == i for i, own in enumerate(labels) if own and (codes == i).any()
+        return masks | {
+            ", ".join(label_parts): codes == i
+            for i, label_parts in enumerate(labels)
+            if label_parts and (codes == i).any()
         }
 
     def _groups(self, draws: slice, rows: slice) -> Tensor:
@@ -215,9 +212,9 @@ class Population:
             group = group * len(levels) + codes.read(draws, rows).long()
         return group.expand(draws.stop - draws.start, rows.stop - rows.start)
 
-    def quantiles(self, quantity: Stream, shares: Tensor) -> Tensor:
+    def quantiles(self, quantity: TiledArray, shares: Tensor) -> Tensor:
         """Weighted quantiles over (draws, *subgroups, shares); NaN where a subgroup is empty."""
-        total, n = self.facts.size
+        total, n = self.abduction.size
         sizes = [len(levels) for _, levels, _ in self._splits]
 
         def of_tile(draws: slice, rows: slice) -> chunks.Sums:
@@ -230,39 +227,43 @@ class Population:
                 torch.where(weights > 0, values, 0.0).gather(1, order.argsort(1)),
                 rows,
             )
-            found = []
+            by_draw = []
             for group in range(math.prod(sizes)):
                 below = (weights * (codes == group)).cumsum(1)
                 place = torch.searchsorted(below, below[:, -1:] * shares).clamp(max=n - 1)
-                found.append(torch.where(below[:, -1:] > 0, values.gather(1, place), torch.nan))
-            return {draws.start: torch.stack(found, 1)}
+                by_draw.append(torch.where(below[:, -1:] > 0, values.gather(1, place), torch.nan))
+            return {draws.start: torch.stack(by_draw, 1)}
 
-        reads = [replace(quantity, whole_table=True), *self._streams]
-        parts = chunks.total(self.facts, reads, of_tile, "Ranking")
+        reads = [replace(quantity, whole_table=True), *self._tiled_inputs]
+        parts = chunks.total(self.abduction, reads, of_tile, "Ranking")
         whole = torch.cat([parts[start] for start in sorted(parts)])
         return _unless_empty(whole.reshape(total, *sizes, len(shares)))
 
-    def averages(self, *quantities: Stream) -> list[Tensor]:
+    def averages(self, *quantities: TiledArray) -> list[Tensor]:
         """Weighted means over (draws, *subgroups, *dims); NaN where a subgroup is empty."""
-        total, sizes = self.facts.size[0], [len(levels) for _, levels, _ in self._splits]
+        total, sizes = self.abduction.size[0], [len(levels) for _, levels, _ in self._splits]
 
         def of_tile(draws: slice, rows: slice) -> chunks.Sums:
             weights, group = self._weights(draws, rows), self._groups(draws, rows)
-            found = [_by_group(weights, group, math.prod(sizes))]
+            totals = [_by_group(weights, group, math.prod(sizes))]
             for quantity in quantities:
                 values = quantity.read(draws, rows)
-                own = padded(weights, values.dim())
-                sums = _by_group(own * values, group, math.prod(sizes))
+                cell_weights = padded(weights, values.dim())
+                sums = _by_group(cell_weights * values, group, math.prod(sizes))
                 if not sums.isfinite().all():
                     terms = self._finite(
-                        quantity.name, torch.where(own > 0, own * values, 0.0), rows
+                        quantity.name,
+                        torch.where(cell_weights > 0, cell_weights * values, 0.0),
+                        rows,
                     )
                     sums = _by_group(terms, group, math.prod(sizes))
                 check_size(total * sums[0].numel(), "The result", "Use fewer groups or draws.")
-                found.append(sums)
-            return {(i, draws.start, draws.stop): sums for i, sums in enumerate(found)}
+                totals.append(sums)
+            return {(i, draws.start, draws.stop): sums for i, sums in enumerate(totals)}
 
-        parts = chunks.total(self.facts, [*quantities, *self._streams], of_tile, "Averaging")
+        parts = chunks.total(
+            self.abduction, [*quantities, *self._tiled_inputs], of_tile, "Averaging"
+        )
         sums: dict[int, Tensor] = {}
         for (i, start, stop), part in sorted(parts.items()):
             if i not in sums:
@@ -274,20 +275,45 @@ class Population:
 
     def _finite(self, name: str, terms: Tensor, rows: slice) -> Tensor:
         bad = ~terms.isfinite().transpose(0, 1).flatten(1).all(1)
-        if bad.any():
-            raise NotFinite(
-                f"{name!r} is not finite {groups.where(self.facts, bad, rows)}, so it has no mean. "
-                "Leave those units out with `among`."
+        if not bad.any():
+            return terms
+        where, program = groups.where(self.abduction, bad, rows), self.abduction.program
+        causes = program.variables.keys() & self.abduction.evidence.values.keys()
+        if name in program.names:
+            causes &= program.ancestors([program.target(name).variable.name])
+        masked = sorted(cause for cause in causes if program.variables[cause].masked)
+        if masked and terms.isnan().any():
+            raise QueryError(
+                f"A mask leaves {listing(masked)} out of the model {where}, so those cells may be "
+                "filler. If they are missing, leave them empty and drop the mask, so that they are "
+                "inferred. Otherwise leave those units out with `among`."
             )
-        return terms
+        raise NotFinite(
+            f"{name!r} is not finite {where}, so it has no mean. Leave those units out with "
+            "`among`.",
+            name,
+        )
 
-    def means_of(self, name: str, *values: Tensor | Stream) -> list[xr.DataArray]:
-        """The labelled averages of some arrays over (draws or 1, units), in one pass."""
-        quantities = [Stream.of(own).map(Tensor.double, name=name) for own in values]
+    def means_of(self, name: str, *values: Tensor | TiledArray) -> list[xr.DataArray]:
+        """Average some quantities over the units, in each draw and in one pass.
+
+        Parameters
+        ----------
+        name
+            What is being averaged, for the results' names and for messages.
+        *values
+            Arrays over (draws or 1, units). A unit whose value is NaN makes the average an error.
+
+        Returns
+        -------
+        list of xarray.DataArray
+            One for each, over `(chain, draw)` and any subgroups.
+        """
+        quantities = [TiledArray.of(quantity).map(Tensor.double, name=name) for quantity in values]
         return list(map(self.label, self.averages(*quantities), quantities))
 
-    def label(self, means: Tensor, quantity: Stream) -> xr.DataArray:
-        levels = {name: found for name, found, _ in self._splits}
+    def label(self, means: Tensor, quantity: TiledArray) -> xr.DataArray:
+        levels = {name: of_split for name, of_split, _ in self._splits}
         dims = (*levels, *quantity.dims)
         if len(set(dims)) < len(self._splits) + len(quantity.dims):
             raise QueryError(
@@ -295,11 +321,17 @@ class Population:
             )
         name = f"mean {quantity.name}" if quantity.name in dims else quantity.name
         attrs = {"target": self.target}
-        return arrays.labelled(self.facts, means, name, dims, {**levels, **quantity.coords}, attrs)
+        return arrays.labelled(
+            self.abduction, means, name, dims, {**levels, **quantity.coords}, attrs
+        )
 
 
 class NotFinite(QueryError):
-    """A quantity has no mean."""
+    """The quantity called `name` has no mean."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
 
 
 def _unless_empty(results: Tensor) -> Tensor:

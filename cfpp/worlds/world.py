@@ -1,23 +1,25 @@
 """A population of units under an intervention, with the noise that abduction gave them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+import torch
 import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError, listing
-from cfpp.program.facts import Facts
-from cfpp.program.plan import Ask, Plan
-from cfpp.program.settings import Setting
-from cfpp.program.staleness import check_readable
-from cfpp.program.stream import Stream
-from cfpp.program.variables import Target
-from cfpp.worlds import arrays, streams
-from cfpp.worlds.interventions import intervene, recouple
+from cfpp.worlds import arrays
+from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.do_arguments import intervene, recouple
+from cfpp.worlds.intervention import Intervention
+from cfpp.worlds.lazy import tiled_outputs
+from cfpp.worlds.lazy.tiled_array import TiledArray
+from cfpp.worlds.plan import Output
 from cfpp.worlds.population import Population
+from cfpp.worlds.results import finish
+from cfpp.worlds.scoring import Scoring, mean_scoring
+from cfpp.worlds.state import WorldState, part_of
 
 
 class World:
@@ -25,32 +27,42 @@ class World:
 
     Get one from `abduct` or `simulate`, and others from `do`. A world is immutable and lazy: it
     computes a variable when asked, and only what the intervention has changed of it.
+
+    Attributes
+    ----------
+    state : cfpp.estimands.WorldState
+        The same world as tensors, for writing an estimand.
     """
 
     def __init__(
         self,
-        facts: Facts,
-        settings: Sequence[Setting] = (),
+        abduction: Abduction,
+        interventions: Sequence[Intervention] = (),
         grid: Mapping[str, Any] | None = None,
     ) -> None:
-        self._facts, self._settings, self._grid = facts, tuple(settings), dict(grid or {})
+        self.state = WorldState(abduction, tuple(interventions), dict(grid or {}))
+
+    def _with(self, **changes: Any) -> "World":
+        """The same interventions, with some fields of the abduction changed."""
+        state = self.state.with_abduction(**changes)
+        return World(state.abduction, state.interventions, state.grid)
 
     @property
     def seed(self) -> int:
         """The seed of this world's noise."""
-        return self._facts.seed
+        return self.state.abduction.seed
 
     @property
     def names(self) -> list[str]:
         """The variables: the model's arguments, then its sites."""
-        return [k for k, v in self._facts.program.variables.items() if v.kind != "factor"]
+        return [k for k, v in self.state.program.variables.items() if v.kind != "factor"]
 
     @property
     def routes(self) -> pd.DataFrame:
         """For each unit, how its unknowns were drawn, and for a sampler how well that went."""
-        routes = self._facts.routes
+        routes = self.state.abduction.routes
         return (
-            pd.DataFrame({"route": "simulated"}, index=self._facts.units.index)
+            pd.DataFrame({"route": "simulated"}, index=self.state.units.index)
             if routes is None
             else routes.copy()
         )
@@ -58,12 +70,12 @@ class World:
     @property
     def diagnostics(self) -> Any:
         """Those of the NUTS or SVI run behind this world, if any. See `Fit.diagnostics`."""
-        return self._facts.diagnostics
+        return self.state.abduction.diagnostics
 
     @property
     def factual(self) -> "World":
         """The same units, with no intervention."""
-        return World(self._facts)
+        return World(self.state.abduction)
 
     def do(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> "World":
         """The world in which some variables are set, and all noise stays as it is.
@@ -81,28 +93,34 @@ class World:
         Calls chain, and the later value wins.
         """
         values = {**(values or {}), **named}
-        return World(self._facts, *intervene(self._facts, self._settings, self._grid, values))
+        return World(
+            self.state.abduction,
+            *intervene(self.state.abduction, self.state.interventions, self.state.grid, values),
+        )
 
     def unit(self, label: Any, name: str) -> xr.DataArray:
         """`world[name].sel(unit=label)`, without computing the other units."""
-        return self._arrays([name], "value", self._facts.units.position(label))[name]
+        return self._answer(name, self.state.units.position(label))
 
     def __getitem__(self, name: str) -> xr.DataArray:
         """A variable, over `(chain, draw, unit, ...)`. Shared variables have no `unit`.
 
         Above 1 GiB, or if the world was made with `chunks=`, it is a lazy Dask array.
         """
-        return self._arrays([name], "value")[name]
+        return self._answer(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._facts.program.names
+        return name in self.state.program.names
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
 
     def natural(self, name: str) -> xr.DataArray:
         """What a variable's own mechanism gives in this world, even if the variable is set."""
-        return self._arrays([name], "natural")[name]
+        array = self.state.labelled([name], "natural")[name]
+        variable = self.state.target(name).variable
+        others = [s for s in self.state.interventions if s.target.variable is not variable]
+        return World(self.state.abduction, others, self.state.grid)._finished(array, [name])
 
     def noise(self, name: str) -> xr.DataArray:
         """A site's noise, which is standard normal under the model and the same in all worlds.
@@ -110,32 +128,39 @@ class World:
         For a Normal site it is the standardised residual. Where the value leaves it open, as for
         a count, each draw holds one draw of it given the value.
         """
-        target = self._facts.program.target(name)
+        target = self.state.target(name)
         v = target.variable
         if v.kind != "sample":
             raise QueryError(f"{name!r} has no noise: only a `pyro.sample` site has.")
-        (values,) = self.factual._whole([Ask(v.name, "noise")])
+        (values,) = self.factual.state.compute_or_defer([Output(v.name, "noise")])
         if v.noise_shape == v.shape:
-            dims, values = target.dims, _part(target, values)
+            dims, values = target.dims, part_of(target, values)
         else:
             kept = len(v.noise_shape) - (v.noise_shape != v.shape[: len(v.noise_shape)])
             dims = (*v.dims[:kept], f"{v.name}_noise")[: len(v.noise_shape)]
-        return arrays.labelled(self._facts, values, name, ("unit",) * v.per_unit + dims, {})
+        return arrays.labelled(
+            self.state.abduction, values, name, (("unit",) if v.per_unit else ()) + dims, {}
+        )
 
     def to_dataset(self, names: str | Iterable[str] | None = None) -> xr.Dataset:
         """Several variables, computed together. By default, all the sites."""
-        variables = self._facts.program.variables
+        variables = self.state.program.variables
         names = [k for k in self.names if variables[k].is_site] if names is None else names
-        found = self._arrays([names] if isinstance(names, str) else list(names), "value")
-        return xr.Dataset(found, attrs={"method": self._facts.method})
+        names = [names] if isinstance(names, str) else list(names)
+        result = xr.Dataset(
+            self.state.labelled(names, "value"), attrs={"method": self.state.abduction.method}
+        )
+        return self._finished(result, names)
 
     def to_frame(self, chain: int = 0, draw: int = 0) -> pd.DataFrame:
         """One draw as a table like the data: a row for each unit, with labels rather than codes."""
-        facts = self._facts
-        if not (0 <= chain < facts.chains and 0 <= draw < facts.draws):
-            raise QueryError(f"This world has {facts.chains} chains of {facts.draws} draws.")
-        at = chain * facts.draws + draw
-        return self._table(slice(at, at + 1)).set_axis(facts.units.index.copy())
+        abduction = self.state.abduction
+        if not (0 <= chain < abduction.chains and 0 <= draw < abduction.draws):
+            raise QueryError(
+                f"This world has {abduction.chains} chains of {abduction.draws} draws."
+            )
+        at = chain * abduction.draws + draw
+        return self.state.table(slice(at, at + 1)).set_axis(abduction.units.index.copy())
 
     def recouple(self, correlations: Mapping[str, float], across: str) -> "World":
         """The same units, with a site's noise only partly shared between the levels of a variable.
@@ -144,8 +169,8 @@ class World:
         The scores are equicorrelated: 1 is the default, and 0 is independent noise in each world.
         The factual level keeps the abducted score. A negative correlation needs two levels.
         """
-        recoupled = recouple(self._facts, correlations, across)
-        return World(replace(self._facts, recoupled=recoupled), self._settings, self._grid)
+        recoupled = recouple(self.state.abduction, correlations, across)
+        return self._with(recoupled=recoupled)
 
     def mean(
         self,
@@ -155,6 +180,8 @@ class World:
         weights: Any = None,
         target: str = "population",
         cluster: Any = None,
+        *,
+        event: Any = None,
     ) -> xr.DataArray:
         """Average over units, in each draw.
 
@@ -162,6 +189,7 @@ class World:
         ----------
         x
             A variable's name, or any array over the units, such as a difference between worlds.
+            Labels that are numbers are averaged as those numbers.
         among
             The group: a mask, or a dict of factual values such as `{"sex": 1}`.
         by
@@ -173,125 +201,71 @@ class World:
             Bayesian bootstrap that all worlds share. `"sample"` is the mean of just these units.
         cluster
             Labels of the units that were sampled together, and so share a bootstrap weight.
+        event
+            For a name: the value or label (a list of them, or a `pandas.Interval`) whose share is
+            wanted. A variable with three or more words as labels needs it.
 
         Returns
         -------
         xarray.DataArray
             Over `(chain, draw, ...)`. A draw in which a group is empty is NaN.
         """
-        population = Population(self._facts, among, by, weights, target, cluster)
+        population = Population(self.state.abduction, among, by, weights, target, cluster)
         if isinstance(x, str):
-            (source,) = self._streams([x])
-        else:
-            source = streams.of_array(self._facts, x)
-        return population.label(population.averages(source)[0], source)
+            source = self.state.scores(x, mean_scoring(self.state.target(x), x, event))
+            mean = population.label(population.averages(source)[0], source)
+            return finish(mean, [self], x, population, event=event)
+        if event is not None:
+            raise QueryError("`event` is for a variable's name. Compare the array itself instead.")
+        source, given = tiled_outputs.of_array(self.state.abduction, x), getattr(x, "attrs", {})
+        if given.get("masked") in self and not source.dims:
+            cells = self.state.factual.scores(given["masked"], Scoring())
+            source = source.map(lambda a, cell: torch.where(cell.isnan(), cell, a), cells)
+        mean = population.label(population.averages(source)[0], source)
+        # What the array rests on, its mean does too.
+        return mean.assign_attrs({key: given[key] for key in ("couplings", "note") if key in given})
 
     def __repr__(self) -> str:
-        facts = self._facts
-        units = "1 unit" if len(facts.units) == 1 else f"{len(facts.units):,} units"
-        how = "simulated" if facts.simulated else "abducted"
-        under = f" under do({', '.join(dict.fromkeys(map(_describe, self._settings)))})"
+        abduction = self.state.abduction
+        units = "1 unit" if len(abduction.units) == 1 else f"{len(abduction.units):,} units"
+        how = "simulated" if abduction.simulated else "abducted"
+        done = ", ".join(dict.fromkeys(map(_describe, self.state.interventions)))
+        under = f" under do({done})" if done else ""
         return (
-            f"World of {units}, {how}{under * bool(self._settings)}\n"
-            f"  draws: {facts.chains} x {facts.draws}, seed {facts.seed}\n"
+            f"World of {units}, {how}{under if self.state.interventions else ''}\n"
+            f"  draws: {abduction.chains} x {abduction.draws}, seed {abduction.seed}\n"
             f"  variables: {listing(self.names, 12)}"
         )
 
-    def _plan(self, asks: Sequence[Ask]) -> Plan:
-        return Plan(self._facts, self._settings, asks)
+    def _finished(self, result: Any, names: Sequence[str], **about_units: Any) -> Any:
+        """Variables as a result, which is left as it is if nothing has been done to them."""
+        program = self.state.program
+        reached = program.descendants(s.target.variable.name for s in self.state.interventions)
+        if not any(program.target(name).variable.name in reached for name in names):
+            return result
+        finish(result, [self], names, **about_units)
+        if isinstance(result, xr.DataArray) and not result.attrs["couplings"]:
+            del result.attrs["couplings"]  # in a difference of worlds it would cancel the other's
+        return result
 
-    def _reached(self) -> set[str]:
-        program = self._facts.program
-        if self._facts.simulated:
-            return set(program.variables)
-        return program.descendants(s.target.variable.name for s in self._settings)
+    def _answer(self, name: str, row: int | None = None) -> xr.DataArray:
+        """A variable, for every unit or for one."""
 
-    def _readable(self, name: str) -> Target:
-        target = self._facts.program.target(name)
-        if not target.variable.is_site:
-            check_readable(self._facts.program, target, self._reached(), self._settings)
-        return target
+        def of_one_unit(worlds: Sequence[World], row: int) -> xr.DataArray:
+            return worlds[0].state.labelled([name], "value", row)[name]
 
-    def _is_current(self, target: Target) -> bool:
-        try:
-            self._readable(target.variable.name)
-        except QueryError:
-            return False
-        return target.variable.name in self._facts.known
-
-    def _compute(
-        self, asks: Sequence[Ask], draws: slice | None = None, row: int | None = None
-    ) -> list[tuple[Tensor, list[str]]]:
-        return streams.gather(self._plan(asks), self._grid, draws, row)
-
-    def _whole(self, asks: Sequence[Ask]) -> list[Any]:
-        """Tensors, or for the units' variables if they are large, Dask arrays."""
-        variables, found = self._facts.program.variables, {}
-        if own := [ask for ask in asks if variables[ask.variable].per_unit]:
-            found = dict(zip(own, streams.of_plan(self._plan(own), self._grid), strict=True))
-        if shared := [ask for ask in asks if ask not in found]:
-            found |= {ask: a for ask, (a, _) in zip(shared, self._compute(shared), strict=True)}
-        return [found[ask] for ask in asks]
-
-    def _stream(self, name: str) -> Stream:
-        """A variable, in a world with no grid."""
-        self._refuse_grid()
-        return self._streams([name])[0]
-
-    def _values(self, name: str, row: int | None = None, draws: slice | None = None) -> Tensor:
-        """A variable over (draws, units, ...), in a world with no grid."""
-        self._refuse_grid()
-        target = self._readable(name)
-        return streams.select(target, self._compute([Ask(target.variable.name)], draws, row)[0][0])
-
-    def _streams(self, names: Sequence[str], *how: Any) -> list[Stream]:
-        targets = {name: self._readable(name) for name in names}
-        return streams.of_variables(self._plan, targets, self._grid, *how)
-
-    def _refuse_grid(self) -> None:
-        if self._grid:
-            raise QueryError(
-                f"This needs a world with one value for each unit, but this one varies over "
-                f"{listing(self._grid)}. Set a single value."
-            )
-
-    def _arrays(
-        self, names: Sequence[str], what: str, row: int | None = None
-    ) -> dict[str, xr.DataArray]:
-        targets = {name: self._readable(name) for name in names}
-        asks = [Ask(target.variable.name, what) for target in targets.values()]
-        computed = (
-            self._whole(asks) if row is None else [a for a, _ in self._compute(asks, row=row)]
-        )
-        plan, found = self._plan(asks), {}
-        for (name, target), ask, values in zip(targets.items(), asks, computed, strict=True):
-            grid, values = (
-                {dim: self._grid[dim] for dim in plan.grid_of(ask)},
-                _part(target, values),
-            )
-            found[name] = arrays.variable_array(self._facts, target, values, name, grid, row)
-        return found
-
-    def _table(self, draws: slice) -> pd.DataFrame:
-        """Some draws, one after another, each with a row for every unit."""
-        self._refuse_grid()
-        variables = (self._facts.program.variables[name] for name in self.names)
-        chosen = [v for v in variables if v.per_unit and (v.is_site or self._is_current(Target(v)))]
-        computed = self._compute([Ask(v.name) for v in chosen], draws)
-        parts = (arrays.columns(v, values) for v, (values, _) in zip(chosen, computed, strict=True))
-        return pd.DataFrame({name: column for part in parts for name, column in part.items()})
+        array = self.state.labelled([name], "value", row)[name]
+        if row is None and self.state.has_masked_cells(name):
+            array.attrs["masked"] = name  # so that `mean` does not take filler for values
+        return self._finished(array, [name], question=of_one_unit, row=row)
 
 
-def _part(target: Target, values: Any) -> Any:
-    return streams.select(target, values, 1 if isinstance(values, Tensor) else 2)
-
-
-def _describe(setting: Setting) -> str:
-    value, labels = setting.value, setting.target.labels
+def _describe(intervention: Intervention) -> str:
+    value, labels = intervention.value, intervention.target.labels
     if isinstance(value, Tensor) and value.numel() == 1:
         shown = repr(labels.levels[int(value)]) if labels else f"{float(value):g}"
-    elif isinstance(value, Tensor | Stream):
-        shown = f"<over {', '.join(setting.grid)}>" if setting.grid else "<array>"
+    elif isinstance(value, Tensor | TiledArray):
+        shown = f"<over {', '.join(intervention.grid)}>" if intervention.grid else "<array>"
     else:
-        shown = "<rule>" if setting.is_rule else f"<{type(value).__name__}>"
-    return f"{setting.name}={shown}"
+        shown = "<rule>" if intervention.is_rule else f"<{type(value).__name__}>"
+    return f"{intervention.name}={shown}"

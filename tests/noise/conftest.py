@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cfpp.program.isolation import isolated
+from cfpp.runtime.isolation import isolated
 
 
 @pytest.fixture(autouse=True)

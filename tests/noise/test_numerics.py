@@ -8,7 +8,7 @@ from scipy import special as sp
 from scipy import stats
 from torch.func import vmap
 
-from cfpp.batching import anywhere, elementwise, whole_batch
+from cfpp.compiling.unbatched import anywhere, elementwise, whole_batch
 from cfpp.noise import keyed, special
 from cfpp.noise.solve import solve
 

@@ -1,0 +1,91 @@
+"""The audit's verdicts, as text and as one HTML page."""
+
+import base64
+import html
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+_MAX_ROWS = 8
+_WORDS = {True: "OK", False: "Look", None: "Not checked"}
+_STYLE = """
+.cfpp{font:15px/1.45 system-ui,sans-serif;max-width:62em;margin:0
+auto;padding:1em;color:#222;background:#fff} .cfpp section{border-top:1px solid #ddd;padding:.4em 0
+1em} .cfpp h2{font-size:1.15em;margin:.5em 0} .cfpp table{border-collapse:collapse;font-size:.88em}
+.cfpp td,.cfpp th{padding:.2em .6em;text-align:right;border:0;border-bottom:1px solid #eee} .cfpp
+.verdicts td,.cfpp .verdicts th,.cfpp tbody th{text-align:left;vertical-align:top} .cfpp
+.verdicts{font-size:1em;margin-bottom:1em} .cfpp
+.parts{display:flex;flex-wrap:wrap;gap:1em;align-items:flex-start;overflow-x:auto} .cfpp
+img{max-width:100%} .cfpp b{font-size:.8em;padding:.15em
+.55em;border-radius:.8em;white-space:nowrap;background:#e5e5e5} .cfpp
+b.True{background:#cdebd8}.cfpp b.False{background:#ffd9a8}
+"""
+
+
+@dataclass(frozen=True)
+class Section:
+    """One check on the page: its verdict, and any table and picture."""
+
+    passed: bool | None  # None if the check does not apply, or could test nothing
+    verdict: str
+    table: pd.DataFrame | None = None
+    picture: bytes | None = None
+
+    def _badge(self) -> str:
+        return f'<b class="{self.passed}">{_WORDS[self.passed]}</b>'
+
+    def _parts(self) -> Iterator[str]:
+        if self.picture:
+            source = f"data:image/png;base64,{base64.b64encode(self.picture).decode()}"
+            yield f'<img alt="{html.escape(self.verdict)}" src="{source}">'
+        if self.table is not None and len(self.table):
+            shown = pd.DataFrame(self.table).head(_MAX_ROWS)
+            cells = shown.to_html(float_format="{:.4g}".format, border=0, escape=True)
+            if len(self.table) > _MAX_ROWS:
+                cells += f"<small>The first {_MAX_ROWS} of {len(self.table)} rows.</small>"
+            yield f"<div>{cells}</div>"
+
+
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """Shows itself in a notebook, prints its verdicts, and saves as one HTML file."""
+
+    title: str
+    sections: dict[str, Section]
+
+    def _repr_html_(self) -> str:
+        rows, bodies = [], []
+        for name, part in self.sections.items():
+            name, verdict = html.escape(name), html.escape(part.verdict)
+            rows.append(f"<tr><th>{name}</th><td>{part._badge()}</td><td>{verdict}</td></tr>")
+            if details := "".join(part._parts()):
+                heading = f"<h2>{name} {part._badge()}</h2><p>{verdict}</p>"
+                bodies.append(f'<section>{heading}<div class="parts">{details}</div></section>')
+        return (
+            f'<style>{_STYLE}</style><div class="cfpp"><h1>{html.escape(self.title)}</h1>'
+            f'<table class="verdicts">{"".join(rows)}</table>{"".join(bodies)}</div>'
+        )
+
+    def to_html(self) -> str:
+        return (
+            '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+            '<meta name="viewport" content="width=device-width">'
+            f"<title>{html.escape(self.title)}</title></head>"
+            f"<body>{self._repr_html_()}</body></html>"
+        )
+
+    def save(self, path: str | Path) -> None:
+        Path(path).write_text(self.to_html(), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [
+                self.title,
+                *(
+                    f"  [{_WORDS[s.passed]}] {name}: {s.verdict}"
+                    for name, s in self.sections.items()
+                ),
+            ]
+        )

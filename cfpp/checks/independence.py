@@ -1,0 +1,151 @@
+"""Testing the independences that a graph implies."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from cfpp.checks.bases import MAX_LEVELS, chi_square, functions_of, orthogonal, residual
+from cfpp.checks.columns import MAX_MISSING, observed_table
+from cfpp.checks.report import LEVEL, MIN_ROWS, Report, abduction_of, alarms, counted, report
+from cfpp.errors import QueryError, listing
+from cfpp.fit import Fit
+from cfpp.graph.graph import Graph
+from cfpp.plots.style import axes, colour, text
+
+
+def _step(x: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    """The threshold on `x` that a smooth fit missed most: where the running residual peaks."""
+    levels, place = np.unique(x, return_inverse=True)
+    sums = np.zeros((len(levels), residuals.shape[1]))
+    np.add.at(sums, place, residuals)
+    return (place > np.square(sums.cumsum(0)).sum(1).argmax()).astype(float)
+
+
+def _basis(table: pd.DataFrame, given: tuple[str, ...]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Many functions of the given columns, and those of the columns that are continuous."""
+    parts = [np.ones((len(table), 1)), *(functions_of(table[name], 5) for name in given)]
+    numbers = [
+        table[name].to_numpy(dtype=float)[:, None]
+        for name in given
+        if table[name].dtype.kind in "iuf"
+    ]
+    parts += [(x - x.mean()) / (x.std() or 1) for x in numbers]
+    # Steps and wiggles that both variables share would pass for dependence, so the pieces are many.
+    pieces = int(
+        min(np.sqrt(len(table)), len(table) / 8 / max(len(numbers), 1), 400 / max(len(numbers), 1))
+    )
+    continuous = [x[:, 0] for x in numbers if len(np.unique(x)) > MAX_LEVELS]
+    for x in continuous if pieces > 5 else ():
+        ranks = (stats.rankdata(x) - 0.5) / len(x) * pieces
+        parts.append((1 - np.abs(ranks[:, None] - np.arange(pieces + 1))).clip(min=0))
+    if len(given) <= 4:
+        rough = [functions_of(table[name], 2) for name in given]
+        parts += [
+            (x[:, :, None] * y[:, None]).reshape(len(table), -1)
+            for x, y in itertools.combinations(rough, 2)
+        ]
+    return orthogonal(np.concatenate(parts, 1)), continuous
+
+
+def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -> float:
+    """The covariance of the two variables' residuals, after a flexible regression on the others."""
+    if table[[a, b, *given]].isna().any(axis=1).mean() > MAX_MISSING:
+        return np.nan
+    table = table[[a, b, *given]].dropna()
+    if len(table) < MIN_ROWS:
+        return np.nan
+    basis, continuous = _basis(table, given)
+    ends = [functions_of(table[name], 1) for name in (a, b)]
+    for x in continuous:
+        steps = [_step(x, residual(y, basis)) for y in ends]
+        basis = orthogonal(np.column_stack([basis, *steps]))
+    left, right = (residual(y, basis) for y in ends)
+    products = (left[:, :, None] * right[:, None]).reshape(len(table), -1)
+    if len(table) < 3 * basis.shape[1] + 10 or np.abs(products).max() < 1e-9:
+        return np.nan
+    products = orthogonal(products)
+    return chi_square(np.full(len(table), np.sqrt(1 - basis.shape[1] / len(table))), products)
+
+
+def independences(
+    source: Fit | pd.DataFrame, graph: Graph | None = None, *, level: float = LEVEL
+) -> Report:
+    """Test each independence that a graph implies, on the rows that have its variables.
+
+    The test is of the covariance between two residuals, so it needs no family, and sees only
+    dependence that is roughly monotone.
+
+    Parameters
+    ----------
+    source, graph
+        A fit, whose own graph is the default; or a table and a graph.
+    level
+        The chance of a false alarm, over all the tests.
+
+    Returns
+    -------
+    Report
+        A `p_value` and an `alarm` for each independence. The p-value is NaN where there are too
+        few rows or too many missing cells, and `passed` is None if none could be tested.
+    """
+    if isinstance(source, pd.DataFrame):
+        if graph is None:
+            raise QueryError("With a table, pass the graph too.")
+        table = source.reset_index(drop=True).apply(
+            lambda c: c.astype(float) if c.dtype.kind in "biuf" else c.astype("category")
+        )
+    else:
+        abduction, graph = abduction_of(source), graph or source.graph()
+        table = observed_table(abduction, abduction.program.variables)
+        table = table.assign(
+            **{
+                k: table[v.columns[0]]
+                for k, v in abduction.program.variables.items()
+                if k not in table and len(v.columns) == 1 and v.columns[0] in table
+            }
+        )
+    claims = graph.independences()
+    testable = [
+        (a, b, given) for a, b, given in claims if all(name in table for name in (a, b, *given))
+    ]
+    names = [f"{a} ⊥ {b} | {', '.join(w)}" if w else f"{a} ⊥ {b}" for a, b, w in testable]
+    p_values = [_independence(table, *claim) for claim in testable]
+    tests = pd.DataFrame({"p_value": p_values}, names, dtype=float)
+    tests = tests.sort_values("p_value", kind="stable")
+    tests["alarm"] = alarms(tests["p_value"], level)
+    failed, tested = tests.index[tests["alarm"]], int(tests["p_value"].notna().sum())
+    notes = []
+    if len(failed):
+        notes.append(
+            f"The data contradicts {listing(failed)}: an edge or a hidden cause is missing."
+        )
+    elif tested:
+        notes.append(f"The data agrees with the {counted(tested, 'independence')} tested.")
+    elif not claims:
+        notes.append("The graph implies no independence to test.")
+    if len(claims) > tested:
+        notes.append(
+            f"{counted(len(claims) - tested, 'independence')} could not be tested, for too few "
+            "rows, too many missing cells, or a column that is absent or constant."
+        )
+
+    def draw(ax: Any) -> Any:
+        shown = tests["p_value"].dropna()[:20]
+        ax = axes(ax, 1.4 + 0.28 * len(shown))
+        ax.plot(shown.clip(lower=1e-12), range(len(shown)), "o", color=colour(0))
+        ax.axvline(level / max(tested, 1), color=colour(1), ls="--")
+        ax.set_yticks(
+            range(len(shown)),
+            [text(name if len(name) < 50 else name[:47] + "...") for name in shown.index],
+        )
+        ax.set(
+            xscale="log",
+            xlabel="p-value; left of the line is an alarm",
+            ylim=(len(shown) - 0.5 + (not len(shown)), -0.5),
+        )
+        return ax
+
+    return report(tests, not len(failed) if tested else None, notes, draw)

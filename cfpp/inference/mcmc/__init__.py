@@ -1,0 +1,1 @@
+"""Sampling a log density by NUTS."""

@@ -1,0 +1,114 @@
+"""Draws of everything unknown at once, by NUTS or SVI."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfpp.errors import DataError, FitError
+from cfpp.inference.density.log_density import LogDensity
+from cfpp.inference.density.revision import guesses, replanned
+from cfpp.inference.density.unknowns import Unknowns
+from cfpp.inference.diagnostics import Diagnostics, of_chains
+from cfpp.inference.mcmc import nuts
+from cfpp.inference.sampler_options import SamplerOptions
+from cfpp.inference.svi import default, minibatches, pyro_elbo
+from cfpp.runtime.tiles import check_size
+from cfpp.structure.evidence import Evidence
+from cfpp.structure.variables import Program
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Arrays with the draws of all chains on their first axis."""
+
+    unknowns: Unknowns
+    shared: Mapping[str, Tensor]
+    free: Mapping[str, Tensor]
+    params: Mapping[str, Tensor]
+    diagnostics: Diagnostics
+    stats: Mapping[str, np.ndarray] = field(default_factory=dict)
+    guide: Any = None
+
+
+def _nuts(
+    log_density: LogDensity, options: SamplerOptions
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    # Threads that keep coming back to Python lose more in waiting for it than they gain.
+    crowded = log_density.hindrance and log_density.likelihood.width < 20_000
+    x, stats = nuts.sample(
+        log_density.density,
+        log_density.nearby,
+        log_density.dim,
+        draws=options.draws,
+        chains=options.chains,
+        warmup=options.warmup,
+        target_accept=options.target_accept,
+        seed=options.seed,
+        parallel=log_density.route == "traced" and not crowded,
+        progress=options.progress,
+        native=log_density.native,
+        hindrance=log_density.hindrance,
+    )
+    return x.reshape(-1, log_density.dim), stats
+
+
+def _sample(log_density: LogDensity, options: SamplerOptions) -> Posterior:
+    count, stats, guide = options.chains * options.draws, dict[str, np.ndarray](), None
+    check_size(
+        count * log_density.dim,
+        f"{count:,} draws of {log_density.dim:,} unknowns",
+        "Use fewer draws; or fit a sample of the rows, and abduct the others a part at a time.",
+    )
+    log_density.centre  # noqa: B018  (impossible evidence is refused here, before any sampling)
+    diagnostics = Diagnostics("exact")
+    if not log_density.dim:
+        x = np.zeros((count, 0))
+    elif options.method == "nuts":
+        x, stats = _nuts(log_density, options)
+    elif options.guide is None:
+        x, diagnostics = default.fit(log_density, options)
+    else:
+        x, diagnostics, guide = pyro_elbo.fit(log_density, options)
+    state = log_density.state(torch.from_numpy(x))
+    shared = log_density.shared_values(state, count, options.seed)
+    if stats:
+        free = {name: state.free[name][:, mask] for name, mask in log_density.unknowns.free.items()}
+        watched = {
+            k: a.unflatten(0, (options.chains, -1)).cpu().numpy()
+            for k, a in (shared | free).items()
+        }
+        diagnostics = of_chains(watched, stats)
+    return Posterior(
+        log_density.unknowns, shared, state.free, state.params, diagnostics, stats, guide
+    )
+
+
+def refuse_rough(unknowns: Unknowns) -> None:
+    if unknowns.rough:
+        name, why = next(iter(unknowns.rough.items()))
+        raise DataError(
+            f"Cannot sample by gradients given the deterministic site {name!r}: {why}. Write it "
+            "with comparisons of a noise of its own (`u < p`), as a `pyro.sample` site, or give "
+            "the quantity before rounding a `pandas.Interval` as evidence."
+        )
+
+
+def fit(program: Program, evidence: Evidence, learn: str, options: SamplerOptions) -> Posterior:
+    """Sample, probe the model again at the posterior, and resample if that changes the plan."""
+    params = program.initial_params()
+    unknowns = Unknowns(program, evidence, learn, guesses(program, evidence), params)
+    for _ in range(6):
+        refuse_rough(unknowns)
+        log_density = minibatches.chosen(unknowns, params, learn == "all", options)
+        posterior = _sample(log_density or LogDensity(unknowns, params, learn == "all"), options)
+        better = replanned(unknowns, posterior.shared, posterior.params, posterior.free)
+        if better is None:
+            return posterior
+        unknowns = better
+    raise FitError(
+        "The model's structure keeps changing with its parameters. Simplify its equations."
+    )

@@ -1,0 +1,1 @@
+"""Approximating a log density by stochastic variational inference."""

@@ -1,0 +1,295 @@
+"""SVI with a guide other than the default, on Pyro's ELBO."""
+
+import copy
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoGuide, AutoGuideList
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
+from pyro.optim import PyroOptim
+from pyro.params.param_store import _MODULE_NAMESPACE_DIVIDER
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+from tqdm import tqdm
+
+from cfpp.errors import FitError, listing
+from cfpp.handlers.sites import Site, kind
+from cfpp.inference import diagnostics, optimise
+from cfpp.inference.density.log_density import LogDensity, at_each
+from cfpp.inference.diagnostics import Diagnostics
+from cfpp.inference.sampler_options import SamplerOptions
+from cfpp.inference.svi import gaussian
+from cfpp.inference.svi.guides import Amortised
+from cfpp.inference.svi.latents import Collapsed, latents
+from cfpp.runtime.arithmetic import Arithmetic
+from cfpp.runtime.isolation import isolated
+from cfpp.runtime.snapshot import snapshot
+from cfpp.runtime.tiles import spans
+
+_BATCH_SIZE = 256
+_FINAL_STEPS = 400  # on the whole table
+_MIN_STEPS = 1000  # with the user's optimiser
+_LOOPED_PARTICLES, _VECTORISED_PARTICLES = 3, 16
+
+
+class _AroundGuide(Messenger):
+    """Sizes `cfpp.units()` in a guide, and makes the weights of its modules float64."""
+
+    def __init__(self, n: int) -> None:
+        super().__init__()
+        self.n = n
+
+    def _pyro_unit_count(self, msg: Site) -> None:
+        msg["value"] = self.n
+
+    def _pyro_param(self, msg: Site) -> None:
+        # Otherwise the param store would hold a widened copy, which the module does not use.
+        if isinstance(weight := msg["args"][-1], torch.nn.Parameter):
+            with torch._C.DisableTorchFunction():
+                weight.data = weight.data.double()
+
+
+def _is_factory(guide: Any) -> bool:
+    made_by = guide.func if isinstance(guide, functools.partial) else guide
+    return inspect.isclass(made_by) or (
+        inspect.isfunction(guide) and list(inspect.signature(guide).parameters) == ["model"]
+    )
+
+
+@contextmanager
+def _as_guide(
+    guide: Any, model: Collapsed, start: dict[str, Tensor]
+) -> Iterator[Callable[[], Any]]:
+    """The user's guide as a function of no arguments, for the conditioned model."""
+    program, evidence = model.program, model.unknowns.evidence
+    guide = guide(model) if _is_factory(guide) else guide
+    if not callable(guide):
+        raise FitError(f"`guide` is a Pyro guide, an AutoGuide or 'amortised', not {guide!r}.")
+    if not isinstance(guide, AutoGuide):
+        guide = snapshot(guide)  # so that the user's modules keep their weights
+
+        def call() -> Any:
+            held = {a: evidence.values.get(v.name) for a, v in program.carried.items()}
+            fed = {
+                a: None if value is None else program.feed(a, value) for a, value in held.items()
+            }
+            with _AroundGuide(model.n), Arithmetic(None):
+                return guide(**program.spec.packed({**program.constants, **fed}))
+
+        yield call
+        return
+    if isinstance(guide, AutoGuideList):
+        if guide.model is not model:
+            raise FitError(
+                "Pass an AutoGuideList as a function that builds it: `guide=lambda model: ...`."
+            )
+        yield guide
+        return
+    # An AutoGuide made on the bare model would take the observed sites for latents.
+    original, guide._model = guide._model, (InitMessenger(init_to_value(values=start))(model),)
+    try:
+        yield guide
+    finally:
+        guide._model = original
+
+
+def _is_network_weight(name: str, param: Tensor, guide: Callable[[], Any]) -> bool:
+    """Whether a parameter comes from `pyro.module`, or from a `PyroModule` of the user's."""
+    is_attribute = isinstance(param, torch.nn.Parameter) and not isinstance(guide, AutoGuide)
+    return _MODULE_NAMESPACE_DIVIDER in name or is_attribute
+
+
+def _train_with_optimiser(
+    model: Collapsed, guide: Callable[[], Any], options: SamplerOptions, tick: Any
+) -> optimise.Climb:
+    """Stock `SVI`, until a fifth of the steps so far has gained nothing on the fifth before it."""
+    if not isinstance(options.optimiser, PyroOptim):
+        raise FitError(
+            "`optimiser` is one from `pyro.optim`, such as `Adam({'lr': 0.001})`, not "
+            f"{options.optimiser!r}."
+        )
+    optimiser = copy.copy(options.optimiser)
+    optimiser.optim_objs, optimiser.grad_clip = {}, {}  # the user's keeps its own state
+    svi = SVI(model, guide, optimiser, Trace_ELBO(max_plate_nesting=4))
+    elbos, converged = list[float](), False
+    while len(elbos) < options.max_steps and not converged:
+        elbos.append(-svi.step())
+        tick()
+        if not np.isfinite(elbos[-1]):
+            raise FitError(f"The ELBO is not finite at step {len(elbos)}. Lower the learning rate.")
+        if len(elbos) >= _MIN_STEPS and len(elbos) % 100 == 0:
+            before, now = np.reshape(elbos[-2 * (len(elbos) // 5) :], (2, -1))
+            converged = now.mean() <= before.mean()
+    return optimise.Climb(np.zeros(0), np.array(elbos), bool(converged))
+
+
+def _train(
+    model: Collapsed, guide: Callable[[], Any], options: SamplerOptions, amortised: bool, tick: Any
+) -> optimise.Climb:
+    """Leaves the trained values in the param store."""
+    # Only an AutoGuide is sure to broadcast over particles.
+    vectorised = isinstance(guide, AutoGuide)
+    particles = 1 if amortised else _VECTORISED_PARTICLES if vectorised else _LOOPED_PARTICLES
+    elbo = Trace_ELBO(particles, max_plate_nesting=4, vectorize_particles=vectorised)
+    with poutine.trace(param_only=True) as seen:
+        elbo.loss(model, guide)
+    store = pyro.get_param_store()
+    names = list(seen.trace.nodes)
+    params = [store[name].unconstrained() for name in names]
+
+    def assign(x: np.ndarray) -> None:
+        for param, part in zip(
+            params, torch.tensor(x).split([p.numel() for p in params]), strict=True
+        ):
+            param.data.copy_(part.view_as(param))
+
+    def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+        assign(x)
+        loss = elbo.differentiable_loss(model, guide)
+        slopes = torch.autograd.grad(loss, params, materialize_grads=True)
+        slope = -torch.cat([s.flatten() for s in slopes]).double().cpu().numpy()
+        return (
+            (-loss.item(), slope)
+            if np.isfinite(loss.item() + slope.sum())
+            else (-np.inf, np.zeros_like(x))
+        )
+
+    def same_noise(x: np.ndarray) -> tuple[float, np.ndarray]:
+        with torch.random.fork_rng(devices=[]):
+            return objective(x)
+
+    def scale_at(x: np.ndarray) -> np.ndarray:
+        natural = np.split(
+            optimise.natural_scale(same_noise, x), np.cumsum([p.numel() for p in params])[:-1]
+        )
+        rules, scales = store._constraints, []
+        for name, param, step in zip(names, params, natural, strict=True):
+            if amortised and name not in model.program.params:  # already in natural units
+                step = np.full_like(step, 0.05 if name.endswith(("weight", "bias")) else 0.5)
+            elif _is_network_weight(name, param, guide) and name not in model.program.params:
+                # Adam moves all the weights into a neuron at once, so their steps add up. Hence
+                # a step of 1 / fan-in, as in Yang et al. (2021), "Tensor Programs V".
+                step = np.minimum(step, min(1 / math.prod(param.shape[1:]), 0.05))
+            elif amortised or rules[name] is not torch.distributions.constraints.real:
+                # Where a scale is far too small the ELBO is flat, yet long steps would overshoot.
+                step = np.minimum(step, np.maximum(param.detach().abs().flatten().cpu().numpy(), 1))
+            scales.append(step)
+        return np.concatenate(scales)
+
+    x = parameters_to_vector(params).detach().double().cpu().numpy()
+    tolerance = optimise.tolerance(amortised or model.program.has_modules, model.n // 4)
+    first = 0 if amortised else options.max_steps // 10
+    if first:  # the right step sizes show only once the guide has about the right spread
+        x = optimise.adam(objective, x, scale_at(x), min(first, 400), tolerance, tick).x
+    scale = scale_at(x)
+    climb = optimise.adam(objective, x, scale, options.max_steps - first, tolerance, tick)
+    if model.batch_size and climb.converged:
+        # The noise of minibatches leaves the shared posterior too narrow and a little off centre.
+        model.batch_size = None
+        final = optimise.adam(objective, climb.x, scale / 4, _FINAL_STEPS, tolerance, tick)
+        climb = optimise.Climb(final.x, np.append(climb.values, final.values), converged=True)
+    assign(climb.x)
+    return climb
+
+
+def _drawn(model: Collapsed, guide: Callable[[], Any], count: int) -> tuple[Tensor, Tensor]:
+    """Vectors from a guide, and their log density."""
+    params, sites, vectors, log_q = model.params(), latents(model.whole), [], []
+    for i in range(count):
+        trace = poutine.trace(guide).get_trace()
+        vectors.append(
+            model.vectors(
+                model.whole, {s.name: trace.nodes[s.name]["value"] for s in sites}, params
+            )
+        )
+        if i < diagnostics.CHECKED:
+            log_q.append(trace.log_prob_sum() + sum(s.value(vectors[-1])[1][0] for s in sites))
+    return torch.cat(vectors), torch.tensor(log_q)
+
+
+def _check_sites(model: Collapsed, guide: Callable[[], Any]) -> None:
+    nodes = poutine.trace(guide).get_trace().nodes
+    drawn = {
+        k
+        for k, site in nodes.items()
+        if site["type"] == "sample"
+        and kind(site) in ("sample", "deterministic")
+        and not site["infer"].get("is_auxiliary")
+        and not site["is_observed"]
+    }
+    wanted = {site.name for site in latents(model.whole)}
+    if wanted != drawn:
+        raise FitError(
+            f"The guide must draw exactly the continuous latents, {listing(sorted(wanted), 20)}, "
+            f"but it draws {listing(sorted(drawn), 20)}. Discrete ones are summed out, and "
+            "`<name>_free` holds the unobserved cells of a partly observed site, unconstrained."
+        )
+
+
+def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, Diagnostics, Any]:
+    """Vectors from the trained guide, how it went, and the guide if it is an encoder."""
+    count, amortised = options.chains * options.draws, isinstance(options.guide, str)
+    if (amortised and options.guide not in ("amortised", "amortized")) or (
+        options.batch_size and not amortised
+    ):
+        raise FitError(
+            "The only guide with a name is 'amortised', and a guide of your own takes no "
+            "`batch_size`."
+        )
+    # With no `weight`, the param store gets copies, and the model's modules stay as they are.
+    params = {k: param._replace(weight=None) for k, param in log_density.program.params.items()}
+    model = Collapsed(
+        log_density.unknowns, (options.batch_size or _BATCH_SIZE) if amortised else None
+    )
+    model.whole = log_density
+    with (
+        isolated(options.seed),
+        tqdm(desc="SVI", unit=" steps", disable=not options.progress, mininterval=0.5) as bar,
+    ):
+        model.program = replace(log_density.program, params=params)
+        encoder = None
+        if amortised:
+            network = Amortised(model)
+            encoder = network.encoder
+            climb = _train(model, lambda: network(model), options, True, bar.update)
+            with torch.no_grad():
+                parts = [
+                    (*network.draw(log_density, s.stop - s.start), encoder.whitened)
+                    for s in spans(slice(0, count), model.n * 16)
+                ]
+                x, log_q, encoder.whitened = (torch.cat(part) for part in zip(*parts, strict=True))
+                x = torch.cat([x, model.params().expand(count, -1)], 1)
+        else:
+            warm = gaussian.warm_start(
+                log_density, log_density.density(), np.random.default_rng(options.seed), bar.update
+            )
+            centre = torch.tensor(warm.x)[None]
+            for name, value in log_density.state(centre).params.items():
+                params[name] = params[name]._replace(initial=value)
+            start = {site.name: site.value(centre)[0][0] for site in latents(log_density)}
+            with _as_guide(options.guide, model, start) as guide:
+                _check_sites(model, guide)
+                if options.optimiser is None:
+                    climb = _train(model, guide, options, False, bar.update)
+                else:
+                    climb = _train_with_optimiser(model, guide, options, bar.update)
+                with torch.no_grad():
+                    x, log_q = _drawn(model, guide, count)
+    vectors = x.cpu().numpy()
+    evaluated = at_each(log_density.density(), vectors[: diagnostics.checked_draws(log_density)])
+    return (
+        vectors,
+        diagnostics.of_guide(log_density, vectors, log_q.cpu().numpy(), evaluated, climb),
+        encoder,
+    )

@@ -1,0 +1,1 @@
+"""Sampling each unit's continuous unknowns, given draws of what is shared."""

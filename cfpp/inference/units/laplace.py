@@ -1,0 +1,207 @@
+"""Draws of a unit's free cells from Laplace's approximation around their mode.
+
+They are exact if the posterior is Gaussian, and are otherwise corrected by Metropolis steps.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cfpp.inference.units.unit_posterior import UnitPosterior
+from cfpp.structure.variables import padded
+
+_STARTS = 32
+_SPREADS = [1.0, 1.0, 3.0, 3.0, 10.0, 30.0, 300.0, 3000.0]
+_MAX_ERROR = 2e-3  # in total variation, as estimated for each unit
+_MAX_PROPOSALS = 48
+_WIDEN = 1.1
+
+
+class Mode(NamedTuple):
+    """Each unit's mode, its log density and curvature there, and whether the search reached it."""
+
+    x: Tensor
+    value: Tensor
+    root: Tensor  # R, with R @ R.T the covariance
+    reached: Tensor
+
+    def place(self, z: Tensor) -> Tensor:
+        return self.x + (self.root * z.unsqueeze(-2)).sum(-1)
+
+
+def _newton_step(slope: Tensor, curvature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The step, a root of the covariance, and whether the density is concave here."""
+    if slope.shape[-1] == 1:
+        concave, root = curvature[..., 0, 0] > 0, curvature.abs().clamp(min=1e-30).rsqrt()
+    else:
+        scale = curvature.diagonal(0, -2, -1).abs().clamp(min=1e-30).rsqrt()
+        scaled = curvature * scale.unsqueeze(-1) * scale.unsqueeze(-2)
+        factor, failed = torch.linalg.cholesky_ex(scaled)
+        concave, eye = failed == 0, torch.eye(slope.shape[-1])
+        root = torch.linalg.solve_triangular(
+            torch.where(concave[..., None, None], factor, eye).mT, eye, upper=True
+        )
+        if not concave.all():
+            values, vectors = torch.linalg.eigh(scaled[~concave].nan_to_num(0, 0, 0))
+            root[~concave] = vectors * values.abs().clamp(min=1e-6).rsqrt().unsqueeze(-2)
+        root = root * scale.unsqueeze(-1)
+    whitened = (root * slope.unsqueeze(-1)).sum(-2)
+    return (root * whitened.unsqueeze(-2)).sum(-1), root, concave
+
+
+def find_mode(target: UnitPosterior, x: Tensor, iterations: int) -> Mode:
+    """Newton's method, in which a step that goes downhill is tried again shorter."""
+    value, slope, curvature = target.derivatives(x, 2)
+    length = torch.ones_like(value)
+    for i in range(iterations + 1):
+        step, root, concave = _newton_step(slope, curvature)
+        reached = concave & ((step * slope).sum(2) < 1e-3) & value.isfinite()
+        if i == iterations or (reached | (length < 1e-12) | value.isinf()).all():
+            break
+        tried = x + length.unsqueeze(2) * step
+        derivatives = target.derivatives(tried, 2)
+        better = derivatives[0] >= value
+        x, value, slope, curvature = (
+            torch.where(padded(better, new.dim()), new, old)
+            for new, old in zip([tried, *derivatives], [x, value, slope, curvature], strict=True)
+        )
+        length = torch.where(better, (length * 4).clamp(max=1), length / 8)
+    return Mode(x, value, root, reached)
+
+
+def gaussian(target: UnitPosterior, draws: int, thorough: bool) -> tuple[Tensor, Tensor]:
+    """Draws that are exact if the log density is quadratic, and the rows in which it is."""
+    x = torch.zeros(draws if target.varies else 1, *target.used.shape)
+    value, slope, curvature = target.derivatives(x, 2)
+    step, root, concave = _newton_step(slope, curvature)
+    mode = Mode(step, value, root, concave)
+
+    def is_quadratic(x: Tensor) -> Tensor:
+        linear, square = (
+            (slope * x).sum(2),
+            (x.unsqueeze(3) * curvature * x.unsqueeze(2)).sum((2, 3)) / 2,
+        )
+        miss = target.log_density(x) - (value + linear - square)
+        return (miss.abs() < 1e-7 + 1e-11 * (value.abs() + square)).all(0)
+
+    z = torch.randn(draws, *target.used.shape)
+    x = mode.place(z)
+    exact = concave.all(0) & is_quadratic(x)
+    if thorough and exact.any():  # a second mode or a wall may lie far from the first
+        exact &= is_quadratic(mode.place(-4 * z)) & is_quadratic(3 * target.prior(draws))
+    return x, exact
+
+
+def modes(target: UnitPosterior, count: int) -> Mode:
+    """Searches from the prior, and far beyond it, where conflicting evidence may put a mode."""
+    starts = target.prior(count)
+    middle = starts.median(0).values
+    spread = torch.tensor(_SPREADS).repeat(count)[:count]
+    reached = find_mode(target, middle + (starts - middle) * spread[:, None, None], 15)
+    # Newton's method creeps down an exponential wall, so searches still lost on one start again.
+    lost = ~reached.reached & (reached.value < reached.value.amax(0) - 1e3) & (spread > 1)[:, None]
+    return find_mode(target, torch.where(lost.unsqueeze(2), starts, reached.x), 40)
+
+
+def single_mode(target: UnitPosterior, draws: int) -> tuple[Tensor, Tensor]:
+    """A mode of each row, and the rows in which widely spread starts find no other that matters."""
+    anchors = torch.linspace(0, draws - 1, 3 if target.varies else 1).long()
+    candidates = modes(target.at(anchors.repeat_interleave(_STARTS)), len(anchors) * _STARTS)
+    x, value, root, reached = (a.unflatten(0, (len(anchors), _STARTS)) for a in candidates)
+    best = value.argmax(1, keepdim=True)
+
+    def top(a: Tensor) -> Tensor:
+        return a.take_along_dim(padded(best, a.dim()), 1)
+
+    distance = torch.linalg.solve_ex(top(root), (x - top(x)).unsqueeze(-1))[0].norm(dim=(-2, -1))
+    mass = value + torch.linalg.slogdet(root)[1]
+    agrees = (
+        (distance < 0.5)
+        | (reached & (mass < top(mass) - 12))
+        | (~reached & (value < top(value) - 50))
+    )
+    possible = value[:, :: len(_SPREADS)].isfinite().all(1, keepdim=True)
+    return top(x)[0], (agrees & top(reached) & possible).all(1).all(0)
+
+
+def _degrees(slots: int) -> float:
+    return 4.0 + 2 * slots
+
+
+def _propose(mode: Mode, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Draws of a Student t at the mode, and their log density less its normalising constant."""
+    df = _degrees(shape[2])
+    z = (
+        torch.randn(tuple(shape))
+        * (df / torch.distributions.Chi2(df).sample((*shape[:2], 1))).sqrt()
+    )
+    return mode.place(_WIDEN * z), -(df + shape[2]) / 2 * (z.square().sum(2) / df).log1p()
+
+
+def corrected(target: UnitPosterior, start: Tensor, draws: int) -> tuple[Tensor, Tensor]:
+    """Independence Metropolis from a Student t at each draw's mode, and each row's likely error.
+
+    A point of importance weight `w`, relative to the mean, is reached at a rate of about `1 / w`,
+    which bounds the share of the posterior that a number of proposals still misses.
+    """
+    mode = find_mode(target, start.expand(draws if target.varies else 1, -1, -1), 25)
+    rows = len(target.used)
+    log_weights: list[Tensor] = []
+    x, current = mode.x, torch.full((draws, rows), -torch.inf)
+    while True:
+        for _ in range(4):
+            tried, log_q = _propose(mode, (draws, *target.used.shape))
+            weight = (target.log_density(tried) - mode.value - log_q).nan_to_num(
+                -torch.inf, -torch.inf, -torch.inf
+            )
+            take = torch.rand(draws, rows).log() < weight - current
+            x, current = (
+                torch.where(take.unsqueeze(2), tried, x),
+                torch.where(take, weight, current),
+            )
+            log_weights.append(weight)
+        shares = torch.cat(log_weights).softmax(0)
+        missed = (1 - 1 / (shares * len(shares))).clamp(min=0) ** len(log_weights)
+        error = ((shares * missed).sum(0) + (~mode.reached).double().mean(0)).nan_to_num(1.0)
+        settled = (error < _MAX_ERROR) | (error > 0.5)
+        if len(log_weights) >= _MAX_PROPOSALS or (
+            len(shares) >= min(400, 16 * draws) and settled.all()
+        ):
+            return x, torch.where(
+                (error < _MAX_ERROR) & current.isfinite().all(0), error, torch.nan
+            )
+
+
+def log_marginal(target: UnitPosterior, start: Tensor) -> tuple[Tensor, Tensor]:
+    """The log density with the free cells integrated out, and its standard error, over (draws,
+    rows).
+
+    It is exact for a Gaussian. Otherwise it is by importance sampling around the mode nearest to
+    `start`.
+    """
+    mode, slots = find_mode(target, start, 25), start.shape[2]
+    log_volume = torch.linalg.slogdet(mode.root)[1]
+    z = 2 * torch.randn(start.shape)
+    if (
+        (target.log_density(mode.place(z)) - mode.value + z.square().sum(2) / 2).abs() < 1e-3
+    ).all():
+        return mode.value + log_volume + slots / 2 * math.log(2 * math.pi), torch.zeros_like(
+            mode.value
+        )
+    df = _degrees(slots)
+    log_norm = (
+        math.lgamma((df + slots) / 2)
+        - math.lgamma(df / 2)
+        + slots / 2 * math.log(1 / (df * math.pi * _WIDEN**2))
+    )
+    weights = torch.stack(
+        [
+            target.log_density(x) - log_q
+            for x, log_q in (_propose(mode, start.shape) for _ in range(32))
+        ]
+    )
+    error = (weights.softmax(0).square().sum(0) - 1 / len(weights)).clamp(min=0).sqrt()
+    return weights.logsumexp(0) - math.log(len(weights)) + log_volume - log_norm, error

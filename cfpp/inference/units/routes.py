@@ -1,0 +1,233 @@
+"""Draws of each unit's free cells within each draw of what is shared, with their quality."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from cfpp.errors import DataError, FitError, FitWarning, listing
+from cfpp.inference.density.roles import in_rows
+from cfpp.inference.density.unknowns import Unknowns
+from cfpp.inference.units import approximate, laplace, tempering
+from cfpp.inference.units.unit_posterior import UnitPosterior
+from cfpp.runtime.isolation import isolated
+from cfpp.runtime.tiles import allocate
+
+_BATCH = 2**17  # particles times rows times slots, in one pass
+COLUMNS = ["route", "error", "memory", "r_hat", "ess_share"]
+
+
+class SharedDraws(NamedTuple):
+    """What units are conditioned on: the draws of the shared sites, and the learned parameters."""
+
+    shared: Mapping[str, Tensor]  # draws first
+    params: Mapping[str, Tensor]
+    draws: int
+
+
+def _free_cells(unknowns: Unknowns) -> Tensor:
+    none = torch.zeros(unknowns.roles.n, 0, dtype=torch.bool)
+    return torch.cat([none, *(mask.reshape(len(mask), -1) for mask in unknowns.free.values())], 1)
+
+
+def _batches(
+    given: SharedDraws, unknowns: Unknowns, rows: Tensor, particles: int
+) -> Iterator[UnitPosterior]:
+    """Rows with the same number of free cells go together."""
+    counts = _free_cells(unknowns).sum(1)
+    spread = max([1, *(len(domain) for domain in unknowns.domains.values())])
+    for count in counts[rows].unique().tolist():
+        alike = (rows & (counts == count)).nonzero()[:, 0]
+        for part in alike.split(max(_BATCH // (particles * count * spread), 1)):
+            yield UnitPosterior.of(unknowns, part, given.shared, given.params)
+
+
+def log_marginals(
+    given: SharedDraws, unknowns: Unknowns, free: Mapping[str, Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The rows that have free cells, a batch at a time, each with its log likelihood in every
+    draw."""
+    rough = torch.zeros(unknowns.roles.n, dtype=torch.bool)
+    for target in _batches(given, unknowns, _free_cells(unknowns).any(1), given.draws):
+        rows = target.likelihood.rows
+        values, error = laplace.log_marginal(
+            target, target.pack({k: a[:, rows] for k, a in free.items()})
+        )
+        rough[rows] = ~(error.mean(0) < 0.15)
+        yield rows, values
+    if rough.any():
+        warnings.warn(
+            f"The log likelihood is imprecise {unknowns.evidence.units.where(rough)}, whose "
+            "latents are far from Gaussian. Do not rest `loo` on it.",
+            FitWarning,
+            stacklevel=6,
+        )
+
+
+class _Run:
+    """Takes rows through ever more general routes, until each has passed the check of one."""
+
+    def __init__(
+        self, given: SharedDraws, unknowns: Unknowns, tick: Callable[[int], object]
+    ) -> None:
+        self.given, self.unknowns, self.tick, self.draws = (
+            given,
+            unknowns,
+            tick,
+            given.draws,
+        )
+        self.free = {
+            k: allocate((self.draws, *mask.shape), f"The draws of {k!r}").zero_()
+            for k, mask in unknowns.free.items()
+        }
+        self.cells = _free_cells(unknowns)
+        self.left = self.cells.any(1)
+        self.records: list[pd.DataFrame] = []
+
+    def _batches(self, rows: Tensor, particles: int) -> Iterator[UnitPosterior]:
+        return _batches(self.given, self.unknowns, rows.clone(), particles)
+
+    def _keep(
+        self, target: UnitPosterior, x: Tensor, passed: Tensor, route: str, **figures: Tensor
+    ) -> None:
+        rows = target.likelihood.rows[passed]
+        for name, values in target.unpack(x).items():
+            self.free[name][:, rows] = values[:, passed]
+        shown = {name: values[passed].cpu().numpy() for name, values in figures.items()}
+        self.records.append(pd.DataFrame({"route": route, **shown}, index=rows.cpu().numpy()))
+        self.left[rows] = False
+        self.tick(len(rows))
+
+    def _where(self, target: UnitPosterior, rows: Tensor) -> str:
+        return self.unknowns.evidence.units.where(
+            torch.zeros_like(self.left).index_fill(0, target.likelihood.rows[rows], True)
+        )
+
+    def _smooth(self) -> Tensor:
+        rough = [in_rows(self.unknowns.tested[name]) for name in self.unknowns.rough]
+        return self.left & ~torch.stack([torch.zeros_like(self.left), *rough]).any(0)
+
+    def _single_modes(self) -> tuple[Tensor, Tensor]:
+        starts, single = torch.zeros(self.cells.shape), torch.zeros_like(self.left)
+        for target in self._batches(self._smooth(), 96):
+            start, single[target.likelihood.rows] = laplace.single_mode(target, self.draws)
+            starts[target.likelihood.rows, : start.shape[2]] = start[0]
+        return starts, single
+
+    def auto(self) -> None:
+        quadratic, probes = (
+            torch.zeros_like(self.left),
+            torch.linspace(0, self.draws - 1, 16).long(),
+        )
+        for target in self._batches(self._smooth(), len(probes)):
+            quadratic[target.likelihood.rows] = laplace.gaussian(
+                target.at(probes), len(probes), thorough=True
+            )[1]
+        for target in self._batches(quadratic, self.draws):
+            self._keep(target, *laplace.gaussian(target, self.draws, thorough=False), "closed form")
+        starts, single = self._single_modes()
+        for target in self._batches(single, self.draws):
+            x, error = laplace.corrected(
+                target, starts[None, target.likelihood.rows, : target.used.shape[1]], self.draws
+            )
+            self._keep(target, x, error.isfinite(), "metropolis", error=error)
+        for target in self._batches(self.left, max(self.draws, 1024)):
+            tempered = tempering.sample(target, self.draws)
+            if not tempered.possible.all():
+                raise DataError(
+                    f"The evidence is impossible {self._where(target, ~tempered.possible)}, or too "
+                    f"rare to find: no values of {listing(self.unknowns.free)} were found that "
+                    f"give {listing(self.unknowns.tested) or 'the observed sites'} their values. "
+                    "Check the data."
+                )
+            if not tempered.passed.all():
+                raise FitError(
+                    f"The sampler for {listing(self.unknowns.free)} did not settle "
+                    f"{self._where(target, ~tempered.passed)}: the evidence confines them to "
+                    "narrow or separate regions. Give the observed sites more noise, write a "
+                    "sharp observation as a deterministic site so that it is solved exactly, or "
+                    "leave these units out."
+                )
+            self._keep(
+                target,
+                tempered.x,
+                tempered.passed,
+                "smc",
+                memory=tempered.memory,
+                r_hat=tempered.r_hat,
+            )
+
+    def forced(self, method: str) -> None:
+        starts, single = self._single_modes()
+        if (self.left & ~single).any():
+            raise FitError(
+                f"The posterior of {listing(self.unknowns.free)} has several modes or a wall "
+                f"{self.unknowns.evidence.units.where(self.left & ~single)}, which "
+                f"`method={method!r}` would miss. Use `method='auto'`."
+            )
+        for target in self._batches(single, self.draws):
+            start = starts[None, target.likelihood.rows, : target.used.shape[1]]
+            mode = laplace.find_mode(
+                target, start.expand(self.draws if target.varies else 1, -1, -1), 25
+            )
+            if method == "svi":
+                x, share = approximate.svi(target, mode, self.draws)
+                self._keep(
+                    target, x, torch.ones_like(share, dtype=torch.bool), "svi", ess_share=share
+                )
+            else:
+                x, r_hat = approximate.nuts(target, mode, self.draws)
+                self._keep(target, x, torch.ones_like(r_hat, dtype=torch.bool), "nuts", r_hat=r_hat)
+
+    def encoded(self, encoder: Any) -> None:
+        for target in self._batches(self.left, self.draws):
+            x, share = approximate.encoded(target, encoder, self.draws)
+            self._keep(
+                target, x, torch.ones_like(share, dtype=torch.bool), "amortised", ess_share=share
+            )
+
+
+def sample(
+    given: SharedDraws,
+    unknowns: Unknowns,
+    method: str,
+    progress: bool,
+    seed: int,
+    encoder: Any = None,
+) -> tuple[dict[str, Tensor], pd.DataFrame]:
+    """The free cells over (draws, rows, ...), and a record for each row that has any."""
+    if not unknowns.free:
+        return {}, pd.DataFrame()
+    with (
+        isolated(seed),
+        torch.no_grad(),
+        tqdm(desc="Abducting", unit=" units", disable=not progress) as bar,
+    ):
+        run = _Run(given, unknowns, bar.update)
+        bar.total = int(run.left.sum())
+        if method == "auto":
+            run.auto()
+        elif method == "svi" and encoder is not None:
+            run.encoded(encoder)
+        else:
+            run.forced(method)
+    record = pd.concat([part for part in run.records if len(part)]).sort_index()
+    record = record[[column for column in COLUMNS if column in record]]
+    poor = record.get("ess_share", np.inf) < 0.3
+    poor = poor | ((record["route"] == "nuts") & (record.get("r_hat", 1.0) > 1.05))
+    if poor.any():
+        where = unknowns.evidence.units.where(
+            np.isin(np.arange(len(unknowns.evidence.units)), record.index[poor])
+        )
+        warnings.warn(
+            f"`method={method!r}` matches the posterior poorly {where} (see `world.routes`). Use "
+            "`method='auto'`.",
+            FitWarning,
+            stacklevel=5,
+        )
+    return run.free, record

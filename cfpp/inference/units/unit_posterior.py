@@ -1,0 +1,98 @@
+"""The density of some units' free cells given a draw of what is shared, for many at once."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from cfpp.inference.density.row_likelihood import RowLikelihood, State
+from cfpp.inference.density.terms import NEVER
+from cfpp.inference.density.unknowns import Unknowns
+
+
+@dataclass(frozen=True)
+class UnitPosterior:
+    """Its points are arrays over (particles, rows, slots), where particle `i` has draw `i`.
+
+    A row with fewer free cells than there are slots has standard normals in the others.
+    """
+
+    likelihood: RowLikelihood
+    shared: Mapping[str, Tensor]  # over (particles, ...); empty if no draw differs from another
+    params: Mapping[str, Tensor]
+    used: Tensor  # (rows, slots)
+    _cells: Tensor  # (rows, all the cells of the free sites): which are free
+
+    @staticmethod
+    def of(
+        unknowns: Unknowns, rows: Tensor, shared: Mapping[str, Tensor], params: Mapping[str, Tensor]
+    ) -> "UnitPosterior":
+        cells = torch.cat([mask[rows].reshape(len(rows), -1) for mask in unknowns.free.values()], 1)
+        used = torch.arange(int(cells.sum(1).max())) < cells.sum(1, keepdim=True)
+        return UnitPosterior(RowLikelihood(unknowns, rows), shared, params, used, cells)
+
+    @property
+    def varies(self) -> bool:
+        return any(len(values) > 1 for values in self.shared.values())
+
+    def at(self, draws: Tensor) -> "UnitPosterior":
+        """The same units, with these draws for its particles."""
+        return replace(
+            self,
+            shared={k: a if len(a) == 1 else a[draws % len(a)] for k, a in self.shared.items()},
+        )
+
+    def unpack(self, x: Tensor) -> dict[str, Tensor]:
+        if not self._cells.all():
+            slots = (self._cells.cumsum(1) - 1).clamp(min=0).expand(len(x), -1, -1)
+            x = torch.where(self._cells, x.gather(2, slots), 0.0)
+        shapes = {name: mask.shape[1:] for name, mask in self.likelihood.unknowns.free.items()}
+        parts = x.split([math.prod(shape) for shape in shapes.values()], 2)
+        return {
+            k: part.reshape(*x.shape[:2], *shape)
+            for (k, shape), part in zip(shapes.items(), parts, strict=True)
+        }
+
+    def pack(self, free: Mapping[str, Tensor]) -> Tensor:
+        cells = torch.cat(
+            [free[k].reshape(*free[k].shape[:2], -1) for k in self.likelihood.unknowns.free], 2
+        )
+        x = torch.randn(len(cells), *self.used.shape)
+        x[:, self.used] = cells[:, self._cells]
+        return x
+
+    def state(self, x: Tensor) -> State:
+        return State(self.shared, self.params, self.unpack(x))
+
+    def prior(self, particles: int) -> Tensor:
+        """Points drawn from each cell's own mechanism, ignoring the evidence downstream."""
+        return self.pack(
+            self.likelihood.forward(self.state(torch.randn(particles, *self.used.shape)))
+        )
+
+    def log_density(self, x: Tensor) -> Tensor:
+        value = self.likelihood(self.state(x)).rows
+        value = value if self.used.all() else value - 0.5 * (x**2 * ~self.used).sum(2)
+        return torch.where((value > NEVER / 2) & (value < torch.inf), value, -torch.inf)
+
+    def derivatives(self, x: Tensor, order: int) -> list[Tensor]:
+        """The log density, its gradient and, for `order` 2, minus its Hessian."""
+
+        def slope(y: Tensor, again: bool) -> Tensor:
+            if not y.requires_grad:
+                return torch.zeros_like(x)
+            return torch.autograd.grad(
+                y.sum(), x, retain_graph=True, create_graph=again, materialize_grads=True
+            )[0]
+
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            value = self.log_density(x)
+            derivatives = [slope(value, order == 2)]
+            if order == 2:
+                derivatives.append(
+                    -torch.stack([slope(part, False) for part in derivatives[0].unbind(2)], 2)
+                )
+        return [value.detach(), *(part.detach().nan_to_num(0, 0, 0) for part in derivatives)]

@@ -1,0 +1,1 @@
+"""Learning a model's structure by running it, and binding a table to its variables."""

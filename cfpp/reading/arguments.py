@@ -1,0 +1,244 @@
+"""Finding arguments with which a model runs, and capturing it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfpp.data.labels import Labels
+from cfpp.data.table import Table
+from cfpp.errors import CfppError, DataError, ModelError, listing, nearest
+from cfpp.handlers import sites
+from cfpp.reading.capture import Capture, Params, mixed_kinds
+from cfpp.runtime.execution import ModelFailure, attempt
+from cfpp.runtime.model_run import different_sites
+from cfpp.structure.spec import KeyWanted, Spec, each, labels_in, numbers_in
+
+
+def missing_argument(spec: Spec, table: Table, name: str) -> DataError:
+    column = each(spec.columns.get(name, name))[0]
+    return DataError(
+        f"The model's argument {name!r} has no column {column!r} in the data. "
+        f"{nearest(column, list(table.entries))}{table.misread} Rename the column, map it with "
+        f"`SCM(model, columns={{{name!r}: ...}})`, or give the argument a default. A model that "
+        f'takes a whole table must read it as a dict of tensors, as in `{name}["age"]`.'
+    )
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """A way of calling the model."""
+
+    spec: Spec
+    table: Table
+    params: Params
+    one_unit: bool = False
+    for_fit: bool = False
+    arrays: dict[str, Tensor] = field(default_factory=dict)  # rows first, with no gaps
+    made_up: frozenset[str] = frozenset()  # those of `arrays` that the table does not have
+    labels: dict[str, dict[int | None, Labels]] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    closed: dict[str, Tensor] = field(default_factory=dict)  # each `obs=` that is no argument
+    familiar: set[object] = field(default_factory=set)  # the constants that captures have met
+    shared: frozenset[str] = frozenset()  # sites that are shared although the data names them
+
+    @property
+    def probe_rows(self) -> int:
+        """A size that holds every row, so that a count of groups is unchanged, and some more."""
+        return max(len(self.table.units) + 3, 37)
+
+    def start(self, rows: int | None, scale: float = 1.0) -> Capture:
+        table = self.table
+        columned = {
+            name
+            for name in (*table.entries, *self.spec.columns)
+            if isinstance(name, str) and self.spec.locate(table, name)
+        }
+        return Capture(
+            rows,
+            self.params,
+            self.spec.noise,
+            columned - self.shared,
+            scale,
+            self.closed,
+            self.familiar,
+        )
+
+    def finish(self, capture: Capture, first_row: int = 0) -> Capture:
+        n = len(self.table.units)
+        rows = (torch.arange(capture.rows or 1) + first_row) % n
+        arrays = {k: v[rows if capture.rows else rows[0]] for k, v in self.arrays.items()}
+        return capture.execute(self.spec, arrays, self.constants)
+
+    def capture(self, rows: int | None, scale: float = 1.0, first_row: int = 0) -> Capture:
+        return self.finish(self.start(rows, scale), first_row)
+
+    def without(self, names: set[str]) -> "CallArguments":
+        arrays = {k: v for k, v in self.arrays.items() if k not in names}
+        return replace(self, arrays=arrays, made_up=self.made_up - names)
+
+
+def first_arguments(spec: Spec, table: Table, params: Params) -> CallArguments:
+    """Every column as float64, and a made-up array for each argument that might be an `obs=`."""
+    arrays, labels, constants, made_up = {}, {}, {}, set()
+    for name, parameter in spec.parameters.items():
+        columns = spec.locate(table, name)
+        if columns == name and not table.units.single and not table.shape(name):
+            constants[name] = table.entries[name]
+        elif columns is not None:
+            labels[name] = labels_in(table, columns)
+            values = numbers_in(table, columns, labels[name]).values
+            # What is missing or infinite is dealt with once it is known whose it is.
+            filler = np.where(np.isfinite(values), values, -np.inf).max(0)
+            filler = np.where(np.isfinite(filler), filler, 1.0)
+            arrays[name] = torch.tensor(np.where(np.isfinite(values), values, filler))
+        elif parameter.default is None or parameter.default is parameter.empty:
+            wide = spec.columns.get(name)
+            shape = (len(wide),) if isinstance(wide, tuple) else ()
+            arrays[name] = torch.ones(len(table.units), *shape)
+            made_up.add(name)
+    return CallArguments(
+        spec,
+        table,
+        params,
+        arrays=arrays,
+        made_up=frozenset(made_up),
+        labels=labels,
+        constants=constants,
+    )
+
+
+def _other_dtypes(call: CallArguments, capture: Capture) -> Iterator[CallArguments]:
+    """The same columns as Booleans or integers, starting with those that the model tripped on.
+
+    Booleans come first: `~t` and `mean[t]` also run on integers, and mean something else.
+    """
+    unsettled = {k: v for k, v in call.arrays.items() if v.dtype != torch.long}
+    whole = [k for k, v in unsettled.items() if (v.double() % 1 == 0).all()]
+    binary = [
+        k
+        for k in whole
+        if unsettled[k].is_floating_point() and (unsettled[k] * (1 - unsettled[k]) == 0).all()
+    ]
+    last = {source.name for source in capture.tracer.last if source.origin == "argument"}
+    changes: list[dict[str, torch.dtype]] = []
+    for suspect in (True, False):
+        for names, dtype in ((binary, torch.bool), (whole, torch.long)):
+            names = [k for k in names if (k in last) == suspect]
+            changes += [{k: dtype} for k in names]
+            if suspect:
+                changes.append(dict.fromkeys(names, dtype))
+    for change in filter(None, changes):
+        arrays = {k: v.to(change.get(k, v.dtype)) for k, v in call.arrays.items()}
+        yield replace(call, arrays=arrays)
+
+
+def _attempt(call: CallArguments, rows: int | None) -> tuple[Capture, Exception | None]:
+    capture = call.start(rows)
+    result = attempt(call.finish, capture)
+    if isinstance(result, ModelFailure) and isinstance(result.error, CfppError):
+        raise result.error
+    return capture, result.error if isinstance(result, ModelFailure) else None
+
+
+def _with_dtypes(call: CallArguments, rows: int | None) -> tuple[CallArguments, Capture]:
+    """A column is float64 unless the model cannot run with that: `a[group]` needs integers.
+
+    So the answer does not depend on how the table happened to store the column.
+    """
+    capture, error = _attempt(call, rows)
+    while error:
+        for other in _other_dtypes(call, capture):
+            further, failure = _attempt(other, rows)
+            moved = further.tracer.operations > capture.tracer.operations
+            if failure is None or moved or ("out of bounds" in str(failure)):
+                call, capture, error = other, further, failure
+                break
+        else:
+            raise _explain(call, capture, error)
+    return call, capture
+
+
+def _explain(call: CallArguments, capture: Capture, error: Exception) -> Exception:
+    """Blame the data where it is at fault. Otherwise the model's own error is the clearest."""
+    tripped = sorted(s.name for s in capture.tracer.last if s.origin == "argument")
+    required = [k for k in call.made_up if call.spec.parameters[k].default is not None]
+    if blamed := [k for k in required if k in tripped]:
+        return missing_argument(call.spec, call.table, blamed[0])
+    if isinstance(error, IndexError) and tripped and "dimension" not in str(error).split("for")[0]:
+        for name in (k for k in tripped if None in call.labels.get(k, {})):
+            levels = call.labels[name][None].levels
+            return DataError(
+                f"Column {name!r} has {len(levels)} labels, {listing(levels, 10)}, which is more "
+                f"than the model has room for ({error}). Look for a misspelt one, or enlarge the "
+                "model."
+            )
+        explained = DataError(
+            f"The model uses {listing(dict.fromkeys(tripped))} as an index, and failed: {error}. "
+            "An index holds whole numbers from 0; `.astype('category')` codes a column that way."
+        )
+        explained.__cause__ = error
+        return explained
+    if isinstance(error, AttributeError) and isinstance(error.obj, Tensor) and required:
+        if error.name in ("get", "keys", "items") and (
+            argument := capture.argument_that_is(error.obj)
+        ):
+            raise KeyWanted(argument, None)
+        return missing_argument(call.spec, call.table, required[0])
+    if call.spec.dicts and (isinstance(error, AttributeError) or "builtin_function" in str(error)):
+        return ModelError(
+            f"The model failed with {error!r}. Its argument {listing(call.spec.dicts)} is a dict "
+            'of tensors, not a DataFrame: write `data["x"]` for `torch.tensor(data["x"].values)`.'
+        )
+    if isinstance(error, KeyError) and any(
+        p.kind is p.VAR_KEYWORD for p in sites.signature(call.spec.model).parameters.values()
+    ):
+        return ModelError(
+            f"The model reads {error} from `**` arguments. Name each column as an argument."
+        )
+    shapes = {k: tuple(v.shape) for k, v in call.arrays.items() if k not in call.made_up}
+    error.add_note(f"cfpp was running the model on the data, whose arrays have shapes {shapes}.")
+    if required:
+        error.add_note(str(missing_argument(call.spec, call.table, required[0])))
+    return error
+
+
+def settle(call: CallArguments, rows: int | None) -> CallArguments:
+    """Choose dtypes, and let each argument that is not an `obs=` fall back on its default."""
+    optional = {k for k in call.made_up if call.spec.parameters[k].default is None}
+
+    def observed(candidate: CallArguments) -> set[str]:
+        result = attempt(_with_dtypes, candidate, rows)
+        if isinstance(result, ModelFailure):
+            return set()  # the model wanted its default; if not, the last run below says so
+        return {k for k in optional & candidate.made_up if result[1].sites_observing(k)}
+
+    kept = observed(call) if optional else set()
+    for name in sorted(optional - kept) if len(optional) > 1 else ():
+        kept = kept | observed(call.without(optional - kept - {name}))
+    return _with_dtypes(call.without(optional - kept), rows)[0]
+
+
+def captures(call: CallArguments, rows: int | None) -> list[Capture]:
+    """Several runs on values that keep the model finite; more of them if it has branches."""
+    for scale in (1.0, 1e-3, 1e-6):
+        first = call.capture(rows, scale)
+        if all(record.finite for record in first.sites.values()):
+            break
+    else:
+        scale = 1e-3
+    count = 12 if any(escape.steers for escape in first.tracer.escapes) else 2
+    runs = [first, *(call.capture(rows, scale, first_row=i) for i in range(1, count))]
+    for run in runs:
+        if set(run.sites) != set(first.sites):
+            raise different_sites(set(run.sites) ^ set(first.sites))
+        for name, record in run.sites.items():
+            if (record.kind, record.support.is_discrete) != (
+                first.sites[name].kind,
+                first.sites[name].support.is_discrete,
+            ):
+                raise mixed_kinds(name)
+    return runs

@@ -1,0 +1,248 @@
+"""Binding a table's cells to a program's variables, checked before any sampling."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfpp.data.cells import Numbers, to_numbers
+from cfpp.data.table import Table, as_cells
+from cfpp.data.totals import columns_ending_in_total
+from cfpp.data.units import Units
+from cfpp.errors import DataError, listing
+from cfpp.handlers.sites import Site
+from cfpp.reading.arguments import missing_argument
+from cfpp.reading.tidying import tidied
+from cfpp.runtime.batcher import Draw, DrawBatcher
+from cfpp.runtime.isolation import isolated
+from cfpp.runtime.model_run import ModelRun
+from cfpp.runtime.tiles import Results, Tile
+from cfpp.structure.evidence import Evidence, bad_index, check_values
+from cfpp.structure.spec import Columns, each, numbers_in
+from cfpp.structure.variables import Program, Target, Variable
+
+
+def _shaped(v: Variable, numbers: Numbers, columns: Columns, n: int | None) -> Numbers:
+    have, lead = numbers.values.shape[n is not None :], (n,) if n else ()
+    several = isinstance(columns, tuple) and math.prod(v.shape) == len(columns)
+    squeezed = v.argument and v.is_site and math.prod(have) == math.prod(v.shape)
+    if have != v.shape and not (
+        several or squeezed or (have == () and v.shape == (1,) and v.argument)
+    ):
+        fix = (
+            "Flatten it with `.ravel()`."
+            if have == (1,)
+            else (
+                "Give it that shape; for a vector, list its columns in `SCM(model, columns=...)`."
+            )
+        )
+        raise DataError(
+            f"{listing(each(columns))} has shape {(*lead, *have)}, but {v.name!r} needs "
+            f"{(*lead, *v.shape)}. {fix}"
+        )
+    shape = (*lead, *v.shape)
+    bounds = None if numbers.bounds is None else numbers.bounds.reshape(*shape, 2)
+    return Numbers(numbers.values.reshape(shape), bounds)
+
+
+def _read(v: Variable, table: Table, columns: Columns) -> Numbers:
+    units = table.units
+    if v.per_unit:
+        numbers = _shaped(v, numbers_in(table, columns, v.labels), columns, len(units))
+    elif table.is_mapping:
+        cells = as_cells(table.entries[columns])
+        numbers = _shaped(v, to_numbers(cells, None, repr(columns), None), columns, None)
+    else:
+        raise DataError(
+            f"The table has a column {columns!r}, but site {v.name!r} is shared by all units. "
+            "If it belongs to a unit, move it inside `with cfpp.units():`. If the column is "
+            "something else, drop or rename it."
+        )
+    values = torch.tensor(numbers.values)
+    wide = isinstance(columns, tuple) and (v.support is None or not v.support.event_dim)
+    for i, column in enumerate(each(columns) if wide else [columns]):
+        target = Target(v, i if wide else None)
+        column_values, what = target.select(values), f"Column {listing(each(column))}"
+        check_values(target, column_values, what, units if v.per_unit else None, DataError)
+        if v.kind == "argument" and column_values.isnan().any():
+            raise DataError(
+                f"{what} has no value {units.where(column_values.isnan())}. It is an argument of "
+                "the model, so it is taken as given. Fill in or drop those rows, or make it a "
+                "`pyro.sample` site of each unit, whose missing cells are inferred."
+            )
+    return numbers
+
+
+def _check_unused(program: Program, table: Table, used: set[str], wanted: list[Variable]) -> None:
+    for v in wanted:
+        for name in filter(None, (*v.columns, v.argument, v.name)):
+            if column := table.lookalike(name, used):
+                raise DataError(
+                    f"The model has {name!r} and the data has {column!r}. If they are the same, "
+                    f"rename the column or pass `columns={{{v.argument or v.name!r}: {column!r}}}` "
+                    "to `SCM`. If not, drop the column."
+                )
+    for name, parameter in program.spec.parameters.items():
+        if name in program.carriers or name in used:
+            continue
+        held = program.constants.get(name, parameter.default)
+        if name in table and not np.all(np.asarray(table.entries[name]) == np.asarray(held)):
+            raise DataError(
+                f"The argument {name!r} was {held!r} for every unit when the model was fitted, "
+                "but this data has other values. Drop it, or set it with `do`."
+            )
+        if name not in table and (column := table.lookalike(name, used)):
+            raise DataError(
+                f"The model has the argument {name!r} and the data has {column!r}. Rename the "
+                "column if they are the same, and drop it if not."
+            )
+        used.add(name)
+    for name in table.entries if table.is_mapping else ():
+        if name not in used and name not in program.names:
+            raise program.unknown_name(name)
+
+
+def bind(
+    program: Program, table: Table, *, sites: bool = True, look_for_total: bool = True
+) -> Evidence:
+    """Read the arguments' columns, and unless `sites` is false, the sites' too."""
+    table = tidied(program, table)
+    n = len(table.units)
+    if program.rows.size not in (None, n):
+        raise DataError(
+            f"The model is written for {program.rows.size} rows, but there are {n}. Use `with "
+            "cfpp.units():` for its plate, and pass every column as an argument."
+        )
+    values, bounds, used, absent = {}, {}, set[str](), []
+    for v in program.variables.values():
+        if v.kind in ("constant", "factor") or v.observed_from or (v.is_site and not sites):
+            continue
+        columns = program.spec.locate(table, v.argument, v.name)
+        if columns is None:
+            absent += [v] if v.per_unit else []
+            continue
+        used.update(each(columns))
+        numbers = _read(v, table, columns)
+        if not np.isnan(numbers.values).all():
+            values[v.name] = torch.tensor(numbers.values)
+        if numbers.bounds is not None:
+            bounds[v.name] = torch.tensor(numbers.bounds)
+    _check_unused(program, table, used, absent)
+    for v in absent:
+        if v.kind == "argument" and program.children[v.name]:
+            raise missing_argument(program.spec, table, v.argument or v.name)
+    if sites:
+        values = _observed_in_model(program, table.units, values, set(bounds)) | values
+        if table.entries and not (used or values):
+            raise observes_nothing(program, table)
+    _check_computed_indices(program, table.units, values)
+    if look_for_total and not table.is_mapping:
+        _refuse_total_row(program, table.units, values)
+    if not program.carriers:
+        return Evidence(table.units, values, bounds)
+    return Evidence(table.units, values, bounds, table.keys(), table.unread(used))
+
+
+def observes_nothing(program: Program, table: Table) -> DataError:
+    names = (v.name for v in program.variables.values() if v.is_site and v.per_unit)
+    return DataError(
+        f"The model observes nothing: none of its sites, {listing(names)}, has a column with "
+        f"values among {listing(table.entries)}.{table.misread} Rename the columns, or map them "
+        f"with `SCM(model, columns={{site: column}})`.{program.advice_on_returns}"
+    )
+
+
+def _refuse_total_row(program: Program, units: Units, values: Mapping[str, Tensor]) -> None:
+    """A spreadsheet often has a row of totals at one end, which would pass for a unit."""
+    owners, columns = [], []
+    for name, array in values.items():
+        if program.variables[name].per_unit and not program.variables[name].observed_from:
+            cells = array.reshape(len(array), -1).cpu().numpy().T
+            owners += [name] * len(cells)
+            columns += list(cells)
+    for which, step in ("last", 1), ("first", -1):
+        if summed := columns_ending_in_total([column[::step] for column in columns]):
+            (label,) = units.index[::step][-1:].tolist()
+            raise DataError(
+                f"The {which} row of {listing(dict.fromkeys(owners[i] for i in summed))} is the "
+                f"sum of the other rows. If it is a total, drop it (its label is {label!r}). If it "
+                "is a unit, move it to the middle."
+            )
+
+
+def _check_computed_indices(program: Program, units: Units, values: Mapping[str, Tensor]) -> None:
+    """Refuse data from which the model computes an index that is out of range."""
+    variables = program.variables
+    complete = {name: cells for name, cells in values.items() if not cells.isnan().any()}
+    users = {
+        place: v.name
+        for v in variables.values()
+        for place in v.computed_indices
+        if program.computed_indices[place] <= complete.keys()
+    }
+    if not users:
+        return
+
+    def run(draw: Draw) -> Results:
+        def held(v: Variable, _: Site) -> Tensor:
+            return draw.arrays.get(v.name, v.filler(draw.n))
+
+        model_run = ModelRun(
+            draw, program.initial_params(), dict(draw.arrays), users.values(), held
+        )
+        model_run.watch_indices()
+        model_run.execute()
+        none = torch.zeros(draw.n, dtype=torch.bool)
+        return Results({place: model_run.bad_indices.get(place, none) for place in users}, {})
+
+    with isolated(), torch.no_grad():
+        results = DrawBatcher(program, run)(Tile.of_one_draw(program, complete, len(units)))
+    for place, (bad,) in results.unit.items():
+        if bad.any():
+            message = bad_index(place).replace("{where}", units.where(bad), 1)
+            raise DataError(message.replace("{name}", repr(users[place]), 1))
+
+
+def _observed_in_model(
+    program: Program, units: Units, values: dict[str, Tensor], skip: set[str]
+) -> dict[str, Tensor]:
+    """The values of sites whose `obs=` is an expression, such as `obs=torch.log(y)`."""
+    wanted = [
+        v.name
+        for v in program.variables.values()
+        if v.observed_from is not None
+        and v.name not in (*values, *skip)
+        and all(program.carried[s.name].name in values for s in v.observed_from)
+    ]
+
+    def run(draw: Draw) -> Results:
+        held = {str(name): value for name, value in draw.arrays.items()}
+        ModelRun(
+            draw,
+            program.initial_params(),
+            held,
+            wanted,
+            lambda v, site: v.from_model(torch.as_tensor(site["value"]), draw.n),
+        ).execute()
+        unit: dict = {name: held[name] for name in wanted if program.variables[name].per_unit}
+        return Results(unit, {name: held[name] for name in wanted if name not in unit})
+
+    if not wanted:
+        return {}
+    carried: dict = {
+        v.name: values[v.name][None] for v in program.carried.values() if v.name in values
+    }
+    with isolated(), torch.no_grad():
+        unit, shared = DrawBatcher(program, run)(
+            Tile(torch.arange(1), torch.arange(len(units))[None], carried)
+        )
+    observed = {str(name): value[0] for name, value in (unit | shared).items()}
+    for name, value in observed.items():
+        v, what = program.variables[name], f"The `obs=` of site {name!r}"
+        where = units if v.per_unit else None
+        check_values(
+            Target(v), value.nan_to_num(torch.inf, torch.inf, -torch.inf), what, where, DataError
+        )
+    return observed

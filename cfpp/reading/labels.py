@@ -1,0 +1,149 @@
+"""Whether a column's labels suit the way that the model uses it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from cfpp.data.labels import Labels
+from cfpp.errors import DataError, listing
+from cfpp.reading.analysis import Analysis
+from cfpp.structure.dependence import CodeUses, Lookup, offset_from_variable, uses_of_codes
+from cfpp.structure.operators import Source
+from cfpp.structure.variables import Variable
+
+
+def settle_labels(
+    variables: Mapping[str, Variable], analyses: Sequence[Analysis]
+) -> dict[str, Variable]:
+    """Keep the labels that are codes to the model, drop those that are numbers, or refuse."""
+    settled = {name: _settled(v, analyses) for name, v in variables.items()}
+    coded = {
+        source: (v, column)
+        for v in settled.values()
+        for column, labels in v.labels.items()
+        for source in _sources(v, column)
+        if not labels.are_codes
+    }
+    with_children = {parent for v in variables.values() for parent in v.parents}
+    for analysis in analyses if coded else ():
+        records = analysis.capture.sites.values()
+        # A whole number that other sites read may be a step on the way to an index.
+        mechanisms = {
+            r.name: r.inputs
+            for r in records
+            if r.kind != "deterministic"
+            or r.value.is_floating_point()
+            or r.name not in with_children
+        }
+        escaped = (
+            escape.node
+            for escape in analysis.capture.tracer.escapes
+            if not escape.as_index and (escape.steers or offset_from_variable(escape.node) == 0)
+        )
+        uses = uses_of_codes(analysis.graph, coded, mechanisms, escaped)
+        for source, (v, column) in coded.items():
+            _check_uses(v, column, source, uses)
+    return settled
+
+
+def _sources(v: Variable, column: int | None) -> list[Source]:
+    """The routes by which the model can get a variable's codes, or those of one column."""
+    sources = [Source("site", v.name)] if v.is_site else []
+    if v.argument:
+        columns = range(v.shape[0]) if column is None and len(v.shape) == 1 else [column]
+        sources += [Source("argument", v.argument, c) for c in columns]
+    return sources
+
+
+def _settled(variable: Variable, analyses: Sequence[Analysis]) -> Variable:
+    lookups = {
+        source.column: lookup
+        for analysis in analyses
+        for source, lookup in analysis.lookups.items()
+        if source.name == variable.argument
+    }
+    kept = {}
+    for column, labels in variable.labels.items():
+        name = variable.columns[column or 0]
+        if variable.kind == "argument":
+            _check_argument(name, labels, lookups.get(column))
+        elif variable.classes:
+            _check_classes(name, labels, variable)
+        elif labels.numbers:
+            continue
+        elif variable.kind == "sample" and not (variable.discrete and labels.ordered):
+            raise _unordered(name, labels, f"is a {variable.family}")
+        kept[column] = labels
+    return replace(variable, labels=kept, lookups=lookups)
+
+
+def _unordered(name: str, labels: Labels, use: str) -> DataError:
+    return DataError(
+        f"Column {name!r} holds the labels {listing(labels.levels)}, but in the model it {use}, "
+        "which needs numbers or an order. Convert it to numbers or to indicator columns, or give "
+        "the order with `pd.Categorical(column, categories=[...], ordered=True)`."
+    )
+
+
+def _too_few(name: str, labels: Labels, size: int) -> DataError:
+    return DataError(
+        f"Column {name!r} has {len(labels.levels)} label(s), {listing(labels.levels)}, but the "
+        f"model has {size} classes for it. List them all, in the model's order, with "
+        "`pd.Categorical(column, categories=[...])`, or give the codes."
+    )
+
+
+def _check_classes(name: str, labels: Labels, variable: Variable) -> None:
+    if labels.are_codes:
+        return
+    if len(labels.levels) != variable.classes:
+        raise _too_few(name, labels, variable.classes or 0)
+    rising = labels.numbers and list(labels.numbers) == sorted(labels.numbers)
+    if variable.ordered and not (labels.ordered or rising):
+        raise _unordered(name, labels, f"is an ordered {variable.family}")
+
+
+def _check_argument(name: str, labels: Labels, lookup: Lookup | None) -> None:
+    count = len(labels.levels)
+    if not labels.declared and count < (lookup.size if lookup else 2):
+        raise _too_few(name, labels, lookup.size if lookup else 2)
+    if labels.look_like_amounts and not lookup:
+        raise DataError(
+            f"Column {name!r} holds the text {listing(labels.levels)}, and the model would get the "
+            "codes 0, 1, ... and not those amounts. Convert it to numbers, or if codes are meant, "
+            "say so with `.astype('category')`."
+        )
+
+
+def _check_uses(v: Variable, column: int | None, source: Source, uses: CodeUses) -> None:
+    """Refuse a model that would take a label's code for an amount."""
+    name, labels = v.columns[column or 0], v.labels[column]
+    count = len(labels.levels)
+    if labels.numbers:
+        for number, place in uses.compared.get(source, ()):
+            # Among the labels 1 to 5, the code 2 is that of 3. Which one is meant cannot be told.
+            is_other_label = number in labels.numbers and labels.numbers.index(number) != number
+            if not 0 <= number <= count - 1 or (is_other_label and count > 2):
+                raise _codes_for_numbers(
+                    v, name, labels, f"compares it with {number:g}, at {place}"
+                )
+    if count < 3:  # the codes of two labels are an indicator
+        return
+    if source in uses.in_arithmetic:
+        use = f"does arithmetic with it, for site {uses.in_arithmetic[source]!r}"
+        if labels.numbers:
+            raise _codes_for_numbers(v, name, labels, use)
+        if not labels.ordered:
+            raise _unordered(name, labels, "enters arithmetic")
+    if labels.numbers and source in uses.read_by_python:
+        raise _codes_for_numbers(v, name, labels, "reads it as a Python number")
+
+
+def _codes_for_numbers(v: Variable, name: str, labels: Labels, use: str) -> DataError:
+    amounts = "`.astype(float)`"
+    if v.is_site:  # its family needs the codes
+        amounts = f"`torch.tensor({[float(n) for n in labels.numbers or ()]})[value]` in the model"
+    return DataError(
+        f"Column {name!r} is categorical, with levels {listing(labels.levels)}, so the model gets "
+        f"the codes 0, 1, ... and it {use}. Say which is meant: {amounts} for those numbers, or "
+        f"`.cat.rename_categories(range({len(labels.levels)}))` for the codes."
+    )

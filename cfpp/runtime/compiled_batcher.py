@@ -1,0 +1,157 @@
+"""Running a `DrawBatcher`'s function as compiled code, on pieces of a tile that fit the cache."""
+
+import copy
+import itertools
+import threading
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from cfpp.compiling.compiled import Compiled
+from cfpp.errors import slow_path
+from cfpp.runtime.batcher import DrawBatcher
+from cfpp.runtime.isolation import isolated
+from cfpp.runtime.tiles import Tile, allocate, even_size
+
+_PIECE = 2**15  # numbers in one array
+_PIECE_ROWS = 2**10
+
+
+def _arrays(tile: Tile) -> list[Tensor]:
+    return [tile.draws, tile.rows, *tile.unit.values(), *tile.shared.values()]
+
+
+def _tile(like: Tile, arrays: Sequence[Tensor]) -> Tile:
+    draws, rows, *rest = arrays
+    unit = dict(zip(like.unit, rest, strict=False))
+    return Tile(draws, rows, unit, dict(zip(like.shared, rest[len(unit) :], strict=True)))
+
+
+def _runs(length: int, size: int) -> list[tuple[slice | Tensor, slice]]:
+    """What each piece reads of an axis, and gives. The last overlaps, or is padded."""
+    if length < size:
+        return [(torch.arange(size).clamp(max=length - 1), slice(0, length))]
+    starts = (min(start, length - size) for start in range(0, length, size))
+    return [(slice(start, start + size),) * 2 for start in starts]
+
+
+def _nudged(array: Tensor) -> Tensor:
+    """Moved by more than rounding would, except for whole numbers, which may be codes."""
+    return torch.where(array % 1 == 0, array, array * (1 + 1e-12)).to(array.dtype)
+
+
+def _agree(
+    compiled_results: Sequence[Tensor], expected: Sequence[Tensor], nudged: Sequence[Tensor]
+) -> bool:
+    for arrays in zip(compiled_results, expected, nudged, strict=True):
+        ours, theirs, moved = (array.double().nan_to_num(1e300) for array in arrays)
+        typical = float(arrays[1].double().nan_to_num(0, 0, 0).abs().mean())
+        slack = 1e-8 * theirs.abs() + 1e-10 * typical + (moved - theirs).abs()
+        if ((ours - theirs).abs() > slack).any():
+            return False
+    return True
+
+
+class CompiledBatcher:
+    """Gives the results that are `wanted`. Any other result is a mask that should be all false.
+
+    Once made, it runs no Pyro code, so it needs no lock.
+    """
+
+    def __init__(
+        self,
+        batcher: DrawBatcher,
+        wanted: Sequence[Hashable],
+        size: tuple[int, int],
+        whole_table: bool,
+    ) -> None:
+        """`size` is the most draws and rows that a tile may have."""
+        self._batcher, self._wanted = batcher, wanted
+        rows = size[1] if whole_table else even_size(size[1], _PIECE_ROWS)
+        # With one draw there is no `vmap`, which is what stops NumPy from freezing a draw's values.
+        self._size = max(min(_PIECE // (rows * batcher.program.width), size[0]), 2), rows
+        self._compiled: Compiled | None = None
+        self._tried = False
+        self._runners: list = []  # those that no thread is using
+
+    def _eager(self, batcher: DrawBatcher, like: Tile, *arrays: Tensor) -> list[Tensor]:
+        unit, shared = batcher(_tile(like, arrays))
+        self._by_unit = [key in unit for key in self._wanted]
+        results = unit | shared
+        masks = (mask.any() for key, mask in results.items() if key not in self._wanted)
+        return [
+            reduce(torch.logical_or, masks, torch.tensor(False)),
+            *(results[key] for key in self._wanted),
+        ]
+
+    def _compile(self, tile: Tile) -> str:
+        """Trace the first piece, and check the last. Returns why that failed, if it did."""
+        (d, n), batcher = tile.size, self._batcher
+        draws, rows = self._size
+        self._size = max(even_size(max(d, draws), draws), 2), rows
+        first, last = (
+            _arrays(tile.part(_runs(d, self._size[0])[i][0], _runs(n, rows)[i][0])) for i in (0, -1)
+        )
+        expected = self._eager(batcher, tile, *last)
+        if not batcher.batches:
+            return ""  # the batcher has its own words for that
+        try:
+            compiled = Compiled(lambda *a: self._eager(copy.copy(batcher), tile, *a), first)
+            compiled_results = compiled.runner()(*last)
+        except RuntimeError as error:
+            return str(error).splitlines()[0][:150]
+        # A long chain can magnify rounding. How far shows in what a nudge does to the eager result.
+        agrees = _agree(compiled_results, expected, expected) or _agree(
+            compiled_results, expected, self._eager(batcher, tile, *map(_nudged, last))
+        )
+        if not agrees:
+            return "its trace gives other numbers than the model does"
+        self._compiled = compiled
+        return ""
+
+    def __call__(self, tile: Tile) -> list[Tensor] | None:
+        """None if this tile must be run by the batcher itself, which will also name any fault."""
+        # In a tile of one row, an array that broadcasts looks like one that does not.
+        if not self._tried and all(
+            a > 1 or b == 1 for a, b in zip(tile.size, self._size, strict=True)
+        ):
+            with isolated(), torch.no_grad():
+                if not self._tried and (reason := self._compile(tile)):
+                    slow_path(f"These worlds are computed without compiling, because {reason}.")
+                self._tried = True
+        if not self._compiled:
+            return None
+        pieces = itertools.product(*map(_runs, tile.size, self._size))
+        results = [
+            allocate((*tile.size[: 1 + per_unit], *v.shape[1 + per_unit :]), "A tile", v.dtype)
+            for v, per_unit in zip(self._compiled.trace.outputs[1:], self._by_unit, strict=False)
+        ]
+        failed = threading.Event()
+
+        def work() -> None:
+            assert self._compiled
+            try:
+                run = self._runners.pop()
+            except IndexError:
+                run = self._compiled.runner()
+            for (draws, to_draws), (rows, to_rows) in pieces:
+                try:
+                    bad, *parts = run(*_arrays(tile.part(draws, rows)))
+                except (RuntimeError, IndexError):
+                    return failed.set()
+                if bad or failed.is_set():
+                    return failed.set()
+                for result, part, per_unit in zip(results, parts, self._by_unit, strict=True):
+                    target = result[(to_draws, to_rows)[: 1 + per_unit]]
+                    target.copy_(part[tuple(map(slice, target.shape))])
+            self._runners.append(run)
+
+        with ThreadPoolExecutor() as pool:
+            helpers = [pool.submit(work) for _ in range(torch.get_num_threads() - 1)]
+            work()
+            for helper in helpers:
+                helper.result()
+        return None if failed.is_set() else results

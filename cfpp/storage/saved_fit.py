@@ -1,0 +1,124 @@
+"""What a file holds of a fit. Reading the model again, on the saved table, gives the rest."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cfpp import noise
+from cfpp.data.derived.unread import UnreadColumns
+from cfpp.data.table import Table, as_cells
+from cfpp.data.units import Units
+from cfpp.errors import CfppError, FitWarning, StorageError, listing
+from cfpp.inference.density.revision import few, guesses
+from cfpp.inference.density.unknowns import Unknowns
+from cfpp.inference.diagnostics import Diagnostics
+from cfpp.inference.sampling import Posterior
+from cfpp.inference.svi.encoder import Encoder
+from cfpp.reading.binding import bind
+from cfpp.reading.reader import read
+from cfpp.storage import arviz_groups, files, fingerprint
+from cfpp.structure.spec import Spec, each
+from cfpp.structure.variables import Program
+from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.soundness.derived_columns import keys_of_lags, shown_by_unread
+
+_BUILT_IN = {kind.__name__: kind for kind in (noise.Default, noise.GumbelMax, noise.Quantile)}
+
+
+def used_part(program: Program, table: Table) -> Table:
+    """A copy of the entries that the model reads, in row order. Other columns are never saved."""
+    spec, entries = program.spec, dict[str, Any]()
+    for v in program.variables.values():
+        for column in each(spec.locate(table, v.argument, v.name) or ()):
+            if v.per_unit and not table.units.single:
+                entries[column] = table.column(column).copy()
+            else:
+                entries[column] = np.array(as_cells(table.entries[column]))
+    return Table(entries | dict(program.constants), table.units, table.is_mapping)
+
+
+def _options(spec: Spec) -> dict[str, Any]:
+    couplings = {name: type(coupling).__qualname__ for name, coupling in spec.noise.items()}
+    return {"columns": dict(spec.columns), "noise": couplings, "interference": spec.interference}
+
+
+def save(path: files.PathLike, abduction: Abduction, posterior: Posterior, table: Table) -> None:
+    contents = {
+        "options": _options(abduction.program.spec),
+        "table": {
+            "entries": table.entries,
+            "is_mapping": table.is_mapping,
+            "index": table.units.index,
+            "single": table.units.single,
+            "keys": keys_of_lags(abduction.program, abduction.evidence),
+            "shown_by_unread": shown_by_unread(abduction.program, abduction.evidence),
+        },
+        "model": fingerprint.take(abduction),
+        "sampling": {"chains": abduction.chains, "draws": abduction.draws, "seed": abduction.seed},
+        "tops": posterior.unknowns.tops,
+        "shared": posterior.shared,
+        "free": posterior.free,
+        "points": posterior.params,
+        "diagnostics": asdict(posterior.diagnostics),
+        "stats": posterior.stats,
+        "encoder": posterior.guide and posterior.guide.saved(),
+    }
+    files.write(path, contents, arviz_groups.plain_groups(abduction, posterior))
+
+
+def saved_options(contents: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `SCM`, but for the model."""
+    options = contents["options"]
+    if custom := [name for name, kind in options["noise"].items() if kind not in _BUILT_IN]:
+        raise StorageError(
+            f"The fit has a coupling of your own for {listing(custom)}, which a file cannot hold. "
+            "Pass the `SCM` that was fitted, in place of the model."
+        )
+    return options | {"noise": {name: _BUILT_IN[kind]() for name, kind in options["noise"].items()}}
+
+
+def _table(saved: Mapping[str, Any]) -> Table:
+    entries = {
+        name: entry.set_axis(saved["index"]) if isinstance(entry, pd.Series) else entry
+        for name, entry in saved["entries"].items()
+    }
+    return Table(entries, Units(saved["index"], saved["single"]), saved["is_mapping"])
+
+
+def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]:
+    for option, value in _options(spec).items():
+        if value != contents["options"][option]:
+            raise fingerprint.changed(f"it had `{option}={contents['options'][option]!r}`")
+    table, shared, params = _table(contents["table"]), contents["shared"], contents["points"]
+    try:
+        program = read(spec, table, for_fit=True)
+        evidence = bind(program, table, look_for_total=False)  # a saved fit must open
+        # Files of cfpp 0.2.0 keep nothing of the rest of the table.
+        keys = [*evidence.keys, *contents["table"].get("keys", ())]
+        unread = UnreadColumns(shown=contents["table"].get("shown_by_unread", ()))
+        evidence = replace(evidence, keys=keys, unread=unread)
+        misread = fingerprint.check(contents["model"], program, evidence, params)
+    except StorageError:
+        raise
+    except (CfppError, RuntimeError, TypeError, LookupError) as error:
+        raise fingerprint.changed(f"it does not run on the saved data ({error})") from error
+    probed = guesses(program, evidence) | few(shared)
+    unknowns = Unknowns(program, evidence, "all", probed, params, contents["tops"])
+    if unknowns.free.keys() != contents["free"].keys():
+        raise fingerprint.changed("other variables are unobserved in it")
+    guide = contents["encoder"] and Encoder.restored(contents["encoder"])
+    diagnostics = Diagnostics(**contents["diagnostics"])
+    if misread:
+        problem = (
+            f"cfpp 0.2.0 made this fit, and it misread the density of {listing(sorted(misread))}. "
+            "The draws are as they were saved, but they are not this model's posterior. Fit again."
+        )
+        warnings.warn(problem, FitWarning, stacklevel=4)
+        diagnostics = replace(diagnostics, problems=(*diagnostics.problems, problem))
+    return Posterior(
+        unknowns, shared, contents["free"], params, diagnostics, contents["stats"], guide
+    ), table

@@ -1,0 +1,78 @@
+"""A program's graph, over the variables of a unit that are observed."""
+
+from collections.abc import Collection, Mapping
+
+from cfpp.graph.graph import Graph
+from cfpp.structure.evidence import Evidence
+from cfpp.structure.operators import closure
+from cfpp.structure.variables import Program, Variable
+
+
+def observed_in(program: Program, evidence: Evidence) -> set[str]:
+    return {*evidence.values, *evidence.bounds} | {
+        k for k, v in program.variables.items() if not v.is_site
+    }
+
+
+def _nodes(v: Variable) -> tuple[str, ...]:
+    """An argument made of named columns is a node for each."""
+    return v.columns if v.kind == "argument" and v.shape == (len(v.columns),) else (v.name,)
+
+
+def graph_of(
+    program: Program,
+    observed: Collection[str] | None = None,
+    missing: Mapping[str, Collection[str]] | None = None,
+) -> Graph:
+    """Paths through the other variables become edges, and their common noise a bidirected edge.
+
+    `missing` gives the indicators of each partly observed site.
+    """
+    variables, missing = program.variables, missing or {}
+    of_units = [v for v in variables.values() if v.per_unit and v.kind != "factor"]
+    of_units = [
+        v
+        for v in of_units
+        if v.is_site or program.children[v.name] or not any(s.observed_from for s in of_units)
+    ]
+    kept = {v.name for v in of_units if observed is None or v.name in observed}
+    edges: list[tuple[str, str]] = []
+    children: dict[str, list[str]] = {}
+    for v in (v for v in of_units if v.is_site and v.name in kept):
+
+        def unseen(name: str) -> list[str]:
+            return [
+                p
+                for p in variables[name].parents
+                if p not in kept and (variables[p].per_unit or p in program.rows.pooled)
+            ]
+
+        for step in (variables[name] for name in sorted(closure([v.name], unseen))):
+            if step is not v and step.kind == "sample":
+                children.setdefault(step.name, []).append(v.name)
+            for parent in (variables[name] for name in sorted(step.parents & kept)):
+                if step.masked and parent.name in missing.get(v.name, ()):
+                    continue  # a mask hides the value, and does not cause it
+                read = {s.column for s in step.reads if s[:2] == ("argument", parent.argument)}
+                every = program.branched or len(_nodes(parent)) == 1
+                edges += [
+                    (n, v.name)
+                    for i, n in enumerate(_nodes(parent))
+                    if (every or i in read) and n != v.name
+                ]
+    shown = [v for v in of_units if v.name in kept]
+    sites = {v.name for v in shown if v.is_site}
+    aliases = {
+        name: _nodes(v)
+        for v in shown
+        for name in (v.name, v.argument, *v.columns)
+        if name and name not in _nodes(v)
+    }
+    return Graph(
+        edges,
+        [group for group in children.values() if len(group) > 1],
+        nodes=[n for v in shown for n in _nodes(v)],
+        given=[n for v in shown if not v.is_site for n in _nodes(v) if n not in sites],
+        groups=aliases,
+        missing=missing,
+    )

@@ -1,0 +1,100 @@
+"""The evidence on a program's variables, and the values that a variable cannot take."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfpp.data.derived.unread import UnreadColumns
+from cfpp.data.units import Units
+from cfpp.errors import CfppError
+from cfpp.structure import validity
+from cfpp.structure.operators import Place
+from cfpp.structure.variables import Target
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Arrays over (rows, ...) for a unit's variables, and over (...) for shared ones."""
+
+    units: Units
+    values: Mapping[str, Tensor]  # NaN where a cell is not known exactly
+    bounds: Mapping[str, Tensor] = field(default_factory=dict)  # see `Numbers.bounds`
+    # The rest of the table, as far as it helps to find derived columns.
+    keys: Sequence[np.ndarray] = ()  # see `Table.keys`
+    unread: UnreadColumns = field(default_factory=UnreadColumns)
+
+    @cached_property
+    def findings(self) -> dict[Any, Any]:
+        """The results of costly searches of these values, so that each is made only once."""
+        return {}
+
+    def equals(self, other: "Evidence") -> bool:
+        def same(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> bool:
+            return a.keys() == b.keys() and all(
+                a[k].shape == b[k].shape and torch.allclose(a[k], b[k], 0, 0, True) for k in a
+            )
+
+        return self is other or (
+            same(self.values, other.values) and same(self.bounds, other.bounds)
+        )
+
+
+def bad_index(place: Place) -> str:
+    """A message in which `{name}` and `{where}` are still to be filled in."""
+    return (
+        "The mechanism of {name} computes an index that is negative or too large {where}, at "
+        f"{place}. Keep to the range that the model was written for, or say what is meant outside "
+        "it: `index.clamp(0, len(table) - 1)`, or to wrap around, `index % len(table)`."
+    )
+
+
+def check_values(
+    target: Target, values: Tensor, what: str, units: Units | None, error: type[CfppError]
+) -> None:
+    """Refuse what a variable cannot be. `units` names the first axis; NaN cells are skipped."""
+
+    def refuse(bad: Tensor, rule: str) -> None:
+        if bad.any():
+            first = values[bad][0].tolist()
+            shown = f"{first:g}" if isinstance(first, float) else first
+            where = f" {units.where(bad)}" if units else ""
+            raise error(f"{what} is {shown}{where}, but {rule}")
+
+    refuse(values.isinf(), "must be finite. Correct it, or leave the cell empty.")
+    for bad, rule in violations(target, values):
+        known = ~values.isnan()
+        refuse(bad & (known if known.dim() == bad.dim() else known.all(-1)), rule)
+
+
+def violations(target: Target, values: Tensor) -> list[tuple[Tensor, str]]:
+    """Each rule on a variable's values, with the cells that break it."""
+    v, rules = target.variable, []
+    whole = target.column is None
+    if v.support is not None and not v.masked and (whole or v.support.event_dim == 0):
+        rule = f"the support of {v.name!r} ({v.family}) is {validity.describe(v.support)}."
+        if v.support.event_dim < 2 and v.kind == "sample":
+            rules.append((~validity.in_support(v.support, values), rule))
+    if v.example.dtype == torch.bool:
+        rules.append(((values != 0) & (values != 1), "the model uses it as True or False."))
+    elif not v.example.is_floating_point() and v.kind != "sample":
+        rules.append((values % 1 != 0, "the model needs a whole number."))
+    for column, (offset, size, _) in v.lookups.items():
+        if whole or column == target.column:
+            bad = (values < offset) | (values >= offset + size) | (values % 1 != 0)
+            if whole and column is not None:
+                bad = bad & (torch.arange(values.shape[-1]) == column)
+            rules.append(
+                (bad, f"the model uses it as an index from {offset} to {offset + size - 1}.")
+            )
+    return rules
+
+
+IMPOSSIBLE = (
+    "The evidence is impossible: the model cannot give {name} its value {where}, or the value is "
+    "too far in the tail of its distribution to be placed. Check the data, or widen the model."
+)

@@ -1,0 +1,83 @@
+"""The hidden cells of a world, drawn exactly when a tile is needed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cfpp.inference.density.row_likelihood import RowLikelihood, State
+from cfpp.inference.density.unknowns import Unknowns
+from cfpp.noise import keyed
+from cfpp.runtime.tiles import cut, spans
+from cfpp.worlds.abduction import Abduction
+
+
+class HiddenCells:
+    """Discrete, solved and bounded cells, given the shared draws and any sampled `free` cells."""
+
+    def __init__(self, unknowns: Unknowns, free: Mapping[str, Tensor]) -> None:
+        self.unknowns, self.free = unknowns, free
+        roles = unknowns.roles
+        cells = {
+            v.name: roles.hidden[v.name] | roles.interval[v.name]
+            for v in roles.sites
+            if v.kind == "sample"
+        }
+        self.cells: Mapping[str, Tensor] = {
+            name: mask for name, mask in cells.items() if mask.any()
+        }
+        self._likelihoods: dict[tuple[int, int], RowLikelihood] = {}
+        self._tables: tuple[object, list[Any]] = (None, [])
+        self._last: tuple[object, Mapping[str, Tensor]] = (None, {})
+
+    def __reduce__(self) -> Any:
+        return HiddenCells, (self.unknowns, self.free)  # without what it has at hand
+
+    def fill(self, abduction: Abduction, draws: slice, rows: slice) -> Mapping[str, Tensor]:
+        # Worlds that are compared ask for the same tile in turn.
+        if self._last[0] != (abduction.identity, draws, rows):
+            if (rows.start, rows.stop) not in self._likelihoods:
+                likelihood = RowLikelihood(self.unknowns, torch.arange(rows.start, rows.stop))
+                self._likelihoods = {(rows.start, rows.stop): likelihood}
+            likelihood = self._likelihoods[rows.start, rows.stop]
+            # Few distinct rows make small tables, which are worked out for many tiles at once.
+            runs = spans(slice(0, abduction.size[0]), likelihood.width)
+            parts = [
+                self._draw(
+                    abduction,
+                    likelihood,
+                    run,
+                    slice(max(run.start, draws.start), min(run.stop, draws.stop)),
+                    rows,
+                )
+                for run in runs
+                if run.start < draws.stop and draws.start < run.stop
+            ]
+            drawn = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            self._last = (abduction.identity, draws, rows), drawn
+        return self._last[1]
+
+    def _state(self, abduction: Abduction, draws: slice, rows: slice) -> State:
+        shared = {name: cut(values, draws) for name, values in abduction.shared.items()}
+        return State(
+            shared, abduction.params, {name: a[draws, rows] for name, a in self.free.items()}
+        )
+
+    def _draw(
+        self, abduction: Abduction, likelihood: RowLikelihood, run: slice, draws: slice, rows: slice
+    ) -> dict[str, Tensor]:
+        if self._tables[0] != (run, rows):
+            self._tables = (run, rows), likelihood.tables(self._state(abduction, run, rows))
+        within = slice(draws.start - run.start, draws.stop - run.start)
+        tables = [
+            [(*step[:2], cut(step[2], within)) for step in steps] for steps in self._tables[1]
+        ]
+        positions = torch.arange(draws.start, draws.stop)[:, None]
+
+        def uniform(purpose: str, units: Tensor, shape: tuple[int, ...]) -> Tensor:
+            key = abduction.key("hidden", purpose)
+            return keyed.uniform(key, positions, units, shape, abduction.copies)
+
+        drawn = likelihood.draw(self._state(abduction, draws, rows), tables, uniform)
+        return {name: a.expand(len(positions), *a.shape[1:]) for name, a in drawn.items()}

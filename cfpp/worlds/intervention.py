@@ -1,0 +1,203 @@
+"""Step two, action: replacing a variable's mechanism by the values that `do` gives."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cfpp.compiling.unbatched import anywhere
+from cfpp.errors import NoiseError, QueryError
+from cfpp.handlers.base import as_tensor, fit_to
+from cfpp.handlers.do import SoFar
+from cfpp.noise import Default, keyed
+from cfpp.noise.families import Distribution
+from cfpp.runtime.isolation import isolated
+from cfpp.runtime.tiles import cut
+from cfpp.structure.evidence import violations
+from cfpp.structure.variables import Program, Target, padded
+from cfpp.worlds.abduction import Abduction, FactualDraw
+from cfpp.worlds.lazy.tiled_array import TiledArray
+from cfpp.worlds.problems import Problems
+
+
+class Factual:
+    """As a value for `do`: whatever the variable was in fact."""
+
+
+@dataclass(frozen=True, eq=False)
+class Intervention:
+    """One item of a `do`: a variable or a column of it, and the value that it is given."""
+
+    name: str  # as the user gave it
+    target: Target
+    # An array or a tiled array over (draws or 1, rows or 1, *target.shape, *grid), a distribution,
+    # a rule, or Factual.
+    value: Any
+    grid: tuple[str, ...] = ()
+    of_unknown_origin: bool = (
+        False  # it differs between units, and may have been computed from any variable
+    )
+
+    @property
+    def is_random(self) -> bool:
+        return isinstance(self.value, torch.distributions.Distribution)
+
+    @property
+    def is_rule(self) -> bool:
+        return callable(self.value) and not self.is_random
+
+    def tile(
+        self, abduction: Abduction, draws: slice, rows: slice, point: Mapping[str, int]
+    ) -> Tensor:
+        """The values of an array or a distribution, over (draws or 1, rows or 1, ...)."""
+        at: Any = (..., *(point[dim] for dim in self.grid))
+        if isinstance(self.value, TiledArray):
+            return self.value.read(draws, rows)[at]
+        if not self.is_random:
+            return cut(self.value[at], draws, rows)
+        n = len(abduction.units) if self.target.variable.per_unit else 1
+        is_by_unit = (
+            len(self.value.shape()) > len(self.target.shape) and n > 1
+        )  # parameters by unit
+        positions = torch.arange(n) if is_by_unit or n == 1 else torch.arange(rows.start, rows.stop)
+        with isolated(), torch.no_grad():
+            down = torch.arange(draws.start, draws.stop)[:, None]
+            values = self.draw(self.value, abduction, down, positions)
+        return values[:, rows] if is_by_unit else values
+
+    def draw(self, dist: Distribution, abduction: Abduction, draws: Tensor, rows: Tensor) -> Tensor:
+        """Values with noise that is keyed by variable and unit, so that all worlds share it."""
+        shape = (len(rows), *self.target.shape)
+        batch = shape[: len(shape) - len(dist.event_shape)]
+        fit_to(
+            torch.empty(()).expand(dist.batch_shape + dist.event_shape),
+            torch.Size(shape),
+            None,
+            self.name,
+        )
+        dist, noise = dist.expand(batch), Default()
+        key = abduction.key("do", self.target.variable.name, str(self.target.column))
+        try:
+            return noise.to_value(dist, keyed.normal(key, draws, rows, noise.shape(dist)[1:]))
+        except NoiseError as error:
+            raise NoiseError(
+                f"The distribution given for {self.name!r} has no known noise: {error}. "
+                "Draw the values yourself, and pass them as an array."
+            ) from None
+
+    def place(self, value: Tensor, into: Tensor) -> Tensor:
+        """The variable's whole value, once this intervention has replaced its part of it."""
+        v = self.target.variable
+        value = value if v.per_unit else value[0]
+        if self.target.column is None:
+            return value.expand(into.shape)
+        chosen = torch.arange(v.example.numel()).reshape(v.shape) == self.target.column
+        return torch.where(chosen, padded(value, into.dim()), into)
+
+    def follow(
+        self, so_far: "Readable", abduction: Abduction, draw: Tensor, rows: Tensor
+    ) -> Tensor:
+        """What a rule gives, over (rows or 1, ...)."""
+        rows = rows if self.target.variable.per_unit else torch.zeros(1, dtype=torch.long)
+
+        def once() -> Tensor:
+            result = self.value(so_far)
+            if isinstance(result, torch.distributions.Distribution):
+                return self.draw(result, abduction, draw, rows)
+            if isinstance(result, pd.Series):
+                places = abduction.units.positions(result.index, f"The rule for {self.name!r}")
+                result = as_tensor(result.to_numpy()[places])[rows]
+            labels = self.target.labels
+            if isinstance(result, str) and labels:
+                if labels.code(result) is None:
+                    raise QueryError(
+                        f"{self.name!r} has no level {result!r}. {labels.hint(result)}"
+                    )
+                result = labels.code(result)
+            shape = torch.Size((len(rows), *self.target.shape))
+            return fit_to(as_tensor(result).double(), shape, None, self.name)
+
+        value = once()
+        if anywhere((value - once()).abs() > 0):
+            raise QueryError(
+                f"The rule for {self.name!r} draws random numbers, which worlds could not share. "
+                "Return a distribution instead, as in `lambda v: dist.Bernoulli(...)`."
+            )
+        return value
+
+
+def set_outright(interventions: Iterable[Intervention]) -> set[str]:
+    """The variables whose mechanisms have no say under these interventions."""
+    return {
+        s.target.variable.name for s in interventions if s.target.column is None and not s.is_rule
+    }
+
+
+class Readable(Mapping[str, Tensor]):
+    """The variables that a rule can read: units first, and labels as their codes."""
+
+    def __init__(self, program: Program, last: str, read: Callable[[str], Tensor]) -> None:
+        self._program, self._last, self._read = program, program.order[last], read
+
+    def _is_visible(self, name: str) -> bool:
+        v = self._program.target(name).variable
+        return not v.is_site or self._program.order[v.name] <= self._last
+
+    def __getitem__(self, name: str) -> Tensor:
+        if not self._is_visible(name):
+            return SoFar(dict.fromkeys(self))[name]
+        target = self._program.target(name)
+        return target.select(self._read(target.variable.name)).clone()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._program.names and self._is_visible(str(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self._is_visible, self._program.names)
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+
+def act(
+    interventions: Sequence[Intervention],
+    natural: Tensor,
+    values: Mapping[str, Tensor],
+    factual: FactualDraw,
+) -> Tensor:
+    """A variable's value in one draw, once the `interventions` on it replace its `natural` one.
+
+    `values` holds the changed world so far, for rules to read.
+    """
+    v, abduction, draw = interventions[0].target.variable, factual.abduction, factual.draw
+
+    def read(name: str) -> Tensor:
+        return natural if name == v.name else values[name]
+
+    value = natural
+    for intervention in interventions:
+        if isinstance(intervention.value, Factual):
+            part = intervention.target.select(factual.values[v.name])
+            part = part if v.per_unit else part[None]
+        elif intervention.is_rule:
+            so_far = Readable(abduction.program, v.name, read)
+            with draw.arithmetic():
+                part = intervention.follow(so_far, abduction, draw.position, draw.rows)
+        else:
+            part = draw.arrays[intervention]
+        if intervention.is_rule or intervention.is_random:
+            _check(intervention, part, factual.problems)
+        value = intervention.place(part, value)
+    return value
+
+
+def _check(intervention: Intervention, value: Tensor, problems: Problems) -> None:
+    """For values that are known only as the model runs. Others are checked in `do`."""
+    rules = [(~value.isfinite(), "it must be finite."), *violations(intervention.target, value)]
+    for bad, rule in rules:
+        message = "The intervention gives {name} a value that it cannot take {where}: " + rule
+        rows = bad.reshape(len(bad), -1).any(1)
+        problems.flag_rows(intervention.target.variable, message, intervention.name, rows)

@@ -1,0 +1,92 @@
+"""Pearl's three steps, for one draw and for tiles of many."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cfpp.runtime.batcher import Draw, DrawBatcher
+from cfpp.runtime.compiled_batcher import CompiledBatcher
+from cfpp.runtime.isolation import isolated
+from cfpp.runtime.tiles import Results, Tile, cut
+from cfpp.worlds.abduction import FactualDraw, ObservedCells
+from cfpp.worlds.intervention import Factual
+from cfpp.worlds.plan import Plan
+from cfpp.worlds.prediction import CounterfactualDraw
+from cfpp.worlds.problems import Problems, raise_first
+
+_WORTH_COMPILING = 2**23  # draws times units times the numbers that the mechanisms compute
+
+
+def three_steps(plan: Plan, draw: Draw) -> Results:
+    """One draw's answers to a plan, and masks of whatever went wrong."""
+    results = Results({}, {})
+
+    # Abduction: the factual values and mechanisms, which between them give the noise.
+    factual = FactualDraw(plan.abduction, draw, Problems(results, draw.n), plan.factual)
+    for _ in range(plan.factual_passes):
+        factual.run(plan.visited)
+
+    # Action. A rule for a site has to wait for the site's turn, in the next step.
+    counterfactual = CounterfactualDraw(plan, factual)
+    counterfactual.act_before_running()
+
+    # Prediction: the changed mechanisms, on the same noise.
+    for _ in range(plan.changed_passes):
+        counterfactual.run()
+
+    for output in plan.outputs:
+        per_unit = plan.abduction.program.variables[output.variable].per_unit
+        results.put(output, counterfactual.answer(output), per_unit)
+    return results
+
+
+class Replay:
+    """Answers a plan a tile at a time, by compiled code if there is enough work to repay that."""
+
+    def __init__(self, plan: Plan, cells: int) -> None:
+        """`cells` is the number of draws times the number of units that will be asked for."""
+        self.plan, abduction, program = plan, plan.abduction, plan.abduction.program
+        self._batcher = DrawBatcher(program, partial(three_steps, plan), loop=plan.loop)
+        self._compiled = None
+        work = cells * program.width * len({*plan.visited, *plan.replayed})
+        if work >= _WORTH_COMPILING and not (plan.loop or program.branched or abduction.copies):
+            draws, rows = abduction.size
+            if not plan.whole_table:
+                rows = min(rows, (abduction.chunks or {}).get("unit", rows))
+            size = draws, rows
+            self._compiled = CompiledBatcher(self._batcher, plan.outputs, size, plan.whole_table)
+
+    def __call__(
+        self, draws: slice, rows: slice, point: Mapping[str, int] | None = None
+    ) -> list[Tensor]:
+        """For each output, an array over (draws, rows, ...), or (draws, ...) if it is shared.
+
+        `point` is a position along each dimension of the interventions' grid.
+        """
+        tile = self._inputs(draws, rows, point or {})
+        if self._compiled and (answers := self._compiled(tile)):
+            return answers
+        with isolated(), torch.no_grad():
+            results = self._batcher(tile)
+        raise_first(results, tile.rows[0], self.plan.abduction.program, self.plan.abduction.units)
+        answers_by_key = results.merged()
+        return [answers_by_key[output] for output in self.plan.outputs]
+
+    def _inputs(self, draws: slice, rows: slice, point: Mapping[str, int]) -> Tile:
+        plan, abduction = self.plan, self.plan.abduction
+        tile = abduction.tile(draws, rows, plan.factual)
+        unit, shared = dict(tile.unit), dict(tile.shared)
+        for intervention in plan.all_interventions:
+            if not (intervention.is_rule or isinstance(intervention.value, Factual)):
+                arrays = unit if intervention.target.variable.per_unit else shared
+                arrays[intervention] = intervention.tile(abduction, draws, rows, point)
+        for name in plan.factual & abduction.evidence.values.keys():
+            v, cells = abduction.program.variables[name], abduction.stored[name]
+            if v.masked and v.per_unit:
+                unit[ObservedCells(name)] = cut(cells, draws, rows).isfinite().double()
+            elif v.masked:
+                shared[ObservedCells(name)] = cut(cells, draws).isfinite().double()
+        return replace(tile, unit=unit, shared=shared)
