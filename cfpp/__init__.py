@@ -9,6 +9,7 @@ from cfpp.estimands.summary import summary
 from cfpp.fit import Fit
 from cfpp.graph.graph import Graph
 from cfpp.handlers.do import do
+from cfpp.handlers.groups import groups
 from cfpp.handlers.units import units
 from cfpp.loading import load
 from cfpp.runtime.opaque import opaque
@@ -35,6 +36,7 @@ __all__ = [
     "effect",
     "errors",
     "estimands",
+    "groups",
     "load",
     "mediation",
     "noise",

@@ -16,8 +16,7 @@ from cfpp.data.cells import to_numbers
 from cfpp.data.labels import Labels
 from cfpp.data.table import Table, readings
 from cfpp.errors import DataError, QueryError, nearest
-from cfpp.options import counts as check_counts
-from cfpp.options import new_seed
+from cfpp.options import check_positive, new_seed
 from cfpp.structure.spec import labels_in
 
 __all__ = ["causation", "effect"]
@@ -79,7 +78,7 @@ class _Sampler:
     """Dirichlet draws of a table's cell probabilities, or with no draws, its plain shares."""
 
     def __init__(self, draws: int, chains: int, seed: int | None) -> None:
-        check_counts(draws=draws or 1, chains=chains)
+        check_positive(draws=draws or 1, chains=chains)
         self.shape, self.seed = (chains, draws) if draws else (), new_seed(seed)
         self._rng = np.random.default_rng(self.seed)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from cfpp.data.design import Design
 from cfpp.data.table import Table
 from cfpp.errors import CfppError, DataError, listing
 from cfpp.graph.graph import Graph
@@ -13,15 +14,18 @@ from cfpp.inference.diagnostics import Diagnostics
 from cfpp.inference.sampling import Posterior
 from cfpp.options import choose, chunk_sizes, new_seed, units_to_simulate
 from cfpp.reading.binding import bind
+from cfpp.reading.groups import with_new_groups
 from cfpp.reading.rereading import refuse_unseen_path
+from cfpp.reading.tidying import tidied
 from cfpp.runtime.isolation import autograd_enabled
 from cfpp.storage import arviz_groups, saved_fit
 from cfpp.storage.files import PathLike
 from cfpp.structure.causal_graph import graph_of, observed_in
 from cfpp.structure.evidence import Evidence
+from cfpp.structure.variables import Program
 from cfpp.worlds import conditioning
 from cfpp.worlds.abduction import Abduction
-from cfpp.worlds.simulation import simulated
+from cfpp.worlds.simulation import for_other_units, replicates_of_selected, simulated
 from cfpp.worlds.world import World
 
 
@@ -79,9 +83,7 @@ class Fit:
             `observed_data`, `constant_data`, `posterior_predictive`, `log_likelihood` and
             `log_prior`. A group that would be empty is left out.
         """
-        return arviz_groups.to_arviz(
-            self._abduction, self._posterior, self.simulate(seed=self.seed)
-        )
+        return arviz_groups.to_arviz(self._abduction, self._posterior, self._replicates())
 
     @autograd_enabled()
     def save(self, path: PathLike) -> None:
@@ -111,6 +113,10 @@ class Fit:
         method: str = "auto",
         progress: bool = False,
         chunks: Any = None,
+        counts: str | None = None,
+        weights: str | None = None,
+        cluster: str | None = None,
+        selected: str | None = None,
     ) -> World:
         """The world of the fitted units, or of other units given their evidence.
 
@@ -126,82 +132,135 @@ class Fit:
         method
             How other units' continuous unknowns are drawn: `"auto"`, `"nuts"` or `"svi"`. After a
             fit with the amortised guide, `"svi"` uses its encoder.
-        chunks
+        progress, chunks
             As in `SCM.abduct`.
+        counts, weights, cluster, selected
+            How this table was sampled, as in `SCM.fit`. Other units inherit none from the fit.
+
+        Returns
+        -------
+        World
+            The factual world. The sites of a group that the fit did not see are drawn from their
+            prior, given the evidence on its rows.
         """
         choose("method", method, ("auto", "nuts", "svi"))
+        design = Design(counts, weights, cluster, selected)
         if evidence is None:
+            _refuse_without_table(design)
             seed = self.seed if seed is None else new_seed(seed)
             chunks = chunk_sizes(chunks)
             return World(replace(self._abduction, seed=seed, chunks=chunks, fitted_units=True))
-        abduction = self._for(
-            self._bind(self._abduction.program.spec.readings(evidence), sites=True), seed, chunks
-        )
+        tables = self._abduction.program.spec.readings(evidence)
+        abduction = self._for(*self._bind(tables, design, sites=True), seed, chunks)
         return World(conditioning.abduct(abduction, method, progress, self._posterior.guide))
 
     @autograd_enabled()
-    def simulate(self, data: Any = None, seed: int | None = None, *, chunks: Any = None) -> World:
+    def simulate(
+        self,
+        data: Any = None,
+        seed: int | None = None,
+        *,
+        chunks: Any = None,
+        counts: str | None = None,
+        weights: str | None = None,
+        cluster: str | None = None,
+        selected: str | None = None,
+    ) -> World:
         """The world of new units with fresh noise: the posterior predictive.
 
-        `data` is a number of units, or a table of which only the arguments' columns are read. By
-        default it is the fitted table.
-        """
-        abduction = self._abduction
-        if data is None:
-            variables = abduction.program.variables
-            given = {k: a for k, a in abduction.evidence.values.items() if not variables[k].is_site}
-            return simulated(self._for(Evidence(abduction.units, given), seed, chunks))
-        table = units_to_simulate(data, self._abduction.program.spec.readings)
-        tables = self._abduction.program.spec.readings(data) if table.entries else [table]
-        return simulated(self._for(self._bind(tables, sites=False), seed, chunks))
+        Parameters
+        ----------
+        data
+            A number of units, or a table of which only the arguments' columns are read. By default
+            it is the fitted table, sampled as was declared.
+        seed, chunks, counts, weights, cluster, selected
+            As in `SCM.simulate`.
 
-    def _bind(self, tables: list[Table], sites: bool) -> Evidence:
-        program, errors = self._abduction.program, []
+        Returns
+        -------
+        World
+            The factual world of the new units. The fitted groups keep their sites, and those of
+            any other group are drawn from their prior.
+        """
+        program, design = self._abduction.program, Design(counts, weights, cluster, selected)
+        if data is None:
+            _refuse_without_table(design)
+            evidence = self._abduction.evidence.of_arguments(program)
+        else:
+            table = units_to_simulate(data, program.spec.readings)
+            tables = program.spec.readings(data) if table.entries else [table]
+            program, evidence = self._bind(tables, design, sites=False)
+        return World(simulated(self._for(program, evidence, seed, chunks)))
+
+    def _replicates(self) -> World:
+        """Tables that the model might have given in place of the fitted one."""
+        if self._abduction.is_selected:
+            return World(replicates_of_selected(self._abduction, kept=()))
+        return self.simulate(seed=self.seed)
+
+    def _bind(self, tables: list[Table], design: Design, sites: bool) -> tuple[Program, Evidence]:
+        """The evidence by the first reading that suits, and a program with room for its groups."""
+        errors = []
         for table in tables:
             try:
-                evidence = bind(program, table, sites=sites)
+                fitted = self._abduction.program
+                program = with_new_groups(fitted, tidied(fitted, table))
+                evidence = bind(program, table, design, sites=sites, other_units=True)
             except CfppError as error:
                 errors.append(error)
                 continue
-            given = (name for name in (*evidence.values, *evidence.bounds) if name in table)
-            if shared := [name for name in given if not program.variables[name].per_unit]:
+            given = (
+                program.variables[k] for k in (*evidence.values, *evidence.bounds) if k in table
+            )
+            if shared := [v.name for v in given if not (v.per_unit or v.groups)]:
                 raise DataError(
                     f"{listing(shared)} is shared, and other units do not update what is shared. "
                     "Refit with this evidence, or set it with `do`."
                 )
             if program.escaped and not program.branched:
                 refuse_unseen_path(program, evidence.values, {}, len(evidence.units))
-            return evidence
+            return program, evidence
         raise errors[0]
 
-    def _for(self, evidence: Evidence, seed: int | None, chunks: Any) -> Abduction:
-        abduction = self._abduction
-        seen = {
-            k: a
-            for k, a in abduction.evidence.values.items()
-            if not abduction.program.variables[k].per_unit
-        }
-        kept = {k: a[None] for k, a in seen.items() if k not in abduction.program.rows.pooled}
-        shared = {
-            k: a for k, a in abduction.shared.items() if k not in abduction.program.rows.pooled
-        }
-        return replace(
-            abduction,
-            evidence=evidence,
-            seed=new_seed(seed),
-            shared=kept | shared,
-            hidden=None,
-            routes=None,
-            fitted=abduction.evidence,
-            chunks=chunk_sizes(chunks),
-        )
+    def _for(
+        self, program: Program, evidence: Evidence, seed: int | None, chunks: Any
+    ) -> Abduction:
+        others = for_other_units(self._abduction, evidence)
+        others = replace(others, seed=new_seed(seed), chunks=chunk_sizes(chunks))
+        return conditioning.with_groups_of_table(others, program)
 
     def __repr__(self) -> str:
         abduction = self._abduction
+        groups = abduction.program.spec.groups
         lines = [
             f"Fit of {self.scm!r} to {len(abduction.units):,} units",
+            _sampling_in_words(abduction.evidence),
+            *(f"groups: {len(labels.levels):,} of {name!r}" for name, labels in groups.items()),
             f"draws: {abduction.chains} x {abduction.draws}, seed {abduction.seed}",
             f"parameters: {listing([*abduction.shared, *abduction.params], 12) or 'none'}",
             *str(self.diagnostics).splitlines(),
         ]
         return "\n  ".join(filter(None, [*lines, abduction.caveat]))
+
+
+def _refuse_without_table(design: Design) -> None:
+    if design.declared:
+        raise DataError(
+            f"`{design}` describes a table, and none was given. The fitted table's sampling is "
+            "declared in `fit`, and is inherited from there."
+        )
+
+
+def _sampling_in_words(evidence: Evidence) -> str:
+    design, parts = evidence.design, []
+    if repeats := evidence.units.repeats:
+        source = f"counts={design.counts!r}" if design.counts else "counts from poutine.scale"
+        parts.append(f"{source} ({len(repeats.table):,} rows)")
+    if evidence.weights is not None:
+        effective = len(evidence.weights) / float(evidence.weights.square().mean())
+        parts.append(f"weights={design.weights!r} (effective size {effective:,.0f})")
+    if evidence.clusters is not None:
+        parts.append(f"cluster={design.cluster!r} ({int(evidence.clusters.max()) + 1:,} clusters)")
+    if design.selected:
+        parts.append(f"selected={design.selected!r}")
+    return f"sampling: {', '.join(parts)}" if parts else ""

@@ -14,7 +14,7 @@ def choose(name: str, value: object, choices: Sequence[str]) -> None:
         raise CfppError(f"`{name}` is one of {listing(choices)}, not {value!r}.")
 
 
-def counts(**values: Any) -> None:
+def check_positive(**values: Any) -> None:
     for name, value in values.items():
         if not isinstance(value, Integral) or isinstance(value, bool) or value < 1:
             raise CfppError(f"`{name}` is a whole number from 1, not {value!r}.")
@@ -28,7 +28,7 @@ def chunk_sizes(chunks: Any) -> dict[str, int] | None:
     for dim, size in sizes.items():
         if dim not in ("draw", "unit"):
             raise CfppError(f"`chunks` divides 'unit' or 'draw', not {dim!r}.")
-        counts(chunks=size)
+        check_positive(chunks=size)
     return dict(sizes)
 
 
@@ -43,6 +43,6 @@ def new_seed(seed: Any) -> int:
 
 def units_to_simulate(data: Any, readings: Callable[[Any], list[Table]]) -> Table:
     if isinstance(data, int | float | Integral):
-        counts(n=data)
+        check_positive(n=data)
         return blank(int(data))
     return readings(data)[0]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cfpp.data.design import Design
 from cfpp.data.table import Table, blank
 from cfpp.errors import DataError, FitWarning, ModelError, listing, nearest
 from cfpp.fit import Fit
@@ -17,7 +18,7 @@ from cfpp.inference import sampling
 from cfpp.inference.density.roles import Roles
 from cfpp.inference.sampler_options import SamplerOptions
 from cfpp.noise import Noise
-from cfpp.options import choose, chunk_sizes, counts, new_seed, units_to_simulate
+from cfpp.options import check_positive, choose, chunk_sizes, new_seed, units_to_simulate
 from cfpp.reading.arguments import missing_argument
 from cfpp.reading.binding import bind, observes_nothing
 from cfpp.reading.reader import read, read_evidence
@@ -108,6 +109,10 @@ class SCM:
         max_steps: int = SamplerOptions.max_steps,
         batch_size: int | None = None,
         optimiser: Any = None,
+        counts: str | None = None,
+        weights: str | None = None,
+        cluster: str | None = None,
+        selected: str | None = None,
     ) -> Fit:
         """Learn the shared parameters, and whatever is unobserved of the units, from a table.
 
@@ -131,6 +136,25 @@ class SCM:
         optimiser
             For a `guide` of your own: one from `pyro.optim`, such as `Adam({"lr": 0.001})`. By
             default cfpp chooses a step size for each parameter.
+        seed, progress
+            The seed of every random number in the fit, and whether to show a progress bar.
+        counts
+            The column that says how many units each row stands for. Every answer is that of the
+            table with its rows repeated.
+        weights
+            The column of sampling weights, on any scale. The fit and its averages are weighted,
+            and intervals have the design-based (sandwich) width.
+        cluster
+            The column, or level of the index, of the rows that were sampled or assigned together.
+            Intervals allow for any dependence within a cluster that the model leaves out.
+        selected
+            A 0/1 site that is 1 in every row, because only such units were recorded. It needs no
+            column. The fit is conditional on it, and averages are for the units before selection.
+
+        Returns
+        -------
+        Fit
+            Every question and check of it inherits `counts`, `weights`, `cluster` and `selected`.
 
         Warns
         -----
@@ -138,12 +162,13 @@ class SCM:
             If the fit cannot be trusted. `fit.diagnostics` keeps the reasons.
         """
         choose("method", method, ("nuts", "svi"))
-        counts(draws=draws, chains=chains, warmup=warmup, max_steps=max_steps)
+        check_positive(draws=draws, chains=chains, warmup=warmup, max_steps=max_steps)
         if (guide is not None or batch_size is not None) and method != "svi":
             raise ModelError("`guide` and `batch_size` are for SVI. Pass `method='svi'` too.")
         if optimiser is not None and (guide is None or isinstance(guide, str)):
             raise ModelError("`optimiser` is for a Pyro guide. Pass `guide=` too, or leave it out.")
-        program, table, evidence = read_evidence(snapshot(self._spec), data, for_fit=True)
+        design = Design(counts, weights, cluster, selected)
+        program, table, evidence = read_evidence(snapshot(self._spec), data, design, for_fit=True)
         _check_fittable(program, table, evidence, method)
         options = SamplerOptions(
             method,
@@ -161,7 +186,7 @@ class SCM:
         posterior = sampling.fit(program, evidence, "all", options)
         _warn(posterior)
         abduction = conditioning.abduction_of(posterior, chains, draws, options.seed)
-        return Fit(self, abduction, posterior, used_part(program, table))
+        return Fit(self, abduction, posterior, used_part(program, table, design))
 
     @autograd_enabled()
     def abduct(
@@ -174,6 +199,10 @@ class SCM:
         progress: bool = False,
         *,
         chunks: Any = None,
+        counts: str | None = None,
+        weights: str | None = None,
+        cluster: str | None = None,
+        selected: str | None = None,
     ) -> World:
         """The world of some units: everything unknown, shared or not, given the evidence.
 
@@ -188,10 +217,18 @@ class SCM:
         chunks
             Makes the world's arrays lazy, as they are anyway above 1 GiB: the number of units in a
             chunk, a dict with `"unit"` or `"draw"`, or `"auto"`.
+        draws, chains, seed, progress, counts, weights, cluster, selected
+            As in `fit`.
+
+        Returns
+        -------
+        World
+            The factual world of these units.
         """
         choose("method", method, ("auto", "nuts", "svi"))
-        counts(draws=draws, chains=chains)
-        program, _, bound = read_evidence(snapshot(self._spec), evidence)
+        check_positive(draws=draws, chains=chains)
+        design = Design(counts, weights, cluster, selected)
+        program, _, bound = read_evidence(snapshot(self._spec), evidence, design)
         seed, chunks = new_seed(seed), chunk_sizes(chunks)
         roles = Roles(program, bound, "relevant")
         together = roles.are_coupled
@@ -218,15 +255,33 @@ class SCM:
         seed: int | None = None,
         *,
         chunks: Any = None,
+        counts: str | None = None,
+        weights: str | None = None,
+        cluster: str | None = None,
+        selected: str | None = None,
     ) -> World:
         """The world of new units under the prior, with fresh noise and parameters in every draw.
 
-        `data` is a number of units, or a table of which only the arguments' columns are read.
+        Parameters
+        ----------
+        data
+            A number of units, or a table of which only the arguments' columns are read.
+        draws, chains, seed, chunks
+            As in `abduct`.
+        counts, weights, cluster, selected
+            How the table's rows were sampled, as in `fit`. With `selected`, the units get fresh
+            noise whether or not it would select them, and weights that undo the selection of
+            their arguments.
+
+        Returns
+        -------
+        World
+            The factual world of the new units.
         """
-        counts(draws=draws, chains=chains)
+        check_positive(draws=draws, chains=chains)
         table = units_to_simulate(data, self._spec.readings)
         program = read(snapshot(self._spec), table, for_fit=False)
-        evidence = bind(program, table, sites=False)
+        evidence = bind(program, table, Design(counts, weights, cluster, selected), sites=False)
         params, chunks = program.initial_params(), chunk_sizes(chunks)
         abduction = Abduction(
             program, evidence, chains, draws, new_seed(seed), params, chunks=chunks
@@ -234,7 +289,7 @@ class SCM:
         # The sites' columns, if they can be read, may show that an argument was derived from one.
         with suppress(DataError):
             abduction = replace(abduction, source_table=bind(program, table))
-        return simulated(abduction)
+        return World(simulated(abduction))
 
 
 def _warn(posterior: sampling.Posterior) -> None:
@@ -271,7 +326,7 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
         for v in variables.values()
         if v.is_site and (v.name in (*evidence.values, *evidence.bounds) or v.kind == "factor")
     }
-    if not seen:
+    if not seen - {evidence.design.selected}:
         raise observes_nothing(program, table)
     if program.loose_weights:
         raise ModelError(

@@ -6,11 +6,14 @@ import pytest
 import torch
 
 from cfpp import errors
+from cfpp.inference import arviz_bridge
 from cfpp.inference.mcmc import nuts
 
 torch.set_num_threads(1)  # the tests run side by side, and their arrays are small
 matplotlib.use("agg")
 nuts._PATIENCE = float("inf")  # no test may depend on the clock
+# ArviZ writes a file on its first import of the day, and workers would race to do so.
+arviz_bridge.arviz()
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ from cfpp.checks.positivity import extrapolation
 from cfpp.checks.propensity import balance, overlap
 from cfpp.checks.replicates import predictive, prior_predictive
 from cfpp.checks.residuals import noise
+from cfpp.checks.simulated_effect import simulated_effect
 
 __all__ = [
     "audit",
@@ -23,6 +24,7 @@ __all__ = [
     "overlap",
     "predictive",
     "prior_predictive",
+    "simulated_effect",
     "stratified",
     "tipping_point",
     "wald",

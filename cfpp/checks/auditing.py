@@ -1,7 +1,8 @@
 """Every check of one effect, each with a plain verdict."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,24 +12,27 @@ import xarray as xr
 from cfpp import plots
 from cfpp.checks import (
     confounding,
-    estimators,
     independence,
-    instruments,
     positivity,
     propensity,
     replicates,
     residuals,
 )
+from cfpp.checks.columns import data_column
 from cfpp.checks.html_page import Audit, Section
-from cfpp.checks.report import Report, abduction_of, counted, outcome_in_words, too_few_rows
-from cfpp.checks.study import Study
+from cfpp.checks.question import Question
+from cfpp.checks.report import Report, abduction_of, outcome_in_words
+from cfpp.checks.second_opinions import second_opinions
+from cfpp.checks.simulated_effect import simulated_effect
 from cfpp.errors import CfppError, listing
-from cfpp.estimands.effects import effect
 from cfpp.estimands.summary import summary
 from cfpp.estimands.treatments import arms, levels_of
 from cfpp.fit import Fit
 from cfpp.plots.style import band, png, pooled
 from cfpp.worlds.soundness.missingness import missingness_graph
+
+_SEVERITY = {True: 0, None: 1, False: 2}
+_MAX_SUBGROUPS = 12
 
 
 def _section(report: Report, table: pd.DataFrame | None = None) -> Section:
@@ -47,6 +51,8 @@ def _graph(fit: Fit, treatment: str, outcome: str) -> Section:
             notes.append(f"The formula is {identification.formula}.")
         if identification.assumption:
             notes.append(identification.assumption)
+        if selected := fit._abduction.evidence.design.selected:
+            notes.append(f"That is in the population, which rests on the model of {selected!r}.")
     else:
         notes = [
             f"Not identified by the graph, as {identification.method}.",
@@ -75,106 +81,87 @@ def _convergence(fit: Fit) -> Section:
     return Section(True, verdict, table)
 
 
-def _allowed_estimators(
-    fit: Fit, study: Study, outcome: str
-) -> dict[str, Callable[[], xr.DataArray]]:
-    """The second opinions that the model's graph allows."""
-    question = fit, study.treatment, outcome
-    if not study.confounded:
-        methods: list[Callable[..., xr.DataArray]] = [
-            estimators.ipw,
-            estimators.doubly_robust,
-            estimators.matched,
-            estimators.stratified,
-        ]
-        options = {"values": study.values, "event": study.event}
-        return {m.__name__.replace("_", " "): partial(m, *question, **options) for m in methods}
-    if study.values != [0, 1]:
-        return {}
-    candidates = fit.graph().conditional_instruments(study.treatment, outcome)
-    return {
-        f"Wald ratio by {z}": partial(instruments.wald, *question, z, sorted(w), event=study.event)
-        for z, w in candidates.items()
-    }
-
-
-def _second_opinions(
-    fit: Fit, model: xr.DataArray, treatment: str, outcome: str, **options: Any
-) -> Section:
-    study = Study(fit, treatment, outcome, **options)
-    if study.biased_by_selection:
-        return Section(None, f"Weighting and matching need complete rows. {study.note}")
-    if shortage := too_few_rows(len(study.t), "the effect by other estimators"):
-        return Section(None, shortage)
-    study.judge_overlap(None)
-    notes = [study.note, "All assume no hidden confounder."]
-    if study.confounded:
-        notes = ["A Wald ratio is the effect in those whom its instrument moves."]
-    elif not study.rows.all():
-        model = effect(study.world, treatment, outcome, among=study.rows, **options)
-    others, failures = {}, []
-    for name, estimator in _allowed_estimators(fit, study, outcome).items():
-        try:
-            opinion = estimator()
-        except CfppError as error:
-            failures.append(f"No {name}: {error}")
-            continue
-        if opinion.attrs.get("strength", np.inf) < instruments.WEAK:
-            failures.append(f"No {name}: the instrument is weak.")
-        else:
-            others[name] = opinion
-    if not others:
-        return Section(
-            None,
-            " ".join(failures)
-            or "The graph has hidden confounding and no instrument, so weighting and matching "
-            "would be biased.",
-        )
-    estimates = {"the model": model, **others}
-    count = min(array.size for array in estimates.values())
-    draws = xr.Dataset(
-        {k: (("chain", "draw"), pooled(a)[None, :count]) for k, a in estimates.items()},
-        attrs=model.attrs,
-    )
-    # They share their data, so a gap as large as their own error is already a lot.
-    apart = [
-        k
-        for k, a in others.items()
-        if abs(a.mean() - model.mean()) > 2.5 * max(a.std(), model.std())
-    ]
-    passed: bool | None
-    if not apart:
-        passed = True
-        verdict = f"The model agrees with {counted(len(others), 'second opinion')}."
-    elif set(study.incomplete) - {outcome}:
-        # Missing at random allows a missing cause to depend on the outcome; complete cases do not.
-        passed = None
-        verdict = f"The model differs from {listing(apart)}, which missing cells may bias."
-    else:
-        passed = False
-        verdict = f"The model disagrees with {listing(apart)}: check its form, and the overlap."
-    verdict = " ".join(filter(None, [verdict, *notes, *failures]))
-    return Section(passed, verdict, summary(draws).iloc[:, :4], png(plots.effects(draws)))
-
-
-def _overlap(fit: Fit, treatment: str, outcome: str, values: Sequence[Any]) -> Section:
-    abduction = fit._abduction
+def _overlap(question: Question) -> Section:
+    fit, treatment, values = question.fit, question.treatment, question.values
+    abduction, group = fit._abduction, question.group
     if abduction.levels(abduction.program.target(treatment)) is not None:
-        return _section(propensity.overlap(fit, treatment, values))
+        return _section(propensity.overlap(fit, treatment, values, among=group))
     # A dose has no two arms to overlap, so this shows the worse of its two values.
-    reports = map(positivity.extrapolation, arms(fit.abduct(), treatment, outcome, values))
-    severity = {True: 0, None: 1, False: 2}
-    return _section(max(reports, key=lambda r: (severity[r.passed], len(r.attrs["units"]))))
+    if group.kind in ("treated", "untreated"):
+        group = group.within(data_column(abduction, treatment) == values[group.kind == "treated"])
+    worlds = arms(question.world, treatment, question.outcome, values, question.options["hold"])
+    reports = [positivity.extrapolation(world, among=group) for world in worlds]
+    return _section(max(reports, key=lambda r: (_SEVERITY[r.passed], len(r.attrs["units"]))))
 
 
-def _balance(fit: Fit, treatment: str, values: Sequence[Any]) -> Section:
-    report = propensity.balance(fit, treatment, values)
+def _balance(question: Question) -> Section:
+    report = propensity.balance(
+        question.fit, question.treatment, question.values, among=question.group
+    )
     return _section(report, report.sort_values("before", ascending=False))
 
 
-def _hidden_confounding(fit: Fit, treatment: str, outcome: str, **options: Any) -> Section:
-    report = confounding.tipping_point(fit, treatment, outcome, **options)
+def _simulated_units(question: Question) -> Section:
+    options = {k: value for k, value in question.options.items() if k != "target"}
+    return _section(
+        simulated_effect(
+            question.fit, question.treatment, question.outcome, question.values, **options
+        )
+    )
+
+
+def _hidden_confounding(question: Question) -> Section:
+    options = {k: question.options[k] for k in ("event", "hold", "among", "weights", "target")}
+    if question.subgroup:
+        options |= {"among": question.group.kind, "weights": question.group.weights}
+    report = confounding.tipping_point(
+        question.fit, question.treatment, question.outcome, question.values, **options
+    )
     return _section(report, report.iloc[::4])
+
+
+def _attempted(check: Callable[..., Section], *arguments: Any) -> Section:
+    try:
+        return check(*arguments)
+    except CfppError as error:
+        return Section(None, str(error))
+
+
+def _in_each_subgroup(check: Callable[[Question], Section], question: Question) -> Section:
+    """The worst of a check's results in the subgroups of `by`, and which subgroups share it."""
+    if question.options["by"] is None:
+        return check(question)
+    subgroups = dict(itertools.islice(question.subgroups(), _MAX_SUBGROUPS + 1))
+    if len(subgroups) > _MAX_SUBGROUPS:
+        return Section(
+            None, f"`by` makes over {_MAX_SUBGROUPS} subgroups. Audit one at a time, with `among`."
+        )
+    sections = {name: _attempted(check, subgroup) for name, subgroup in subgroups.items()}
+    worst, shown = max(sections.items(), key=lambda item: _SEVERITY[item[1].passed])
+    verdict = f"For {worst}: {shown.verdict}"
+    if alike := [
+        k for k, section in sections.items() if section.passed is shown.passed and k != worst
+    ]:
+        verdict += f" The same verdict holds for {'; '.join(alike)}."
+    return replace(shown, verdict=verdict)
+
+
+def _headline(question: Question, estimate: xr.DataArray) -> str:
+    (reference, treated), options = question.values, question.options
+    quantity = outcome_in_words(question.outcome, question.event)
+    who = ""
+    if isinstance(among := options["among"], str):
+        who = " in the units with overlap" if among == "overlap" else f" in the {among}"
+    elif among is not None:
+        who = f" among {among}" if isinstance(among, dict) else " in the chosen units"
+    if estimate.ndim > 2:
+        return f"The table gives the effect of {treated} against {reference} on {quantity}{who}."
+    (low, high), mean = band(pooled(estimate), 0.9), float(estimate.mean())
+    change = f"changes {quantity} by {mean:.3g} on average"
+    if options["scale"] != "difference":
+        ratio = "a ratio" if options["scale"] == "ratio" else "an odds ratio"
+        change = f"has {ratio} of {mean:.3g} for {quantity}"
+    return f"{treated} against {reference} {change}{who} (90%: {low:.3g} to {high:.3g})."
 
 
 def audit(
@@ -184,13 +171,20 @@ def audit(
     values: Sequence[Any] | None = None,
     *,
     event: Any = None,
+    among: Any = None,
+    by: Any = None,
+    hold: str | Sequence[str] = (),
+    scale: str = "difference",
+    target: str = "population",
+    weights: Any = None,
+    cluster: Any = None,
 ) -> Audit:
-    """The average effect with the checks that a referee would ask for, each with a plain verdict.
+    """An average effect with the checks that a referee would ask for, each with a plain verdict.
 
     Parameters
     ----------
-    fit, treatment, outcome, values, event
-        The fit, and the effect as in `effect`.
+    fit, treatment, outcome, values, event, among, by, hold, scale, target, weights, cluster
+        The fit, and the effect as in `effect`. The checks are of that effect, in those units.
 
     Returns
     -------
@@ -199,20 +193,17 @@ def audit(
         each check has `passed`, which is None, with the reason, if it could test nothing.
     """
     abduction_of(fit)
-    world = fit.abduct()
-    values = levels_of(world, treatment, values)
-    options: dict[str, Any] = {"values": values, "event": event}
-    estimate = effect(world, treatment, outcome, **options)
-    (low, high), table = band(pooled(estimate), 0.9), summary(estimate)
-    quantity = outcome_in_words(outcome, event)
-    headline = (
-        f"{values[1]} against {values[0]} changes {quantity} by "
-        f"{float(estimate.mean()):.3g} on average (90%: {low:.3g} to {high:.3g})."
+    options = {"event": event, "among": among, "by": by, "hold": hold, "scale": scale}
+    options |= {"target": target, "weights": weights, "cluster": cluster}
+    question = Question(
+        fit, treatment, outcome, levels_of(fit.abduct(), treatment, values), options
     )
+    estimate = question.estimate()
+    table = summary(estimate)
     sections = {
         "Estimate": Section(
             not table.notes,
-            " ".join([headline, *table.notes]),
+            " ".join([_headline(question, estimate), *table.notes]),
             table.iloc[:, :4],
             png(plots.effects(estimate)),
         )
@@ -223,15 +214,12 @@ def audit(
         "Convergence": lambda: _convergence(fit),
         "Predictive check": lambda: _section(replicates.predictive(fit, outcome)),
         "Noise": lambda: _section(residuals.noise(fit)),
-        "Overlap": lambda: _overlap(fit, treatment, outcome, values),
-        "Balance": lambda: _balance(fit, treatment, values),
-        "Second opinions": lambda: _second_opinions(fit, estimate, treatment, outcome, **options),
-        "Hidden confounding": lambda: _hidden_confounding(fit, treatment, outcome, **options),
+        "Simulated units": lambda: _simulated_units(question),
+        "Overlap": lambda: _in_each_subgroup(_overlap, question),
+        "Balance": lambda: _in_each_subgroup(_balance, question),
+        "Second opinions": lambda: _in_each_subgroup(second_opinions, question),
+        "Hidden confounding": lambda: _in_each_subgroup(_hidden_confounding, question),
     }
-    for name, check in checks.items():
-        try:
-            sections[name] = check()
-        except CfppError as error:
-            sections[name] = Section(None, str(error))
-    subject = outcome if event is None else quantity
+    sections |= {name: _attempted(check) for name, check in checks.items()}
+    subject = outcome if event is None else outcome_in_words(outcome, event)
     return Audit(f"Audit of the effect of {treatment} on {subject}", sections)

@@ -31,9 +31,14 @@ def orthogonal(columns: np.ndarray) -> np.ndarray:
     return linalg.orth(columns, 1e-9) * np.sqrt(len(columns))
 
 
-def residual(values: np.ndarray, basis: np.ndarray) -> np.ndarray:
+def residual(
+    values: np.ndarray, basis: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
     """What a regression on orthogonal columns of mean square 1 leaves."""
-    return values - basis @ (basis.T @ values) / len(basis)
+    if weights is None:
+        return values - basis @ (basis.T @ values) / len(basis)
+    weighted = basis.T * weights
+    return values - basis @ np.linalg.lstsq(weighted @ basis, weighted @ values)[0]
 
 
 def legendre(u: np.ndarray, degree: int) -> Iterator[np.ndarray]:

@@ -17,15 +17,20 @@ MAX_MISSING = 0.05  # of a column; with more, its complete rows may be far from 
 
 
 def exact_values(abduction: Abduction) -> dict[str, Tensor]:
-    """The data of each variable of a unit, with NaN where a cell is empty, masked or censored."""
+    """Each unit's data, its group's too, with NaN where a cell is empty, masked or censored."""
     evidence = abduction.evidence
     values = {name: torch.full_like(b[..., 0], torch.nan) for name, b in evidence.bounds.items()}
     values |= evidence.values
     for name, masked in masked_cells(abduction.program, evidence).items():
         values[name] = values[name].masked_fill(masked, torch.nan)
-    return {
-        name: cells for name, cells in values.items() if abduction.program.variables[name].per_unit
-    }
+    by_row = {}
+    for name, cells in values.items():
+        v = abduction.program.variables[name]
+        if v.per_unit or v.grouping:
+            by_row[name] = (
+                cells[evidence.group_codes(abduction.program, v.grouping)] if v.grouping else cells
+            )
+    return by_row
 
 
 def is_censored(abduction: Abduction, name: str) -> bool:
@@ -40,7 +45,7 @@ def is_censored(abduction: Abduction, name: str) -> bool:
 
 def data_column(abduction: Abduction, name: str) -> np.ndarray:
     """One column of `exact_values`, with codes in place of labels."""
-    target = abduction.program.target(name)
+    target = abduction.program.target(name).as_rows_see_it()
     values = exact_values(abduction).get(target.variable.name)
     if values is None or target.shape:
         raise QueryError(f"{name!r} must be a column of the data.")
@@ -66,7 +71,9 @@ def observed_rows(abduction: Abduction, name: str) -> int:
 def observed_table(abduction: Abduction, names: Iterable[str]) -> pd.DataFrame:
     """The data of these variables. An index or an unordered class is categorical."""
     table, values = {}, exact_values(abduction)
-    for v in (abduction.program.variables[name] for name in names if name in values):
+    for v in (
+        abduction.program.variables[name].as_rows_see_it() for name in names if name in values
+    ):
         classes = (v.classes or 0) > 2 or bool(v.lookups)
         for name, column in arrays.columns(v, values[v.name][None]).items():
             table[name] = pd.Categorical(column) if classes and not v.shape else column

@@ -1,6 +1,7 @@
 """The rows of a fit that a comparison can use, and what leaving out the others does to it."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +12,13 @@ import xarray as xr
 
 from cfpp.checks.columns import data_column, is_censored, observed_table
 from cfpp.checks.report import abduction_of, counted
+from cfpp.checks.sample import Group, Sample
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.treatments import levels_of
 from cfpp.fit import Fit
-from cfpp.noise import keyed
 from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.bootstrap import cluster_weights
+from cfpp.worlds.clusters import declared_clusters
 from cfpp.worlds.scoring import codes_of, event_in_words, outcome_scoring
 from cfpp.worlds.soundness.missingness import missingness_graph
 
@@ -23,8 +26,27 @@ _DRAWS = 1000
 _MAX_WEIGHTS = 2 * 10**7  # draws times rows
 
 
+def _is_constant_within(abduction: Abduction, name: str, codes: np.ndarray) -> bool:
+    """Whether a column has one value among the rows of each code."""
+    return bool((pd.Series(data_column(abduction, name)).groupby(codes).nunique() <= 1).all())
+
+
+def groups_with_both_arms(abduction: Abduction, treatment: str) -> list[str]:
+    """The model's groupings within which the treatment varies, so that they may confound it."""
+    program = abduction.program
+    by_name = {name: abduction.evidence.group_codes(program, name) for name in program.spec.groups}
+    return [
+        name
+        for name, codes in by_name.items()
+        if codes is not None and not _is_constant_within(abduction, treatment, codes.cpu().numpy())
+    ]
+
+
 def covariates_of(abduction: Abduction, treatment: str, outcome: str | None) -> pd.DataFrame:
-    """The data of the variables that the model reads, less what the treatment or outcome causes."""
+    """The data of the variables that the model reads, less what the treatment or outcome causes.
+
+    Groups are left out too, and so are declared clusters if those were assigned whole.
+    """
     program = abduction.program
     target = program.target(treatment)
     after = program.descendants([target.variable.name])
@@ -32,6 +54,15 @@ def covariates_of(abduction: Abduction, treatment: str, outcome: str | None) -> 
         after -= {target.variable.name}
     if outcome is not None:
         after |= program.descendants([program.target(outcome).variable.name])
+    after |= {program.carried[name].name for name in program.spec.groups}
+    cluster, codes = abduction.evidence.design.cluster, abduction.evidence.clusters
+    if (
+        cluster is not None
+        and cluster in program.names
+        and codes is not None
+        and _is_constant_within(abduction, treatment, codes.cpu().numpy())
+    ):
+        after |= {program.target(cluster).variable.name}
     before = [name for name in program.variables if name not in after and program.children[name]]
     return observed_table(abduction, before).drop(columns=treatment, errors="ignore")
 
@@ -45,7 +76,8 @@ def outcome_column(abduction: Abduction, outcome: str, event: Any) -> np.ndarray
 class CompleteCases:
     """Two arms: the rows that have one of two treatments, any outcome, and all of `required`.
 
-    `rows` marks them in the table. `t` (Boolean) and `y` run over just them.
+    `rows` marks them in the table. `t` (Boolean), `y` and the `sample` run over just them. A
+    `group` leaves out the rows that are not in it, and weights the others.
     """
 
     def __init__(
@@ -56,6 +88,7 @@ class CompleteCases:
         values: Sequence[Any] | None,
         event: Any,
         required: pd.DataFrame,
+        group: Group | None = None,
     ) -> None:
         self.abduction = abduction = abduction_of(fit)
         self.world, self.treatment, self.outcome = fit.abduct(), treatment, outcome
@@ -73,9 +106,15 @@ class CompleteCases:
                 )
             y = outcome_column(abduction, outcome, event)
             missing[outcome] = np.isnan(y)
+        self.group, sample = group or Group(), Sample.of(abduction)
+        if self.group.weights is not None:
+            sample = replace(sample, weights=sample.weights_of(len(t)) * self.group.weights)
+        self.asked = asked = sample.weights_of(len(t)) > 0
         either = np.isin(t, self.codes.cpu().numpy())
-        self.incomplete: list[str] = list(missing.columns[missing[either | np.isnan(t)].any()])
-        self.rows = either & ~missing.any(axis=1).to_numpy()
+        comparable = asked & (either | np.isnan(t))
+        self.incomplete: list[str] = list(missing.columns[missing[comparable].any()])
+        self.rows = asked & either & ~missing.any(axis=1).to_numpy()
+        self.sample = sample[self.rows]
         self.t, self.y = t[self.rows] == float(self.codes[1]), y[self.rows]
         if self.t.all() or not self.t.any():
             which = f" that have {listing(self.incomplete)}" if self.incomplete else ""
@@ -85,9 +124,9 @@ class CompleteCases:
             )
         self.biased_by_selection = False
         self.notes: list[str] = []
-        if left_out := int((~self.rows).sum()):
+        if left_out := int((asked & ~self.rows).sum()):
             reasons = [f"missing {listing(self.incomplete)}"] if self.incomplete else []
-            if (~either & ~np.isnan(t)).any():
+            if (asked & ~comparable).any():
                 reasons.append("another treatment")
             self.notes.append(
                 f"With {counted(left_out, 'row')} left out for {' or '.join(reasons)}, this is "
@@ -125,12 +164,27 @@ class CompleteCases:
             )
 
     @cached_property
+    def base_weights(self) -> np.ndarray:
+        """What each row counts for, by the way that it was sampled, with a mean of 1."""
+        return self.sample.weights_of(len(self.t))
+
+    @cached_property
     def bootstrap(self) -> np.ndarray:
-        """Bayesian-bootstrap weights over (draws, rows), after a first row of ones."""
-        count = np.clip(_MAX_WEIGHTS // len(self.t), 100, _DRAWS)
-        draws, rows = torch.arange(count)[:, None], torch.arange(len(self.t))
-        weights = -keyed.uniform(self.abduction.key("second opinion"), draws, rows).log()
-        return np.r_[np.ones((1, len(rows))), weights.cpu().numpy()]
+        """Weights over (draws, rows): first `base_weights`, then a Bayesian bootstrap of them."""
+        count, n = int(np.clip(_MAX_WEIGHTS // len(self.t), 100, _DRAWS)), len(self.t)
+        clusterings = [
+            c.cpu().numpy()[self.rows] for c in declared_clusters(self.abduction).values()
+        ]
+        clusterings = [np.unique(codes, return_inverse=True)[1] for codes in clusterings]
+        weights = np.ones((1 + count, n))
+        for i, codes in enumerate([c for c in clusterings if c.any()] or [np.arange(n)]):
+            key, size = self.abduction.key("second opinion") + i, int(codes.max()) + 1
+            drawn = cluster_weights(
+                key, count, slice(0, count), torch.from_numpy(codes)[None], size
+            )
+            weights[1:] *= drawn.cpu().numpy()
+        weights *= self.base_weights
+        return weights
 
     def labelled(self, estimates: np.ndarray, name: str, **coords: Any) -> xr.DataArray:
         """From the plain estimate followed by its draws, as `bootstrap` is laid out."""

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from cfpp.checks.bases import design, residual
-from cfpp.checks.columns import amounts, data_column, is_censored
-from cfpp.checks.complete_cases import covariates_of, outcome_column
+from cfpp.checks.bases import design, orthogonal, residual
+from cfpp.checks.columns import amounts, data_column, is_censored, observed_table
+from cfpp.checks.complete_cases import covariates_of, groups_with_both_arms, outcome_column
 from cfpp.checks.report import Report, abduction_of, outcome_in_words, report
+from cfpp.checks.sample import Sample, group_of
 from cfpp.errors import QueryError
 from cfpp.estimands.effects import effect
 from cfpp.estimands.treatments import levels_of
@@ -68,11 +69,13 @@ def e_value(
     )
 
 
-def _bias_scale(world: World, treatment: str, outcome: str, values: Sequence[Any]) -> float:
+def _bias_scale(
+    world: World, treatment: str, outcome: str, values: Sequence[Any], among: Any, weights: Any
+) -> float:
     """Cinelli and Hazlett's ratio of residual standard deviations, for the contrast of `values`.
 
     It is that of the outcome given the treatment and covariates, over that of the treatment given
-    the covariates, in the rows that have them all.
+    the covariates, in the group's rows that have them all.
     """
     abduction = world.state.abduction
     target = abduction.program.target(treatment)
@@ -92,22 +95,29 @@ def _bias_scale(world: World, treatment: str, outcome: str, values: Sequence[Any
         )
     else:
         y = outcome_column(abduction, outcome, None)[:, None]
-    covariates = covariates_of(abduction, treatment, outcome)
+    groupings = observed_table(abduction, groups_with_both_arms(abduction, treatment))
+    covariates = covariates_of(abduction, treatment, outcome).join(groupings)
     rows = ~(np.isnan(dose) | np.isnan(y[:, 0]) | covariates.isna().any(axis=1).to_numpy())
+    of_group = group_of(world, treatment, values, among, weights).weights
+    counts = Sample.of(abduction).weights_of(len(rows)) * (1 if of_group is None else of_group)
+    rows &= counts > 0
     x = design(covariates[rows]) if rows.any() else np.zeros((0, 0))
     if len(x) <= x.shape[1] + 1:
         raise QueryError(
             f"Too few rows have {treatment!r}, {outcome!r} and every covariate to leave any "
             "residual variance for a hidden confounder to explain."
         )
-    t_left, y_left = residual(dose[rows], x), residual(y[rows], x)
-    if t_left.std() <= 1e-9 * np.abs(dose[rows]).max():
+    root = np.sqrt(counts[rows] / counts[rows].mean())
+    x = orthogonal(x * root[:, None])
+    t_left, y_left = residual(dose[rows] * root, x), residual(y[rows] * root[:, None], x)
+    t_spread = np.sqrt(np.square(t_left).mean())
+    if t_spread <= 1e-9 * np.abs(dose[rows]).max():
         raise QueryError(
             f"{treatment!r} does not vary apart from the covariates, so it has no residual "
             "variance for a hidden confounder to explain."
         )
-    y_left = residual(y_left, t_left[:, None] / t_left.std())
-    return max(change * float(y_left.std() / t_left.std()), 1e-300)
+    y_left = residual(y_left, t_left[:, None] / t_spread)
+    return max(change * float(np.sqrt(np.square(y_left).mean()) / t_spread), 1e-300)
 
 
 def tipping_point(
@@ -118,6 +128,10 @@ def tipping_point(
     *,
     event: Any = None,
     prob: float = 0.9,
+    hold: str | Sequence[str] = (),
+    among: Any = None,
+    weights: Any = None,
+    target: str = "population",
 ) -> Report:
     """The effect that hidden confounders of growing strength would leave, at their most harmful.
 
@@ -127,7 +141,7 @@ def tipping_point(
 
     Parameters
     ----------
-    fit, treatment, outcome, values, event
+    fit, treatment, outcome, values, event, hold, among, weights, target
         The fit, and the effect as in `cfpp.effect`.
     prob
         The probability of the interval.
@@ -140,12 +154,19 @@ def tipping_point(
         `attrs["interval"]` the one that brings the interval to no effect. It passes if the
         interval excludes no effect; how strong a confounder is plausible is yours to judge.
     """
-    target, world = abduction_of(fit).program.target(outcome), fit.abduct()
-    zero_or_one = target.variable.classes == 2 and (not target.labels or target.labels.are_codes)
+    y, world = abduction_of(fit).program.target(outcome), fit.abduct()
+    zero_or_one = y.variable.classes == 2 and (not y.labels or y.labels.are_codes)
     binary = event is not None or zero_or_one
     values = levels_of(world, treatment, values)
+    options = {"event": event, "among": among, "weights": weights, "target": target}
     estimate = effect(
-        world, treatment, outcome, values, scale="ratio" if binary else "difference", event=event
+        world,
+        treatment,
+        outcome,
+        values,
+        hold,
+        scale="ratio" if binary else "difference",
+        **options,
     )
     draws = np.log(pooled(estimate)) if binary else pooled(estimate)
     sizes = np.abs([np.median(draws), np.clip(0, *band(draws, prob))])
@@ -156,7 +177,7 @@ def tipping_point(
         label = "risk ratio with treatment and outcome"
         needed, with_both = [f"a risk ratio of {point:.2f}" for point in points], "with both"
     else:
-        scale = _bias_scale(world, treatment, outcome, values)
+        scale = _bias_scale(world, treatment, outcome, values, among, weights)
         f_squared = (sizes / scale).clip(max=1e3) ** 2
         points = (np.sqrt(f_squared**2 + 4 * f_squared) - f_squared) / 2
         strength = np.linspace(0, np.clip(1.3 * points[0], 0.02, 0.99), 30)

@@ -1,7 +1,7 @@
 """Estimators of an average effect that do not use the outcome model.
 
-Their draws come from a Bayesian bootstrap of the rows, with the propensity refitted in each, so
-intervals have the width of the estimator's sampling error.
+Their draws come from a Bayesian bootstrap of the rows or clusters, with the propensity refitted in
+each, so intervals have the width of the estimator's sampling error.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import spatial, special, stats
 
 from cfpp.checks.bases import legendre, orthogonal
-from cfpp.checks.study import Study, tilt
+from cfpp.checks.study import Study
 from cfpp.errors import QueryError
 from cfpp.fit import Fit
 
@@ -46,24 +46,25 @@ def _regressions(
     """
     predictions = []
     for arm in (~study.t, study.t):
-        solver = np.linalg.pinv(x[arm], 1e-6)
-        coefficients = solver @ study.y[arm]
+        root = np.sqrt(study.base_weights[arm])
+        solver = np.linalg.pinv(x[arm] * root[:, None], 1e-6)
+        coefficients = solver @ (study.y[arm] * root)
         if weights is not None:
             residuals = study.y[arm] - x[arm] @ coefficients
-            coefficients = coefficients + (weights[:, arm] * residuals) @ solver.T
+            coefficients = coefficients + (weights[:, arm] * residuals / root) @ solver.T
         predictions.append(coefficients @ x.T)
     untreated, treated = predictions
     return study.y - np.where(study.t, treated, untreated), treated - untreated
 
 
-def _shift_from_refitting(study: Study, among: str | None, residuals: np.ndarray) -> np.ndarray:
+def _shift_from_refitting(study: Study, residuals: np.ndarray) -> np.ndarray:
     """How far refitting the propensity would move each draw of an estimator that conditions on it.
 
     Forming strata or pairs anew would add noise of its own. To first order, the shift is the one
     in the weighted difference of what the score leaves unexplained (Abadie and Imbens 2016).
     """
     refitted, fixed = (
-        _difference(study, residuals, study.bootstrap * study.weights(among, propensity))
+        _difference(study, residuals, study.bootstrap * study.weights(propensity))
         for propensity in (study.refitted, study.refitted[0])
     )
     return refitted - fixed
@@ -73,7 +74,7 @@ def ipw(
     fit: Fit,
     treatment: str,
     outcome: str,
-    among: str | None = None,
+    among: Any = None,
     *,
     trim: float | Sequence[float] = 0.0,
     values: Sequence[Any] | None = None,
@@ -86,7 +87,8 @@ def ipw(
     fit, treatment, outcome, values, event
         The fit, and the effect as in `cfpp.effect`.
     among
-        None for everyone, or `"treated"`, `"untreated"` or `"overlap"`.
+        None for everyone; `"treated"`, `"untreated"` or `"overlap"`; or a mask or a dict, as in
+        `cfpp.effect`, that the treatment does not affect.
     trim
         Leave out the units whose propensity is within this of 0 or 1, which changes the
         population. A list of thresholds gives a sweep, along a dimension `trim`.
@@ -98,11 +100,11 @@ def ipw(
         `attrs["note"]` says which rows are left out, and whether the graph or poor overlap
         shows a bias.
     """
-    study, cuts = Study(fit, treatment, outcome, values, event), np.atleast_1d(trim)
+    study, cuts = Study(fit, treatment, outcome, values, event, among), np.atleast_1d(trim)
     if not ((cuts >= 0) & (cuts < 0.5)).all():
         raise QueryError("`trim` is from 0 to under 0.5.")
-    study.judge_overlap(among, trim=cuts.min())
-    weights = study.bootstrap * study.weights(among, study.refitted)
+    study.judge_overlap(trim=cuts.min())
+    weights = study.bootstrap * study.weights(study.refitted)
     edge = np.minimum(study.refitted, 1 - study.refitted)
     estimates = np.stack([_difference(study, study.y, weights * (edge >= cut)) for cut in cuts], 1)
     if np.isnan(estimates[0]).all():
@@ -116,7 +118,7 @@ def stratified(
     fit: Fit,
     treatment: str,
     outcome: str,
-    among: str | None = None,
+    among: Any = None,
     *,
     strata: int = 10,
     values: Sequence[Any] | None = None,
@@ -136,31 +138,32 @@ def stratified(
     xarray.DataArray
         As for `ipw`.
     """
-    study = Study(fit, treatment, outcome, values, event)
-    study.judge_overlap(among)
+    study = Study(fit, treatment, outcome, values, event, among)
+    study.judge_overlap()
     score = _score(study)
     levels, stratum = np.unique(score, return_inverse=True)
     if len(levels) > strata:  # units of equal propensity stay together
-        stratum = (stats.rankdata(score) - 0.5) * strata // len(stratum)
+        mass = np.bincount(stratum, study.base_weights * study.tilt(study.refitted[0]))
+        stratum = ((mass.cumsum() - mass / 2) * strata // mass.sum()).clip(max=strata - 1)[stratum]
     members = [stratum == k for k in np.unique(stratum)]
     if any(study.t[rows].all() or not study.t[rows].any() for rows in members):
         raise QueryError(
             "A stratum has only one of the treatments. Look at `checks.overlap`, and use "
             "`checks.ipw` with `among='overlap'` for the units that could have had either."
         )
-    counts = study.bootstrap * tilt(among, study.refitted)
+    counts = study.bootstrap * study.tilt(study.refitted)
     differences = [_difference(study, study.y, study.bootstrap * rows) for rows in members]
     sizes = [counts[:, rows].sum(1) for rows in members]
     estimates = _mean(np.stack(differences, 1), np.stack(sizes, 1))
     residuals, _ = _regressions(study, _curves_of(score))
-    return study.labelled(estimates + _shift_from_refitting(study, among, residuals), "stratified")
+    return study.labelled(estimates + _shift_from_refitting(study, residuals), "stratified")
 
 
 def matched(
     fit: Fit,
     treatment: str,
     outcome: str,
-    among: str | None = None,
+    among: Any = None,
     *,
     values: Sequence[Any] | None = None,
     event: Any = None,
@@ -175,35 +178,41 @@ def matched(
     fit, treatment, outcome, values, event
         As in `ipw`.
     among
-        None for everyone, or `"treated"` or `"untreated"`.
+        As in `ipw`, but not `"overlap"`.
 
     Returns
     -------
     xarray.DataArray
         As for `ipw`.
     """
-    study = Study(fit, treatment, outcome, values, event)
-    if among not in (None, "treated", "untreated"):
-        raise QueryError("For matching, `among` is None, 'treated' or 'untreated'.")
-    study.judge_overlap(among)
-    asked = np.ones_like(study.t) if among is None else study.t == (among == "treated")
+    study = Study(fit, treatment, outcome, values, event, among)
+    if (kind := study.group.kind) == "overlap":
+        raise QueryError("For matching, `among` cannot be 'overlap'. Use `checks.ipw`.")
+    if study.abduction.evidence.weights is not None or study.abduction.is_selected:
+        raise QueryError(
+            "Matching would pick the oversampled units as neighbours too often. Use `checks.ipw` "
+            "or `checks.doubly_robust`, which allow for how the rows were sampled."
+        )
+    study.judge_overlap()
+    asked = np.ones_like(study.t) if kind is None else study.t == (kind == "treated")
     score, times_used = _score(study), np.zeros(len(asked))
     for arm in (study.t, ~study.t):
-        points, group, sizes = np.unique(score[arm], return_inverse=True, return_counts=True)
+        points, group = np.unique(score[arm], return_inverse=True)
         nearest = spatial.KDTree(points[:, None]).query(score[asked & ~arm, None])[1]
-        times_used[arm] = (np.bincount(nearest, minlength=len(points)) / sizes)[group]
+        wanted = np.bincount(nearest, study.base_weights[asked & ~arm], len(points))
+        times_used[arm] = (wanted / np.bincount(group, study.base_weights[arm]))[group]
     # What the score explains cancels within a pair, so it must not count as noise in the draws.
     residuals, gap = _regressions(study, orthogonal(np.c_[study.design, _curves_of(score)]))
     shares = asked * gap + (2 * study.t - 1) * (asked + times_used) * residuals
     estimates = (study.bootstrap @ shares) / (study.bootstrap @ asked)
-    return study.labelled(estimates + _shift_from_refitting(study, among, residuals), "matched")
+    return study.labelled(estimates + _shift_from_refitting(study, residuals), "matched")
 
 
 def doubly_robust(
     fit: Fit,
     treatment: str,
     outcome: str,
-    among: str | None = None,
+    among: Any = None,
     *,
     values: Sequence[Any] | None = None,
     event: Any = None,
@@ -222,13 +231,13 @@ def doubly_robust(
     xarray.DataArray
         As for `ipw`.
     """
-    study = Study(fit, treatment, outcome, values, event)
-    study.judge_overlap(among)
-    weights = study.bootstrap * study.weights(among, study.refitted)
+    study = Study(fit, treatment, outcome, values, event, among)
+    study.judge_overlap()
+    weights = study.bootstrap * study.weights(study.refitted)
     residuals, gap = _regressions(study, study.design, study.bootstrap)
-    if among in ("treated", "untreated"):
-        counts = study.t == (among == "treated")
+    if study.group.kind in ("treated", "untreated"):
+        counts = study.t == (study.group.kind == "treated")
     else:
-        counts = tilt(among, study.refitted)
+        counts = study.tilt(study.refitted)
     estimates = _mean(gap, study.bootstrap * counts) + _difference(study, residuals, weights)
     return study.labelled(estimates, "doubly_robust")

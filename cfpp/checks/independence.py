@@ -10,10 +10,16 @@ from scipy import stats
 from cfpp.checks.bases import MAX_LEVELS, chi_square, functions_of, orthogonal, residual
 from cfpp.checks.columns import MAX_MISSING, observed_table
 from cfpp.checks.report import LEVEL, MIN_ROWS, Report, abduction_of, alarms, counted, report
+from cfpp.checks.sample import NoWeightsForSelection, Sample
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
 from cfpp.graph.graph import Graph
 from cfpp.plots.style import axes, colour, text
+from cfpp.worlds.abduction import Abduction
+
+Claim = tuple[
+    str, str, tuple[str, ...]
+]  # two variables, and those given which they are independent
 
 
 def _step(x: np.ndarray, residuals: np.ndarray) -> np.ndarray:
@@ -50,11 +56,14 @@ def _basis(table: pd.DataFrame, given: tuple[str, ...]) -> tuple[np.ndarray, lis
     return orthogonal(np.concatenate(parts, 1)), continuous
 
 
-def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -> float:
+def _independence(
+    table: pd.DataFrame, a: str, b: str, given: tuple[str, ...], sample: Sample
+) -> float:
     """The covariance of the two variables' residuals, after a flexible regression on the others."""
-    if table[[a, b, *given]].isna().any(axis=1).mean() > MAX_MISSING:
+    complete = table[[a, b, *given]].notna().all(axis=1).to_numpy()
+    if 1 - complete.mean() > MAX_MISSING:
         return np.nan
-    table = table[[a, b, *given]].dropna()
+    table, sample = table.loc[complete, [a, b, *given]], sample[complete]
     if len(table) < MIN_ROWS:
         return np.nan
     basis, continuous = _basis(table, given)
@@ -62,12 +71,35 @@ def _independence(table: pd.DataFrame, a: str, b: str, given: tuple[str, ...]) -
     for x in continuous:
         steps = [_step(x, residual(y, basis)) for y in ends]
         basis = orthogonal(np.column_stack([basis, *steps]))
-    left, right = (residual(y, basis) for y in ends)
+    left, right = (residual(y, basis, sample.weights) for y in ends)
     products = (left[:, :, None] * right[:, None]).reshape(len(table), -1)
     if len(table) < 3 * basis.shape[1] + 10 or np.abs(products).max() < 1e-9:
         return np.nan
+    if not sample.is_simple:
+        return sample.p_value_of_zero(products)
     products = orthogonal(products)
     return chi_square(np.full(len(table), np.sqrt(1 - basis.shape[1] / len(table))), products)
+
+
+def _as_sampled(abduction: Abduction, graph: Graph) -> tuple[Sample, list[Claim]]:
+    """The fitted rows' weights and clusters, and the graph's claims that should hold among them."""
+    program, claims = abduction.program, graph.independences()
+    # What the rows of a group have in common is allowed for as a cluster, and is not tested.
+    groups = {
+        column for name in program.spec.groups for column in (name, *program.carried[name].columns)
+    }
+    claims = [(a, b, given) for a, b, given in claims if groups.isdisjoint((a, b))]
+    if not abduction.is_selected:
+        return Sample.of(abduction), claims
+    selected = program.target(abduction.evidence.design.selected or "").variable.name
+    claims = [(a, b, given) for a, b, given in claims if selected not in (a, b, *given)]
+    try:
+        return Sample.of(abduction), claims
+    except NoWeightsForSelection:
+        kept = [
+            (a, b, given) for a, b, given in claims if graph.separated(a, b, (*given, selected))
+        ]
+        return Sample.of(abduction, selection=False), kept
 
 
 def independences(
@@ -97,6 +129,7 @@ def independences(
         table = source.reset_index(drop=True).apply(
             lambda c: c.astype(float) if c.dtype.kind in "biuf" else c.astype("category")
         )
+        sample, claims = Sample(), graph.independences()
     else:
         abduction, graph = abduction_of(source), graph or source.graph()
         table = observed_table(abduction, abduction.program.variables)
@@ -107,12 +140,12 @@ def independences(
                 if k not in table and len(v.columns) == 1 and v.columns[0] in table
             }
         )
-    claims = graph.independences()
+        sample, claims = _as_sampled(abduction, graph)
     testable = [
         (a, b, given) for a, b, given in claims if all(name in table for name in (a, b, *given))
     ]
     names = [f"{a} ⊥ {b} | {', '.join(w)}" if w else f"{a} ⊥ {b}" for a, b, w in testable]
-    p_values = [_independence(table, *claim) for claim in testable]
+    p_values = [_independence(table, *claim, sample) for claim in testable]
     tests = pd.DataFrame({"p_value": p_values}, names, dtype=float)
     tests = tests.sort_values("p_value", kind="stable")
     tests["alarm"] = alarms(tests["p_value"], level)

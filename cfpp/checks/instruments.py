@@ -11,8 +11,9 @@ from cfpp.checks.bases import design, residual
 from cfpp.checks.columns import amounts, observed_table
 from cfpp.checks.complete_cases import CompleteCases
 from cfpp.checks.report import abduction_of
+from cfpp.checks.sample import group_of
 from cfpp.errors import QueryError
-from cfpp.estimands.treatments import names_in
+from cfpp.estimands.treatments import levels_of, names_in
 from cfpp.fit import Fit
 from cfpp.structure.causal_graph import graph_of, observed_in
 from cfpp.worlds.abduction import Abduction
@@ -41,6 +42,7 @@ def wald(
     *,
     values: Sequence[Any] | None = None,
     event: Any = None,
+    among: Any = None,
 ) -> xr.DataArray:
     """An instrument's effect on the outcome over its effect on the treatment.
 
@@ -52,6 +54,8 @@ def wald(
         The instrument, and the two of its values to compare, unless it is 0/1.
     given
         Variables to adjust for, linearly.
+    among
+        A mask or a dict, as in `cfpp.effect`, that the instrument does not affect.
 
     Returns
     -------
@@ -70,18 +74,26 @@ def wald(
             )
     covariates, taken = _given_table(abduction, given), amounts(abduction, treatment)
     required = covariates.assign(**{treatment: taken})
-    cases = CompleteCases(fit, instrument, outcome, values, event, required)
+    world = fit.abduct()
+    group = group_of(world, instrument, levels_of(world, instrument, values), among)
+    if group.kind:
+        raise QueryError(
+            f"A Wald ratio is about those whom its instrument moves, not the {group.kind}."
+        )
+    cases = CompleteCases(fit, instrument, outcome, values, event, required, group)
     cases.judge_selection([treatment, outcome], [instrument, *covariates])
 
     x = design(covariates[cases.rows])
-    z, t, y = (residual(a, x) for a in (cases.t.astype(float), taken[cases.rows], cases.y))
+    columns = cases.t.astype(float), taken[cases.rows], cases.y
+    z, t, y = (residual(column, x, cases.sample.weights) for column in columns)
     if min(z @ z, t @ t / max(taken[cases.rows].var(), 1e-300)) < 1e-9:
         raise QueryError(
             f"{instrument!r} or {treatment!r} does not vary apart from what is given, so there is "
             "no ratio to take."
         )
-    slope = z @ t / (z @ z)
-    strength = (z @ t) ** 2 / max(np.sum((z * (t - slope * z)) ** 2), 1e-300)
+    weighted = z * cases.base_weights
+    errors = cases.sample.by_cluster(weighted * (t - weighted @ t / (weighted @ z) * z))
+    strength = (weighted @ t) ** 2 / max(np.sum(errors**2), 1e-300)
     if strength < WEAK:
         cases.notes.append(
             f"The instrument is weak (F = {strength:.1f}), so this interval cannot be trusted."

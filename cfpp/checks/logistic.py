@@ -14,12 +14,15 @@ def logistic(
     offset: np.ndarray | float = 0.0,
     ridge: np.ndarray | float = _RIDGE,
 ) -> np.ndarray:
-    """Fitted probabilities for each row of `weights`. The columns of `x` have mean square 1."""
+    """Fitted probabilities for each row of `weights`, of which the others vary about the first.
+
+    The columns of `x` have mean square 1.
+    """
     ridge, beta = np.broadcast_to(ridge, x.shape[1]), np.zeros(x.shape[1])
     for _ in range(50):
         p = special.expit(offset + x @ beta)
-        curvature = x.T @ (x * (p * (1 - p))[:, None]) + np.diag(ridge)
-        step = np.linalg.solve(curvature, x.T @ (t - p) - ridge * beta)
+        curvature = x.T @ (x * (weights[0] * p * (1 - p))[:, None]) + np.diag(ridge)
+        step = np.linalg.solve(curvature, x.T @ (weights[0] * (t - p)) - ridge * beta)
         beta += step / np.abs(step).max(initial=1)
         if np.abs(step).max(initial=0) < 1e-12:
             break

@@ -1,5 +1,7 @@
 """Whether an intervention takes units far from the data."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -9,6 +11,7 @@ from cfpp.checks.bases import design, residual
 from cfpp.checks.columns import observed_table
 from cfpp.checks.logistic import logistic
 from cfpp.checks.report import MIN_ROWS, Report, report
+from cfpp.checks.sample import Group
 from cfpp.checks.study import EXTREME, TOLERATED
 from cfpp.errors import QueryError, listing
 from cfpp.noise.families import Distribution, unwrap
@@ -47,7 +50,11 @@ def _unusual(world: World, intervention: Intervention, values: Tensor) -> np.nda
         return None
     others = observed_table(
         abduction,
-        [name for name, other in abduction.program.variables.items() if not other.is_site],
+        [
+            name
+            for name, other in abduction.program.variables.items()
+            if not (other.is_site or other.argument in abduction.program.spec.groups)
+        ],
     )
     x, seen = (
         design(others.drop(columns=intervention.name, errors="ignore")),
@@ -69,7 +76,18 @@ def _has_range(world: World, intervention: Intervention) -> bool:
     return data is not None and int(data.isfinite().sum()) >= MIN_ROWS
 
 
-def extrapolation(world: World) -> Report:
+def _weights_among(world: World, among: Any) -> np.ndarray:
+    """What each unit counts for. A `Group` gives the weights outright, but for the table's own."""
+    given = {"weights": among.weights} if isinstance(among, Group) else {"among": among}
+    population = world.state.population(target="sample", **given)
+    some = slice(0, min(20, world.state.abduction.size[0])), slice(0, len(world.state.units))
+    weights = population.fixed_weights(*some).mean(0).cpu().numpy()
+    if not weights.any():
+        raise QueryError("The group is empty. Check `among`.")
+    return weights
+
+
+def extrapolation(world: World, *, among: Any = None) -> Report:
     """The units that a world's interventions take far from the data.
 
     A set value is `outside` if it is clearly beyond the range that was fitted, and `unusual` if a
@@ -79,6 +97,8 @@ def extrapolation(world: World) -> Report:
     ----------
     world
         A world with an intervention.
+    among
+        The units to judge, as in `World.mean`.
 
     Returns
     -------
@@ -94,7 +114,11 @@ def extrapolation(world: World) -> Report:
         {},
         np.zeros(len(world.state.units), dtype=bool),
     )
-    unjudged = []
+    weights, unjudged = _weights_among(world, among), []
+
+    def share(of_units: np.ndarray) -> float:
+        return float(np.average(of_units, weights=weights))
+
     for intervention in world.state.interventions:
         if not intervention.target.variable.per_unit or intervention.target.shape:
             unjudged.append(intervention.name)
@@ -103,11 +127,11 @@ def extrapolation(world: World) -> Report:
         factual = world.factual.state.values(intervention.name, draws=slice(20))
         outside = beyond_data(abduction, intervention, values).any(0).cpu().numpy()
         unusual, has_range = _unusual(world, intervention, values), _has_range(world, intervention)
-        shares = {"outside": outside.mean() if has_range or outside.any() else np.nan}
+        shares = {"outside": share(outside) if has_range or outside.any() else np.nan}
         flagged |= outside
         if unusual is not None:
             unusual = unusual & (values != factual).any(0).cpu().numpy()
-            shares["unusual"] = unusual.mean()
+            shares["unusual"] = share(unusual)
             flagged |= unusual
         levels = abduction.levels(intervention.target)
         two_arms = levels is not None and len(levels) == 2  # both are within any range
@@ -115,10 +139,10 @@ def extrapolation(world: World) -> Report:
             unjudged.append(intervention.name)
         rows[intervention.name] = shares
     table = pd.DataFrame.from_dict(rows, orient="index").reindex(columns=["outside", "unusual"])
-    notes = []
+    notes, flagged = [], flagged & (weights > 0)
     if flagged.any():
         notes.append(
-            f"For {flagged.mean():.1%} of units ({abduction.units.where(flagged)}) the "
+            f"For {share(flagged):.1%} of units ({abduction.units.where(flagged)}) the "
             "intervention is an extrapolation, where only the model's form speaks."
         )
     if unjudged:
@@ -126,7 +150,7 @@ def extrapolation(world: World) -> Report:
             f"The setting of {listing(unjudged)} could not be judged against the data. That takes "
             "one number for each unit, and a fit to enough rows that have it."
         )
-    passed: bool | None = bool(flagged.mean() <= TOLERATED)
+    passed: bool | None = bool(share(flagged) <= TOLERATED)
     if passed and unjudged:
         passed = None
 

@@ -22,7 +22,9 @@ def _no_covariates(treatment: str) -> str:
     return f"The model has no observed covariate that comes before {treatment!r}."
 
 
-def overlap(fit: Fit, treatment: str, values: Sequence[Any] | None = None) -> Report:
+def overlap(
+    fit: Fit, treatment: str, values: Sequence[Any] | None = None, *, among: Any = None
+) -> Report:
     """The propensity in each arm, positivity, and the effective sample size after weighting.
 
     The propensity is the treatment's fitted mechanism. If the treatment is an argument, or has
@@ -32,6 +34,8 @@ def overlap(fit: Fit, treatment: str, values: Sequence[Any] | None = None) -> Re
     ----------
     fit, treatment, values
         The fit, and the two arms as in `cfpp.effect`.
+    among
+        The units that need counterparts in the other arm, as in `ipw`.
 
     Returns
     -------
@@ -39,24 +43,30 @@ def overlap(fit: Fit, treatment: str, values: Sequence[Any] | None = None) -> Re
         A row for each arm. `attrs["propensity"]` has each unit's. `passed` is None if the rows are
         too few, or there is no covariate in which the arms could differ.
     """
-    study = Study(fit, treatment, values=values)
-    e, weights, rows = study.propensity, study.weights(None, study.propensity), {}
-    extreme = np.minimum(e, 1 - e) < EXTREME
+    study = Study(fit, treatment, values=values, among=among)
+    e, base, kind, rows = study.propensity, study.base_weights, study.group.kind, {}
+    weights, extreme = base * study.weights(e), study.alone(e)
     for value, arm in zip(study.values, (~study.t, study.t), strict=True):
         rows[f"{treatment} = {value}"] = {
             "units": arm.sum(),
             "min": e[arm].min(),
             "median": np.median(e[arm]),
             "max": e[arm].max(),
-            "extreme": extreme[arm].mean(),
+            "extreme": np.average(extreme[arm], weights=base[arm]),
             "effective_size": weights[arm].sum() ** 2 / (weights[arm] ** 2).sum(),
         }
     table = pd.DataFrame.from_dict(rows, orient="index")
-    share = (
-        f"{extreme.mean():.1%} of units have under a {EXTREME:.0%} chance of one of the treatments."
-    )
+    who, what = "units", "one of the treatments"
+    if kind in ("treated", "untreated"):
+        who, what = f"the {kind}", "the other treatment"
+    elif kind:
+        who = "units, weighted for overlap,"
+    share_alone = study.share_alone(e)
+    share = f"{share_alone:.1%} of {who} have under a {EXTREME:.0%} chance of {what}."
     passed: bool | None
-    if extreme.mean() > TOLERATED:
+    if share_alone > TOLERATED and study.advice_on_clusters:
+        passed, verdict = False, f"{share} {study.advice_on_clusters}"
+    elif share_alone > TOLERATED and kind != "overlap":
         passed = False
         verdict = (
             f"{share} For them the effect is an extrapolation. To leave them out, pass "
@@ -71,15 +81,20 @@ def overlap(fit: Fit, treatment: str, values: Sequence[Any] | None = None) -> Re
 
     def draw(ax: Axes | None) -> Axes:
         ax, edges = axes(ax), np.linspace(0, 1, 41)
+        # Each arm is scaled to its own tallest bar, so that a small one shows beside a large one.
+        heights = [np.histogram(e[arm], edges, weights=base[arm])[0] for arm in (~study.t, study.t)]
         bars = [
-            ax.stairs(
-                sign * np.histogram(e[arm], edges)[0], edges, fill=True, color=colour(i), alpha=0.8
-            )
-            for i, (sign, arm) in enumerate(((-1, ~study.t), (1, study.t)))
+            ax.stairs(sign * height / height.max(), edges, fill=True, color=colour(i), alpha=0.8)
+            for i, (sign, height) in enumerate(zip((-1, 1), heights, strict=True))
         ]
-        ax.legend(bars[::-1], list(map(text, rows))[::-1], frameon=False)
-        ax.yaxis.set_major_formatter(lambda count, _: f"{abs(count):g}")
-        ax.set(xlabel=text(f"chance of {list(rows)[1]}"), ylabel="units", xlim=(0, 1))
+        names = [f"{name} ({row['units']:,} units)" for name, row in rows.items()]
+        ax.legend(bars[::-1], list(map(text, names))[::-1], frameon=False)
+        ax.set(
+            xlabel=text(f"chance of {list(rows)[1]}"),
+            ylabel="density within each arm",
+            xlim=(0, 1),
+            yticks=[],
+        )
         return ax
 
     result = report(table, passed, [verdict, study.note], draw)
@@ -106,6 +121,17 @@ def _difference(column: pd.Series, t: np.ndarray, weights: np.ndarray) -> float:
     if not spread.any():
         return np.inf if np.abs(gap).max() > 1e-12 else 0.0
     return float(np.sqrt(max(gap @ np.linalg.pinv(spread, 1e-10, hermitian=True) @ gap, 0)))
+
+
+def _design_effect(column: pd.Series, study: Study, weights: np.ndarray) -> float:
+    """By what factor clusters raise the variance of a difference between the arms, if they do."""
+    if study.sample.clusters is None:
+        return 1.0
+    x = pd.get_dummies(column.to_frame(), dtype=float).astype(float)
+    in_arm = weights / np.where(study.t, weights[study.t].sum(), -weights[~study.t].sum())
+    terms = (x - x.mean()).fillna(0).to_numpy() * in_arm[:, None]
+    alone, together = (np.square(a).sum() for a in (terms, study.sample.by_cluster(terms)))
+    return max(together / alone, 1.0) if alone else 1.0
 
 
 def _balance_verdict(
@@ -146,7 +172,7 @@ def balance(
     treatment: str,
     values: Sequence[Any] | None = None,
     *,
-    among: str | None = None,
+    among: Any = None,
     covariates: pd.DataFrame | None = None,
 ) -> Report:
     """Absolute standardised mean differences between the arms, `before` and `after` weighting.
@@ -169,8 +195,8 @@ def balance(
         A row for each covariate, from the units that have it. It is NaN for one that is constant,
         or all but missing in an arm. `passed` is None if no difference could be judged.
     """
-    study = Study(fit, treatment, values=values)
-    columns, weights = study.covariates, study.weights(among, study.propensity)
+    study = Study(fit, treatment, values=values, among=among)
+    columns, weights = study.covariates, study.base_weights * study.weights(study.propensity)
     if covariates is not None:
         columns = covariates.take(
             study.abduction.units.positions(covariates.index, "`covariates`")
@@ -180,7 +206,7 @@ def balance(
     table = pd.DataFrame(
         {
             label: {name: _difference(column, study.t, w) for name, column in columns.items()}
-            for label, w in (("before", np.ones_like(weights)), ("after", weights))
+            for label, w in (("before", study.base_weights), ("after", weights))
         }
     )
     chance = np.sqrt(
@@ -192,6 +218,7 @@ def balance(
             for _, column in columns.items()
         ]
     )
+    chance = chance * np.sqrt([_design_effect(c, study, weights) for _, c in columns.items()])
     limits = np.maximum(_IMBALANCE, chance * np.sqrt(stats.chi2.isf(LEVEL / len(table), sizes)))
     passed, notes = _balance_verdict(table, limits, columns)
 

@@ -12,6 +12,8 @@ from scipy import stats
 
 from cfpp.checks.columns import is_censored, observed_rows
 from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, counted, report, too_few_rows
+from cfpp.checks.sample import Sample
+from cfpp.data.design import Design
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
 from cfpp.plots.style import axes, band, colour, text
@@ -19,14 +21,18 @@ from cfpp.reading.reader import read_evidence
 from cfpp.scm import SCM
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program, Target
+from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.population import Population
 from cfpp.worlds.scoring import own_scale
+from cfpp.worlds.simulation import replicates_of_selected
 from cfpp.worlds.soundness.missingness import masked_cells
 from cfpp.worlds.world import World
 
 Statistic = Callable[[np.ndarray], Any]
 Statistics = Statistic | Mapping[str, Statistic] | None
 _DRAWS = 2000
+_CELLS = 10**8  # of the replicates, beyond which a long table gets fewer draws
+_RESAMPLED = 4  # rows for each weighted one
 _MAX_BARS = 30
 
 
@@ -56,7 +62,7 @@ def _number(value: Any) -> float:
     return float(np.ravel(value)[0])
 
 
-def _p_value(seen: np.ndarray, made: np.ndarray) -> float:
+def predictive_p_value(seen: np.ndarray, made: np.ndarray) -> float:
     """Two-sided. Beyond every replicate, where counting gives out, a heavy-tailed curve takes
     over."""
     gap = (made - seen)[np.isfinite(made - seen)]
@@ -77,12 +83,22 @@ def _compare(
     level: float,
     what: str,
     observed: int,
+    sample: Sample,
 ) -> Report:
     """`seen` is over (draws or 1, units). Beyond the `observed` rows, each draw fills it in."""
+    if sample.weights is not None:  # any statistic is weighted if each row is repeated enough
+        steps = sample.weights.cumsum() / sample.weights.sum()
+        count = min(_RESAMPLED * len(steps), max(_CELLS // len(made), len(steps)))
+        taken = steps.searchsorted((np.arange(count) + 0.5) / count)
+        seen, made = seen[:, taken], made[:, taken]
+        groups = {label: members[taken] for label, members in groups.items()}
     if isinstance(statistic, Mapping):
         chosen = statistic
     elif statistic is None:
         chosen = _default_statistics(target, seen[0])
+        # Replicates have independent rows that are sampled alike, so their tails would differ.
+        if not sample.is_simple:
+            chosen = {k: f for k, f in chosen.items() if k not in ("min", "max", "skewness")}
     else:
         chosen = {getattr(statistic, "__name__", "").strip("<>") or "statistic": statistic}
     if statistic is not None:  # the default ones count each label by its code
@@ -100,7 +116,7 @@ def _compare(
                 "replicated": np.nanmean(theirs),
                 "5%": low,
                 "95%": high,
-                "p_value": _p_value(ours, theirs),
+                "p_value": predictive_p_value(ours, theirs),
             }
     table = pd.DataFrame.from_dict(rows, orient="index")
     if table["p_value"].isna().all():
@@ -191,7 +207,8 @@ def _target(world: World, variable: str, observed: Any) -> Target:
 
 
 def _draws(world: World, variable: str) -> np.ndarray:
-    return world.state.values(variable, draws=slice(_DRAWS)).cpu().numpy()
+    count = np.clip(_CELLS // len(world.state.units), 50, _DRAWS)
+    return world.state.values(variable, draws=slice(count)).cpu().numpy()
 
 
 def _unmasked(program: Program, evidence: Evidence, variable: str) -> np.ndarray:
@@ -201,6 +218,16 @@ def _unmasked(program: Program, evidence: Evidence, variable: str) -> np.ndarray
     if masked is None:
         return np.ones(len(evidence.units), dtype=bool)
     return ~target.select(masked).cpu().numpy()
+
+
+def _with_fresh_noise(abduction: Abduction, target: Target) -> World:
+    """The fitted units, in which one mechanism acts again on its parents as they were."""
+    program, name = abduction.program, target.variable.name
+    selected = abduction.evidence.design.selected
+    if selected and name in program.ancestors([program.target(selected).variable.name]):
+        kept = program.variables.keys() - program.descendants([name])
+        return World(replicates_of_selected(abduction, kept))
+    return World(replace(abduction, redrawn=abduction.sites_to_redraw({name})))
 
 
 def predictive(
@@ -237,7 +264,6 @@ def predictive(
     """
     abduction, world = abduction_of(fit), fit.abduct()
     target = _target(world, variable, {*abduction.evidence.values, *abduction.evidence.bounds})
-    redrawn = World(replace(abduction, redrawn=abduction.sites_to_redraw({target.variable.name})))
     if is_censored(abduction, variable) and target.variable.name not in abduction.evidence.bounds:
         raise QueryError(
             f"{variable!r} is censored by a mask and a factor, so its replicates cannot be "
@@ -245,13 +271,13 @@ def predictive(
         )
     rows = _unmasked(abduction.program, abduction.evidence, variable)
     seen = _draws(world, variable)[:, rows]
-    made = _draws(fit.simulate(seed=fit.seed) if whole else redrawn, variable)[:, rows]
-    groups = {}
-    for label, members in Population(abduction, by=by).subgroups().items():
-        in_group = np.zeros(len(rows), dtype=bool)
-        in_group[members] = True
-        if in_group[rows].any():
-            groups[label] = in_group[rows]
+    made = _draws(fit._replicates() if whole else _with_fresh_noise(abduction, target), variable)[
+        :, rows
+    ]
+    groups = {"": np.ones(rows.sum(), dtype=bool)}
+    for label, _, members in Population(abduction, by=by, target="sample").subgroups():
+        if members[rows].any():
+            groups[label] = members[rows]
     what = "replicates of the whole model" if whole else "replicates"
     return _compare(
         seen[:1] if (seen == seen[0]).all() else seen,
@@ -263,6 +289,7 @@ def predictive(
         level,
         what,
         observed_rows(abduction, target.variable.name),
+        Sample.of(abduction, groups=False, selection=False)[rows],
     )
 
 
@@ -274,6 +301,8 @@ def prior_predictive(
     *,
     seed: int | None = None,
     level: float = LEVEL,
+    counts: str | None = None,
+    weights: str | None = None,
 ) -> Report:
     """Compare a variable with what the priors expect of it, before any fit.
 
@@ -285,14 +314,16 @@ def prior_predictive(
         As in `predictive`.
     seed
         Of the replicates.
+    counts, weights
+        How the table was sampled, as in `SCM.fit`.
 
     Returns
     -------
     Report
         As for `predictive`.
     """
-    world = scm.simulate(data, draws=_DRAWS, chains=1, seed=seed)
-    program, _, evidence = read_evidence(scm._spec, data)
+    world = scm.simulate(data, draws=_DRAWS, chains=1, seed=seed, counts=counts, weights=weights)
+    program, _, evidence = read_evidence(scm._spec, data, Design(counts, weights))
     target = program.target(variable)
     _target(world, variable, evidence.values)
     seen = target.select(evidence.values[target.variable.name]).cpu().numpy()
@@ -303,8 +334,9 @@ def prior_predictive(
         target,
         variable,
         statistic,
-        {"": slice(None)},
+        {"": np.ones(exact.sum(), dtype=bool)},
         level,
         "prior replicates",
         int(exact.sum()),
+        Sample(None if evidence.weights is None else evidence.weights.cpu().numpy())[exact],
     )

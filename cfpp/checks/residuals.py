@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special, stats
+from scipy import special
 
-from cfpp.checks.bases import chi_square, functions_of, legendre, orthogonal
+from cfpp.checks.bases import functions_of, legendre, orthogonal
+from cfpp.checks.clustering import clustering_test, groupings_to_test
 from cfpp.checks.columns import exact_values, observed_rows, observed_table
 from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, counted, report, too_few_rows
+from cfpp.checks.sample import NoWeightsForSelection, Sample
 from cfpp.checks.serial import Ordering, Steps, orderings, serial_test
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
@@ -33,11 +35,14 @@ _MEANINGS = {
     "serial": "is serially correlated along {}, so the rows are not independent and intervals "
     "cannot be trusted: give its mechanism a shared effect for each period, or make each series "
     "one unit with a site for each step",
+    "clustering": "is alike within each level of {}, which the model ignores, so intervals may be "
+    "too narrow. If rows were sampled or assigned together by it, fit with `cluster=` or use "
+    "`cfpp.groups`. If it is a cause, add it to the model",
 }
 
 
 def _alarm_in_words(name: str, test: str, against: str) -> str:
-    meaning = _MEANINGS[test].format(against if test == "serial" else repr(against))
+    meaning = _MEANINGS[test].format(against if test in ("serial", "clustering") else repr(against))
     return f"The noise of {name!r} {meaning}."
 
 
@@ -76,7 +81,7 @@ def _one_draw(
 
 
 def _tests(
-    world: World, chosen: list[str], noises: Any, values: Any
+    world: World, chosen: list[str], noises: Any, values: Any, sample: Sample
 ) -> Iterator[tuple[tuple[str, str, str], float]]:
     program, order = world.state.program, list(noises)
     scores = {key: list(legendre(special.ndtr(z), 6)) for key, z in noises.items()}
@@ -86,20 +91,15 @@ def _tests(
     }
     for key in (key for key in noises if key[0] in chosen):
         polynomials, after = scores[key], program.descendants([key[0]])
-        yield (
-            (key[1], "distribution", ""),
-            stats.chi2.sf(
-                sum(s.sum() ** 2 for s in polynomials) / len(polynomials[0]), len(polynomials)
-            ),
-        )
+        yield (key[1], "distribution", ""), sample.p_value_of_standard(polynomials)
         for (owner, label), basis in bases.items():
             if owner not in after and basis.shape[1]:
-                yield (key[1], "mean", label), chi_square(polynomials[0], basis)
-                yield (key[1], "spread", label), chi_square(polynomials[1], basis)
+                yield (key[1], "mean", label), sample.p_value_of_no_slope(polynomials[0], basis)
+                yield (key[1], "spread", label), sample.p_value_of_no_slope(polynomials[1], basis)
         for other in (o for o in noises if o[0] not in chosen or order.index(o) < order.index(key)):
             yield (
                 (key[1], "noise", other[1]),
-                chi_square(polynomials[0], orthogonal(scores[other][0][:, None])),
+                sample.p_value_of_no_slope(polynomials[0], orthogonal(scores[other][0][:, None])),
             )
 
 
@@ -112,6 +112,8 @@ def _orderings_to_test(
         for i, column in enumerate(values.reshape(len(values), -1).cpu().numpy().T[:_MAX_COLUMNS]):
             owners[f"{name} {i}"], columns[f"{name} {i}"] = name, column
     usable: dict[str, list[Ordering]] = {name: [] for name in sites}
+    if abduction.units.repeats or abduction.evidence.design.needs_sandwich:
+        return usable, []  # neighbouring rows are then alike by design
     notes: dict[str, str] = {}
     program = abduction.program
     arguments = [k for k, v in program.variables.items() if not v.is_site and program.children[k]]
@@ -129,6 +131,27 @@ def _orderings_to_test(
             else:
                 usable[name].append(ordering)
     return usable, list(notes.values())
+
+
+def _as_sampled(abduction: Abduction, sites: list[str]) -> tuple[Sample, list[str]]:
+    """The rows' weights and clusters, and those of the sites whose noise they show without bias.
+
+    The model's own groups need no allowance, as the noise is what is left after their effects.
+    """
+    if not abduction.is_selected:
+        return Sample.of(abduction, groups=False), sites
+    selected = abduction.program.target(abduction.evidence.design.selected or "").variable.name
+    try:
+        sample, biased = Sample.of(abduction, groups=False), {selected}
+    except NoWeightsForSelection:
+        sample = Sample.of(abduction, groups=False, selection=False)
+        biased = abduction.program.ancestors([selected])
+    if biased.issuperset(sites):
+        raise QueryError(
+            f"The noise of {listing(sites)} decided which units {selected!r} selected, so among "
+            "them it does not follow its prior. `checks.predictive` allows for that."
+        )
+    return sample, [name for name in sites if name not in biased]
 
 
 def _rows_informing(abduction: Abduction, site: str) -> int:
@@ -164,8 +187,9 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
     At one draw from the posterior, a right model's noise is exactly independent standard normals.
     Each test looks at low polynomials of its quantiles: for their distribution, for a mean or a
     spread that changes with a variable that is not a descendant, for a correlation with other
-    noise, and for serial correlation along the rows, the table's index and any argument that counts
-    periods, also within groups. Twice the median over nine draws is the p-value.
+    noise, for serial correlation along the rows, the table's index and any argument that counts
+    periods, and for clustering by an index level or a column that the model ignores. Twice the
+    median over nine draws is the p-value.
 
     Parameters
     ----------
@@ -191,6 +215,10 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
             f"{variable or 'The model'!r} has no known noise of a unit's own. The sites that have "
             f"are {listing(sites)}."
         )
+    sample, chosen = _as_sampled(abduction, chosen)
+    if abduction.is_selected:
+        sites = _as_sampled(abduction, sites)[1]
+    groupings = {name: dict(groupings_to_test(abduction, name)) for name in chosen}
     p_values = defaultdict(list)
     usable, sorting_notes = _orderings_to_test(abduction, chosen)
     # A missing cell's noise is a draw from its prior, which would hide a correlation in the rest.
@@ -201,13 +229,16 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
     informed = {name: np.asarray(~missing.get(name, none).all(1)) for name in chosen}
     for at in np.linspace(0, abduction.size[0] - 1, _DRAWS).astype(int).tolist():
         noises, values = _one_draw(world, sites, at)
-        for key, p in _tests(world, chosen, noises, values):
+        for key, p in _tests(world, chosen, noises, values, sample):
             p_values[key].append(p)
         for (site, label), z in noises.items():
             for ordering in usable.get(site, ()):
                 p_values[label, "serial", ordering.name].append(
                     serial_test(z, ordering, informed[site])
                 )
+            for name, levels in groupings.get(site, {}).items():
+                p = clustering_test(z, levels, informed[site], sample.clusters)
+                p_values[label, "clustering", name].append(p)
     index = pd.MultiIndex.from_tuples(list(p_values), names=["noise", "test", "against"])
     table = pd.DataFrame({"p_value": [min(2 * np.median(p), 1) for p in p_values.values()]}, index)
     table = table.dropna().sort_values("p_value", kind="stable")
@@ -220,6 +251,9 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
         name, test, other = next(
             (key for key in table.index if key[0] == table.index[0][0] and key[2]), table.index[0]
         )
+        if test == "clustering":
+            levels = pd.Series(abduction.evidence.groupings[other].codes)
+            return _picture(ax, by_label[name], name, levels, f"level of {other}", len(levels))
         if test == "serial":
             site = next(site for site, label in noises if label == name)
             earlier, later = next(o for o in usable[site] if o.name == other).pairs(1)
@@ -234,7 +268,10 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
     return report(table, passed, [*notes, *sorting_notes], draw)
 
 
-def _picture(ax: Any, z: np.ndarray, name: str, against: pd.Series | None, label: str) -> Any:
+def _picture(
+    ax: Any, z: np.ndarray, name: str, against: pd.Series | None, label: str, most_levels: int = 12
+) -> Any:
+    """Up to `most_levels` values of what the noise is shown `against` are not put into bins."""
     left, right = map(axes, panels(2)[1] if ax is None else ax)
     left.axline((0, 0), slope=1, color="0.6", lw=0.8)
     left.plot(
@@ -248,7 +285,7 @@ def _picture(ax: Any, z: np.ndarray, name: str, against: pd.Series | None, label
     if isinstance(against.dtype, pd.CategoricalDtype):
         right.set_xticks(range(len(against.cat.categories)), map(text, against.cat.categories))
         against = against.cat.codes
-    few = against.nunique() <= 12
+    few = against.nunique() <= most_levels
     jitter = np.random.default_rng(0).uniform(-0.15, 0.15, len(z)) * few
     right.plot(against + jitter, z, ".", ms=3, color=colour(0), alpha=0.35)
     bins = against if few else pd.qcut(against, 8, duplicates="drop")

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import special
 from torch import Tensor
 
@@ -12,7 +13,9 @@ from cfpp.checks.bases import design
 from cfpp.checks.complete_cases import CompleteCases, covariates_of
 from cfpp.checks.logistic import logistic, refit_mechanism
 from cfpp.checks.report import abduction_of
-from cfpp.errors import QueryError, listing
+from cfpp.checks.sample import group_of
+from cfpp.errors import QueryError
+from cfpp.estimands.treatments import levels_of
 from cfpp.fit import Fit
 from cfpp.noise.families import Distribution
 from cfpp.structure import validity
@@ -20,7 +23,6 @@ from cfpp.structure.causal_graph import graph_of, observed_in
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.plan import Output
 
-GROUPS = (None, "treated", "untreated", "overlap")
 EXTREME = 0.02  # a chance of either treatment under which a unit has next to no counterparts
 TOLERATED = 0.02  # share of such units
 _LEAST = 1e-9  # propensity, so that weights stay finite
@@ -28,10 +30,10 @@ _MAX_LOG_ODDS = -special.logit(_LEAST)
 
 
 def _mechanism_is_propensity(abduction: Abduction, treatment: str) -> bool:
-    """Whether the treatment is a discrete site whose causes are all observed in every row."""
+    """Whether the treatment is a unit's discrete site, whose causes are observed in every row."""
     program = abduction.program
     variable = program.target(treatment).variable
-    if variable.kind != "sample" or not variable.discrete:
+    if variable.kind != "sample" or not (variable.discrete and variable.per_unit):
         return False
     observed = observed_in(program, abduction.evidence)
     causes = program.ancestors([variable.name], cut=observed - {variable.name}) - {variable.name}
@@ -55,6 +57,7 @@ class Study(CompleteCases):
         outcome: str | None = None,
         values: Sequence[Any] | None = None,
         event: Any = None,
+        among: Any = None,
     ) -> None:
         abduction = abduction_of(fit)
         covariates = covariates_of(abduction, treatment, outcome)
@@ -62,7 +65,9 @@ class Study(CompleteCases):
         # A regression needs every covariate in every row. The mechanism alone does not.
         regresses = outcome is not None or not self.has_mechanism
         required = covariates if regresses else covariates[[]]
-        super().__init__(fit, treatment, outcome, values, event, required)
+        world = fit.abduct()
+        group = group_of(world, treatment, levels_of(world, treatment, values), among)
+        super().__init__(fit, treatment, outcome, values, event, required, group)
         self.covariates = covariates[self.rows].reset_index(drop=True)
         self.confounded = False
         if outcome is None:
@@ -74,11 +79,24 @@ class Study(CompleteCases):
             self.notes.append(
                 "In the model's own graph no adjustment removes the confounding, so this is biased."
             )
-        if (np.abs(special.logit(self.propensity)) > np.log(len(self.t))).mean() > 0.5:
+        if self.share_alone(self.propensity, 1 / (1 + len(self.t))) > 0.5:
+            advice = self.advice_on_clusters or "See `checks.overlap`."
             raise QueryError(
                 f"The covariates all but determine {treatment!r}, so most units have no "
-                "counterpart in the other arm. See `checks.overlap`."
+                f"counterpart in the other arm. {advice}"
             )
+
+    @cached_property
+    def advice_on_clusters(self) -> str:
+        """For a covariate of many classes, within each of which all rows have one treatment."""
+        for name, column in self.covariates.select_dtypes("category").items():
+            by_class = pd.Series(self.t).groupby(column, observed=True).nunique()
+            if len(by_class) > 2 and (by_class == 1).all():
+                return (
+                    f"Each {name!r} has one treatment. If those were assigned whole, say so, with "
+                    f"`cfpp.groups({name!r})` in the model or `cluster={name!r}` in the fit."
+                )
+        return ""
 
     @cached_property
     def design(self) -> np.ndarray:
@@ -101,7 +119,7 @@ class Study(CompleteCases):
         """Each row's chance of treatment, by the fitted mechanism or a logistic regression."""
         if self.has_mechanism:
             return special.expit(self._mechanism_log_odds).mean(0)
-        return logistic(self.design, self.t, np.ones((1, len(self.t))))[0].clip(_LEAST, 1 - _LEAST)
+        return logistic(self.design, self.t, self.base_weights[None])[0].clip(_LEAST, 1 - _LEAST)
 
     @cached_property
     def refitted(self) -> np.ndarray:
@@ -118,37 +136,40 @@ class Study(CompleteCases):
         refitted = refit_mechanism(self._mechanism_log_odds, self.t, self.bootstrap, extra)
         return refitted.clip(_LEAST, 1 - _LEAST)
 
-    def judge_overlap(self, among: str | None, trim: float = 0.0) -> None:
+    def alone(self, propensity: np.ndarray, chance: float = EXTREME) -> np.ndarray:
+        """The rows that have under this `chance` of an arm which their counterparts must be in."""
+        lacks_treated = (propensity < chance) & (self.group.kind != "treated")
+        return lacks_treated | ((propensity > 1 - chance) & (self.group.kind != "untreated"))
+
+    def share_alone(
+        self, propensity: np.ndarray, chance: float = EXTREME, trim: float = 0
+    ) -> float:
+        """The share of the units that are asked about, after trimming, that are `alone`."""
+        kept = np.minimum(propensity, 1 - propensity) >= trim
+        counts = self.base_weights * self.tilt(propensity) * kept
+        return (
+            float(np.average(self.alone(propensity, chance), weights=counts)) if counts.any() else 0
+        )
+
+    def judge_overlap(self, trim: float = 0.0) -> None:
         """Note if too many of the units that are asked about have no counterpart to stand for."""
-        propensity = self.refitted[0]
-        counts = tilt(among, propensity) * (np.minimum(propensity, 1 - propensity) >= trim)
-        if among == "overlap" or not counts.any():
-            return
-        alone = np.zeros(len(propensity), dtype=bool)
-        if among != "treated":
-            alone |= propensity < EXTREME
-        if among != "untreated":
-            alone |= propensity > 1 - EXTREME
-        share = np.average(alone, weights=counts)
-        if share > TOLERATED:
+        share = self.share_alone(self.refitted[0], trim=trim)
+        if share > TOLERATED and self.group.kind != "overlap":
             self.notes.append(
                 f"{share:.0%} of these units have next to no counterpart in the other arm, so this "
                 "may be biased and too narrow. `checks.ipw` with `among='overlap'` leaves them out."
             )
 
-    def weights(self, among: str | None, propensity: np.ndarray) -> np.ndarray:
+    def tilt(self, propensity: np.ndarray) -> np.ndarray:
+        """How much each unit counts in the population that is asked about."""
+        if self.group.kind == "treated":
+            return propensity
+        if self.group.kind == "untreated":
+            return 1 - propensity
+        if self.group.kind == "overlap":
+            return propensity * (1 - propensity)
+        return np.ones_like(propensity)
+
+    def weights(self, propensity: np.ndarray) -> np.ndarray:
         """The weights that make each arm stand for the population that is asked about."""
-        return tilt(among, propensity) / np.where(self.t, propensity, 1 - propensity)
-
-
-def tilt(among: str | None, propensity: np.ndarray) -> np.ndarray:
-    """How much each unit counts in the population that is asked about."""
-    if not (among is None or isinstance(among, str)) or among not in GROUPS:
-        raise QueryError(f"`among` is one of {listing(GROUPS)} here.")
-    if among == "treated":
-        return propensity
-    if among == "untreated":
-        return 1 - propensity
-    if among == "overlap":
-        return propensity * (1 - propensity)
-    return np.ones_like(propensity)
+        return self.tilt(propensity) / np.where(self.t, propensity, 1 - propensity)

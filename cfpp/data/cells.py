@@ -41,7 +41,7 @@ def to_numbers(cells: Cells, labels: Labels | None, what: str, units: Units | No
     """Read cells by the given labels. `units` names the rows, if the first axis holds them."""
     if labels is None and isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "biuf":
         return Numbers(np.array(cells, dtype=np.float64))
-    if cells.dtype.kind in "Mm":
+    if labels is None and cells.dtype.kind in "Mm":
         raise DataError(f"{what} holds dates or durations. Convert it to a number, such as days.")
     flat = cells if isinstance(cells, pd.Series) else pd.Series(cells.ravel(), dtype=object)
     try:

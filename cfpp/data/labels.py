@@ -112,7 +112,14 @@ def find_labels(cells: pd.Series, name: str) -> Labels | None:
             f"{listing(rows)}). Read it as numbers, with `decimal=`, `thousands=` or `na_values=` "
             "in `pandas.read_csv`. If these are categories, say so with `.astype('category')`."
         )
-    words, spellings = list(dict.fromkeys(map(tidy, words))), dict[str, str]()
+    words = list(dict.fromkeys(map(tidy, words)))
+    _refuse_doubtful_words(words, name)
+    return Labels(tuple(sorted(words, key=loosely)))
+
+
+def _refuse_doubtful_words(words: list[str], name: str) -> None:
+    """Refuse two spellings of what may be one label, and text that may mark a missing value."""
+    spellings = dict[str, str]()
     for word in words:
         if spellings.setdefault(loosely(word), word) != word:
             raise DataError(
@@ -126,4 +133,51 @@ def find_labels(cells: pd.Series, name: str) -> Labels | None:
             "value. If so, pass it as `na_values=` to `pandas.read_csv`. If it is a category, "
             "say so with `.astype('category')`."
         )
-    return Labels(tuple(sorted(words, key=loosely)))
+
+
+def group_key(label: Any) -> Any:
+    """One form for the ways that tables keep a group's label: 7, 7.0, "7" and " 7" are alike."""
+    label = tidy(label)
+    is_integer_as_text = isinstance(label, str) and re.fullmatch(r"0|-?[1-9][0-9]*", label)
+    if is_integer_as_text or (isinstance(label, float) and label.is_integer()):
+        return int(label)
+    return label
+
+
+@dataclass(frozen=True)
+class GroupLabels(Labels):
+    """The levels of a column that groups the rows. They are names, even if they are numbers."""
+
+    declared: bool = True
+
+    @cached_property
+    def numbers(self) -> None:
+        return None
+
+    @cached_property
+    def _codes(self) -> dict[Any, int]:
+        return {group_key(level): code for code, level in enumerate(self.levels)}
+
+    def code(self, value: Any) -> int | None:
+        return self._codes.get(group_key(value))
+
+
+def find_groups(cells: pd.Series, name: str) -> GroupLabels:
+    """The levels of a column that groups the rows, whatever its dtype."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        return GroupLabels(tuple(c for c in cells.cat.categories.tolist() if not is_blank(c)))
+    try:
+        values = [value for value in cells.unique().tolist() if not is_blank(value)]
+    except TypeError:
+        raise DataError(f"Column {name!r} has lists as cells. Give each row one label.") from None
+    if all(isinstance(value, str) for value in values):
+        levels = list(dict.fromkeys(map(tidy, values)))
+    else:
+        levels = list(dict.fromkeys(map(group_key, values)))
+    _refuse_doubtful_words([level for level in levels if isinstance(level, str)], name)
+
+    def order(level: Any) -> tuple[bool, Any]:
+        key = group_key(level)
+        return isinstance(key, str), loosely(key) if isinstance(key, str) else key
+
+    return GroupLabels(tuple(sorted(levels, key=order)))

@@ -19,6 +19,8 @@ from cfpp.errors import DataError, loosely
 
 Cells: TypeAlias = "pd.Series | np.ndarray"
 _MAX_KEYS = 10
+_MAX_GROUPINGS = 100
+_MIN_GROUPS = 5  # with fewer levels, a column is more like a covariate, such as sex
 _MAX_UNREAD, _UNREAD_ROWS = 500, 5000
 _UNITS = re.compile(r"\s+(\(.*\)|\[.*\])$")
 
@@ -147,6 +149,24 @@ class Table:
                 if codes.any() and not np.array_equal(codes, np.arange(len(codes))):
                     keys.append(codes)
         return keys
+
+    def groupings(self, used: Collection[str]) -> dict[str, pd.Categorical]:
+        """The levels of the index, and the columns not `used`, that could put rows into groups."""
+        index = self.units.index
+        candidates: dict[str, Any] = {}
+        for i, name in enumerate(index.names):
+            label = "the index" if index.nlevels == 1 else f"level {i} of the index"
+            candidates[label if name is None else repr(name)] = index.get_level_values(i)
+        for name, entry in self.entries.items():
+            if name not in used and isinstance(entry, pd.Series) and _rank_as_key(entry) < 0:
+                candidates[repr(name)] = self.column(name)
+        groupings = {}
+        for name, cells in itertools.islice(candidates.items(), _MAX_GROUPINGS):
+            with suppress(TypeError):  # its cells are lists
+                levels = pd.Categorical(cells).remove_unused_categories()
+                if _MIN_GROUPS <= len(levels.categories) < len(levels):
+                    groupings[name] = levels
+        return groupings
 
     def unread(self, used: Collection[str]) -> UnreadColumns:
         """A copy of some rows of the numeric columns that are not `used`."""

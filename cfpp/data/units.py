@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,44 @@ from cfpp.errors import DataError, QueryError, listing, nearest
 
 
 @dataclass(frozen=True, eq=False)
+class Repeats:
+    """How the rows of a `table` were repeated: each by its entry in `counts`, which may be 0."""
+
+    table: "Units"
+    counts: np.ndarray
+
+    @cached_property
+    def source(self) -> np.ndarray:
+        """For each unit, the row that it comes from."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
+    @cached_property
+    def runs(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each row that has any units: the position of the first, and their number."""
+        sizes = self.counts[self.counts > 0]
+        return sizes.cumsum() - sizes, sizes
+
+
+@dataclass(frozen=True, eq=False)
 class Units:
-    """The rows of a table, by its index."""
+    """The rows of a table, by its index. Units that repeat one row all have that row's label."""
 
     index: pd.Index
     single: bool = False  # evidence about one unit, whose results have no `unit` dimension
+    repeats: Repeats | None = None
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def repeated(self, counts: np.ndarray) -> "Units":
+        return Units(self.index.repeat(counts), repeats=Repeats(self, counts))
+
+    def is_by_row(self, values: np.ndarray) -> bool:
+        """Whether rows were repeated, and values over (units or 1, ...) are equal within each."""
+        if self.repeats is None:
+            return False
+        starts, sizes = self.repeats.runs
+        return len(values) == 1 or np.array_equal(values, values[starts].repeat(sizes, axis=0))
 
     @property
     def _flat(self) -> bool:
@@ -26,15 +57,24 @@ class Units:
 
     @property
     def labels(self) -> np.ndarray:
-        """The `unit` coordinate: the index if it is flat and unique, else positions."""
+        """The `unit` coordinate: the table's index if it is flat and unique, else positions."""
+        if self.repeats:
+            return self.repeats.table.labels[self.repeats.source]
         return self.index.to_numpy() if self._flat else np.arange(len(self))
+
+    def by_labels(self) -> "Units":
+        """The same units, with their `unit` coordinate as the index."""
+        if self.repeats:
+            return self.repeats.table.by_labels().repeated(self.repeats.counts)
+        return Units(pd.Index(self.labels))
 
     def coords(self, taken: Collection[str]) -> dict[str, Any]:
         """The `unit` coordinate and any others from the index, under names not `taken`."""
         if self.single:
             return {}
         coords: dict[str, Any] = {"unit": self.labels}
-        for i, name in enumerate([] if self._flat else self.index.names):
+        is_flat = (self.repeats.table if self.repeats else self)._flat
+        for i, name in enumerate([] if is_flat else self.index.names):
             if name in (None, "unit", "chain", "draw"):
                 name = "label" if self.index.nlevels == 1 else f"level_{i}"
             name = f"{name}_label" if name in taken else str(name)
@@ -44,12 +84,20 @@ class Units:
     def where(self, rows: Any) -> str:
         """Name the first rows at which a mask, with rows on its first axis, holds."""
         mask = np.asarray(rows).reshape(len(self), -1).any(1)
+        if self.repeats:
+            table = self.repeats.table
+            return table.where(np.bincount(self.repeats.source, mask, len(table)) > 0)
         if self.single:
             return "for this unit"
         return f"in row{'s' if mask.sum() > 1 else ''} {listing(self.index[mask].tolist())}"
 
     def position(self, label: Any) -> int:
-        """The row of one unit, by its `unit` coordinate. With one unit, None will do."""
+        """The place of one unit, by its `unit` coordinate. With one unit, None will do."""
+        if self.repeats:
+            row = self.repeats.table.position(label)
+            if not self.repeats.counts[row]:
+                raise QueryError(f"The row {label!r} has a count of 0, so it holds no unit.")
+            return int(self.repeats.counts[:row].sum())
         if label is None and len(self) == 1:
             return 0
         labels = pd.Index(self.labels)
@@ -63,6 +111,8 @@ class Units:
         """Where each unit stands in another index."""
         if index.equals(self.index) or (self.single and len(index) == 1):
             return np.arange(len(self))
+        if self.repeats:
+            return self.repeats.table.positions(index, what)[self.repeats.source]
         if not (index.is_unique and self.index.is_unique):
             raise DataError(
                 f"{what} cannot be aligned with the units, as an index has duplicates. "

@@ -10,7 +10,7 @@ import xarray as xr
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.one_unit import means_over_noise, row_asked, unit_outcomes
-from cfpp.estimands.outcomes import binary, differs, outcome_scores, scalar_scoring
+from cfpp.estimands.outcomes import binary, differs, outcome_scores, scalar_scoring, to_average
 from cfpp.estimands.treatments import arms, doses, levels_of
 from cfpp.worlds.arrays import by_unit
 from cfpp.worlds.lazy import tiled_outputs
@@ -51,7 +51,9 @@ def causation(
 
         One with nobody to ask about is NaN.
     """
-    values, abduction = levels_of(world, cause, values), world.state.abduction
+    values = levels_of(world, cause, values)
+    world = to_average(world, group) if unit is None else world
+    abduction = world.state.abduction
     worlds = [world, *arms(world, cause, outcome, values)]
     absent, present = codes_of(abduction.program.target(cause), values, "`values`")
     refusal = (
@@ -227,8 +229,7 @@ def fairness(
         mean size of each unit's own gap; `changed`, the share whose score changes; and `unit_gap`,
         each unit's posterior mean gap.
     """
-    abduction = world.state.abduction
-    worlds = [world.do({attribute: value}) for value in levels_of(world, attribute, values)]
+    values, abduction = levels_of(world, attribute, values), world.state.abduction
 
     def scores(version: World) -> TiledArray:
         if isinstance(predictor, str):
@@ -239,16 +240,24 @@ def fairness(
             predicted = _predictions(predictor, table)
             if draws.start == 0:
                 _check_row_by_row(predictor, table, predicted)
-            return torch.tensor(predicted).reshape(-1, abduction.size[1])
+            return torch.tensor(predicted).reshape(-1, len(version.state.units))
 
         inputs = inputs_of(
             [s.value for s in version.state.interventions if isinstance(s.value, TiledArray)]
         )
         return TiledArray("prediction", read, whole_table=True, inputs=inputs)
 
-    before, after = (tiled_outputs.kept(abduction, scores(version)) for version in worlds)
-    gap, population = after.map(torch.sub, before), Population(abduction, **group)
-    means = population.means_of("gap", gap, gap.map(torch.abs), after.map(differs, before))
+    def gaps(of_units: World) -> tuple[list[World], TiledArray, TiledArray]:
+        """The two worlds, each unit's gap between them, and whether it has any."""
+        worlds = [of_units.do({attribute: value}) for value in values]
+        before, after = (tiled_outputs.kept(w.state.abduction, scores(w)) for w in worlds)
+        return worlds, after.map(torch.sub, before), after.map(differs, before)
+
+    averaged = to_average(world, group)
+    worlds, gap, changed = gaps(averaged)
+    population = averaged.state.population(**group)
+    means = population.means_of("gap", gap, gap.map(torch.abs), changed)
+    gap = gap if averaged is world else gaps(world)[1]
     used = (
         [predictor]
         if isinstance(predictor, str)

@@ -21,10 +21,10 @@ from cfpp.runtime.tiles import cut
 from cfpp.structure.evidence import Evidence
 from cfpp.worlds import conditioning
 from cfpp.worlds.abduction import Abduction, Hidden
+from cfpp.worlds.arrays import add_note
 from cfpp.worlds.intervention import Intervention
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.population import Population
-from cfpp.worlds.results import add_note
 from cfpp.worlds.scoring import outcome_scoring, scored_part
 from cfpp.worlds.world import World
 
@@ -46,7 +46,8 @@ def row_asked(abduction: Abduction, unit: Any, group: Mapping[str, Any]) -> int 
         raise QueryError(f"`unit` names one unit, and `{chosen[0]}` a group. Give one of them.")
     if unit is None and (len(abduction.units) > 1 or abduction.simulated or chosen):
         return None
-    Population(abduction, **group)  # its other options mean nothing for one unit, but must exist
+    # The other options mean nothing for one unit, but they must exist.
+    Population(abduction, **{"target": "sample", **group}, of_data=True)
     return abduction.units.position(unit)
 
 

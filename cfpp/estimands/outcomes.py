@@ -1,6 +1,6 @@
 """An outcome's values and its mean in several worlds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,10 +36,16 @@ def same_units(*worlds: World) -> None:
         )
 
 
+def to_average(world: World, group: Mapping[str, Any]) -> World:
+    """The world to average over, for a question with these options of `World.mean`."""
+    same_units(world)
+    return world.to_average(group.get("target", "population"))
+
+
 def scalar_scoring(world: World, outcome: str, event: Any) -> Scoring:
     """The scoring of an outcome that must have one value for each unit."""
     target = world.state.target(outcome)
-    if target.shape or not target.variable.per_unit:
+    if target.as_rows_see_it().shape or not target.variable.as_rows_see_it().per_unit:
         raise QueryError(f"{outcome!r} does not have one value for each unit.")
     return outcome_scoring(target, outcome, event)
 
@@ -73,7 +79,7 @@ def differs(a: Tensor, b: Tensor, margin: float = 0.0) -> Tensor:
 
 def _expectation(v: Variable, scoring: Scoring) -> Callable[[Distribution, Tensor], Any] | None:
     """The expected score as a function of a site's distribution, if the family has a formula."""
-    if v.kind != "sample":
+    if v.kind != "sample" or not v.per_unit:
         return None
     if scoring.event is None and scoring.amounts is None and v.has_mean:
         return lambda dist, value: mean_of(dist).expand(value.shape)  # type: ignore[union-attr]

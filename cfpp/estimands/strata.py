@@ -8,7 +8,7 @@ import torch
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.outcomes import binary, outcome_means, outcome_scores
+from cfpp.estimands.outcomes import binary, outcome_means, outcome_scores, to_average
 from cfpp.estimands.treatments import arms, levels_of, treatment_group
 from cfpp.worlds.arrays import by_unit
 from cfpp.worlds.lazy import tiled_outputs
@@ -23,6 +23,23 @@ _NAMES = {
     "compliance": ("complier", "always_taker", "never_taker", "defier"),
     "survival": ("protected", "always_survivor", "never_survivor", "harmed"),
 }
+
+
+def _strata(worlds: Sequence[World], intermediate: str, taken: Any) -> TiledArray:
+    """Each unit's stratum, as its place among the names, from the two arms."""
+    labels = worlds[0].state.target(intermediate).labels
+    needs_label = (
+        f"{intermediate!r} is not a 0/1 variable. Say which of its values count, with `taken=`."
+    )
+    if taken is None and labels and not labels.are_codes:
+        raise QueryError(needs_label)
+    without, under = (binary(outcome_scores(w, intermediate, taken), needs_label) for w in worlds)
+    codes = without.map(lambda d0, d1: 2 * (~d1).to(torch.int8) + d0, under)
+    return tiled_outputs.kept(worlds[0].state.abduction, codes)
+
+
+def _members(codes: TiledArray) -> list[TiledArray]:
+    return [codes.map(partial(torch.eq, other=i)) for i in range(4)]
 
 
 def principal_strata(
@@ -59,23 +76,11 @@ def principal_strata(
     """
     if kind not in _NAMES:
         raise QueryError(f"`kind` is one of {listing(_NAMES)}, not {kind!r}.")
-    values, abduction, names = (
-        levels_of(world, assignment, values),
-        world.state.abduction,
-        _NAMES[kind],
-    )
-    labels = abduction.program.target(intermediate).labels
-    worlds = arms(world, assignment, outcome, values)
-    needs_label = (
-        f"{intermediate!r} is not a 0/1 variable. Say which of its values count, with `taken=`."
-    )
-    if taken is None and labels and not labels.are_codes:
-        raise QueryError(needs_label)
-    without, under = (binary(outcome_scores(w, intermediate, taken), needs_label) for w in worlds)
-    codes = tiled_outputs.kept(
-        abduction, without.map(lambda d0, d1: 2 * (~d1).to(torch.int8) + d0, under)
-    )
-    members = [codes.map(partial(torch.eq, other=i)) for i in range(len(names))]
+    values, names = levels_of(world, assignment, values), _NAMES[kind]
+    own_world, world = world, to_average(world, group)
+    abduction, worlds = world.state.abduction, arms(world, assignment, outcome, values)
+    codes = _strata(worlds, intermediate, taken)
+    members = _members(codes)
 
     population = treatment_group(world, assignment, values, among, **group)
     shares = population.means_of("share", *members)
@@ -93,9 +98,14 @@ def principal_strata(
         "mean": xr.concat(means, arm).transpose(..., "arm"),
     }
     assumed = couplings_in_words(abduction, coupled_sites(worlds, [intermediate], None))
-    membership = torch.stack(tiled_outputs.unit_means(abduction, *members), 1)
+    if own_world is not world:  # membership is of the table's own units
+        members = _members(
+            _strata(arms(own_world, assignment, outcome, values), intermediate, taken)
+        )
+    own_units = own_world.state.abduction
+    membership = torch.stack(tiled_outputs.unit_means(own_units, *members), 1)
     return finish(
-        dataset(arrays).assign(membership=by_unit(abduction, membership, "stratum")),
+        dataset(arrays).assign(membership=by_unit(own_units, membership, "stratum")),
         worlds,
         outcome,
         within,

@@ -97,7 +97,7 @@ def arms(
 def _overlap_weights(world: World, treatment: str, values: Sequence[Any]) -> TiledArray:
     target = world.state.target(treatment)
     v = target.variable
-    if v.kind != "sample" or not v.discrete or target.shape:
+    if v.kind != "sample" or not v.discrete or target.as_rows_see_it().shape:
         raise QueryError(
             f"`among='overlap'` needs the probability of treatment, so {treatment!r} must be a "
             "discrete `pyro.sample` site."

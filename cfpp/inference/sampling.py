@@ -1,21 +1,23 @@
 """Draws of everything unknown at once, by NUTS or SVI."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cfpp.errors import DataError, FitError
+from cfpp.errors import FitError
+from cfpp.inference import sandwich
 from cfpp.inference.density.log_density import LogDensity
-from cfpp.inference.density.revision import guesses, replanned
+from cfpp.inference.density.revision import few, guesses, planned, refuse_rough, replanned
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.diagnostics import Diagnostics, of_chains
 from cfpp.inference.mcmc import nuts
 from cfpp.inference.sampler_options import SamplerOptions
 from cfpp.inference.svi import default, minibatches, pyro_elbo
+from cfpp.inference.units import routes
 from cfpp.runtime.tiles import check_size
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
@@ -38,7 +40,7 @@ def _nuts(
     log_density: LogDensity, options: SamplerOptions
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     # Threads that keep coming back to Python lose more in waiting for it than they gain.
-    crowded = log_density.hindrance and log_density.likelihood.width < 20_000
+    crowded = log_density.hindrance and log_density.sample.width < 20_000
     x, stats = nuts.sample(
         log_density.density,
         log_density.nearby,
@@ -64,6 +66,8 @@ def _sample(log_density: LogDensity, options: SamplerOptions) -> Posterior:
         "Use fewer draws; or fit a sample of the rows, and abduct the others a part at a time.",
     )
     log_density.centre  # noqa: B018  (impossible evidence is refused here, before any sampling)
+    if needs_sandwich := log_density.unknowns.evidence.design.needs_sandwich:
+        sandwich.check_adjustable(log_density, count)
     diagnostics = Diagnostics("exact")
     if not log_density.dim:
         x = np.zeros((count, 0))
@@ -76,38 +80,61 @@ def _sample(log_density: LogDensity, options: SamplerOptions) -> Posterior:
     state = log_density.state(torch.from_numpy(x))
     shared = log_density.shared_values(state, count, options.seed)
     if stats:
-        free = {name: state.free[name][:, mask] for name, mask in log_density.unknowns.free.items()}
+        free = {name: state.free[name][:, mask] for name, mask in log_density.free.items()}
         watched = {
             k: a.unflatten(0, (options.chains, -1)).cpu().numpy()
             for k, a in (shared | free).items()
         }
         diagnostics = of_chains(watched, stats)
-    return Posterior(
+    posterior = Posterior(
         log_density.unknowns, shared, state.free, state.params, diagnostics, stats, guide
+    )
+    return _with_design_width(posterior, log_density, x, options) if needs_sandwich else posterior
+
+
+def _with_design_width(
+    posterior: Posterior, log_density: LogDensity, x: np.ndarray, options: SamplerOptions
+) -> Posterior:
+    """The posterior whose vectors are `x`, as wide as its weights and clusters make it."""
+    if isinstance(log_density, minibatches.Minibatches):
+        log_density = LogDensity(
+            log_density.unknowns, log_density.params, bool(log_density.transforms)
+        )
+    x, doubts = sandwich.adjusted(log_density, x, options.seed)
+    shared = log_density.shared_values(log_density.state(torch.from_numpy(x)), len(x), options.seed)
+    problems = (*posterior.diagnostics.problems, *doubts)
+    return replace(
+        posterior, shared=shared, diagnostics=replace(posterior.diagnostics, problems=problems)
     )
 
 
-def refuse_rough(unknowns: Unknowns) -> None:
-    if unknowns.rough:
-        name, why = next(iter(unknowns.rough.items()))
-        raise DataError(
-            f"Cannot sample by gradients given the deterministic site {name!r}: {why}. Write it "
-            "with comparisons of a noise of its own (`u < p`), as a `pyro.sample` site, or give "
-            "the quantity before rounding a `pandas.Interval` as evidence."
-        )
+def _with_free_cells(posterior: Posterior, options: SamplerOptions) -> Posterior:
+    """Draws of the cells that were integrated out, within each draw of what is shared."""
+    plan, shared, params = posterior.unknowns, posterior.shared, posterior.params
+    probed = guesses(plan.program, plan.evidence) | few(shared)
+    unknowns = Unknowns(plan.program, plan.evidence, None, probed, params, plan.tops)
+    given = routes.SharedDraws(shared, params, options.chains * options.draws)
+    free, _ = routes.sample(given, unknowns, "auto", options.progress, options.seed)
+    return replace(posterior, free=free)
 
 
 def fit(program: Program, evidence: Evidence, learn: str, options: SamplerOptions) -> Posterior:
     """Sample, probe the model again at the posterior, and resample if that changes the plan."""
     params = program.initial_params()
-    unknowns = Unknowns(program, evidence, learn, guesses(program, evidence), params)
+    probed, integrate = guesses(program, evidence), evidence.design.needs_sandwich
+    unknowns = planned(program, evidence, learn, probed, params, integrate)
+    if unknowns.are_integrated and isinstance(options.guide, str):
+        raise FitError(
+            f"With {evidence.design}, the units' latents are integrated out, so there is nothing "
+            "for the amortised guide to learn. Leave `guide` out."
+        )
     for _ in range(6):
         refuse_rough(unknowns)
         log_density = minibatches.chosen(unknowns, params, learn == "all", options)
         posterior = _sample(log_density or LogDensity(unknowns, params, learn == "all"), options)
         better = replanned(unknowns, posterior.shared, posterior.params, posterior.free)
         if better is None:
-            return posterior
+            return _with_free_cells(posterior, options) if unknowns.are_integrated else posterior
         unknowns = better
     raise FitError(
         "The model's structure keeps changing with its parameters. Simplify its equations."

@@ -94,24 +94,24 @@ class Analysis:
     def covariance_of_rows(self) -> Sources:
         return _without_early(self._union(self._covariances))
 
-    def _direct_source(self, use: IndexUse) -> tuple[Source, int] | None:
+    def direct_source(self, use: IndexUse) -> tuple[Source, int] | None:
         """The variable or column that an index is, if it is one, and the offset between them."""
         sources = _without_early(self._sources[use.indices])
         offset = offset_from_variable(use.indices)
         return None if offset is None or len(sources) != 1 else (min(sources), offset)
 
     def _lookup(self, use: IndexUse) -> tuple[Source, Lookup] | None:
-        if (direct := self._direct_source(use)) is None or direct[0].origin != "argument":
+        if (direct := self.direct_source(use)) is None or direct[0].origin != "argument":
             return None
         source, offset = direct
         values = self.capture.arguments[source.name]
         values = values if source.column is None else values[..., source.column]
         if values.numel() != use.indices.size or (values.double() % 1).any():
             return None
-        return source, Lookup(offset, use.size, use.table)
+        return source, Lookup(offset, use.size)
 
     def _is_in_range_by_support(self, use: IndexUse) -> bool:
-        if (direct := self._direct_source(use)) is None or direct[0].origin != "site":
+        if (direct := self.direct_source(use)) is None or direct[0].origin != "site":
             return False
         source, offset = direct
         support = self.capture.sites[source.name].support
@@ -132,7 +132,7 @@ class Analysis:
 
         def is_checked(use: IndexUse) -> bool:
             lookup = self._lookup(use)
-            if lookup and self.lookups[lookup[0]][:2] == lookup[1][:2]:
+            if lookup and self.lookups[lookup[0]] == lookup[1]:
                 return True
             return self._is_in_range_by_support(use)
 

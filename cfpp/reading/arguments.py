@@ -43,6 +43,7 @@ class CallArguments:
     constants: dict[str, Any] = field(default_factory=dict)
     closed: dict[str, Tensor] = field(default_factory=dict)  # each `obs=` that is no argument
     familiar: set[object] = field(default_factory=set)  # the constants that captures have met
+    unreadable: DataError | None = None  # about a column that has zeros in place of its cells
     shared: frozenset[str] = frozenset()  # sites that are shared although the data names them
 
     @property
@@ -83,14 +84,20 @@ class CallArguments:
 
 def first_arguments(spec: Spec, table: Table, params: Params) -> CallArguments:
     """Every column as float64, and a made-up array for each argument that might be an `obs=`."""
-    arrays, labels, constants, made_up = {}, {}, {}, set()
+    arrays, constants, made_up = {}, {}, set()
+    labels: dict[str, dict[int | None, Labels]] = {}
+    unreadable: DataError | None = None
     for name, parameter in spec.parameters.items():
         columns = spec.locate(table, name)
         if columns == name and not table.units.single and not table.shape(name):
             constants[name] = table.entries[name]
         elif columns is not None:
-            labels[name] = labels_in(table, columns)
-            values = numbers_in(table, columns, labels[name]).values
+            groups = spec.groups.get(name)
+            try:
+                labels[name] = {None: groups} if groups else labels_in(table, columns)
+                values = numbers_in(table, columns, labels[name]).values
+            except DataError as error:
+                unreadable, values = unreadable or error, np.zeros(len(table.units))
             # What is missing or infinite is dealt with once it is known whose it is.
             filler = np.where(np.isfinite(values), values, -np.inf).max(0)
             filler = np.where(np.isfinite(filler), filler, 1.0)
@@ -108,6 +115,7 @@ def first_arguments(spec: Spec, table: Table, params: Params) -> CallArguments:
         made_up=frozenset(made_up),
         labels=labels,
         constants=constants,
+        unreadable=unreadable,
     )
 
 

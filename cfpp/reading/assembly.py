@@ -11,18 +11,20 @@ from pyro.distributions import OrderedLogistic
 
 from cfpp.errors import ModelError, listing, unknown_name
 from cfpp.handlers import sites
+from cfpp.handlers.groups import grouping_of
 from cfpp.handlers.units import PLATE
 from cfpp.noise import Default, Quantile
 from cfpp.noise.families import unwrap
 from cfpp.reading.analysis import Analysis
 from cfpp.reading.arguments import CallArguments
+from cfpp.reading.axes import with_axes_labelled
 from cfpp.reading.capture import Capture, SiteRecord
 from cfpp.reading.labels import settle_labels
 from cfpp.reading.row_independence import with_rows_read
 from cfpp.structure import validity
 from cfpp.structure.operators import NOTHING, Place, Source, Sources
 from cfpp.structure.rows import RowKind, Rows
-from cfpp.structure.spec import Columns, Spec, each, labels_in, numbers_in
+from cfpp.structure.spec import Columns, Spec, each, has_rows, labels_in, numbers_in
 from cfpp.structure.variables import Program, Variable
 
 Axes = dict[str, int | None]  # for each site that belongs to units, where its rows are
@@ -79,7 +81,7 @@ def assemble(call: CallArguments, runs: list[Capture], axes: Axes, size: int | N
     )
     program = with_rows_read(program, analyses, runs)
     _check_acyclic(program)
-    return program
+    return with_axes_labelled(program, analyses[0])
 
 
 def _check_names(spec: Spec, capture: Capture, axes: Axes) -> None:
@@ -170,21 +172,43 @@ def _dims(name: str, count: int, plates: Mapping[int, str]) -> tuple[str, ...]:
     return tuple(plates.get(i, f"{name}_dim_{i}") for i in range(count))
 
 
+def _plate_dims(
+    spec: Spec, capture: Capture, record: SiteRecord, axis: int | None
+) -> dict[int, str]:
+    """The names that a site's plates give to its axes, counted without that of the rows."""
+    named: list[str | None] = [None] * record.value.dim()
+    for plate in record.plates if record.kind == "sample" else ():
+        grouping = grouping_of(plate.name)
+        if grouping and axis is not None:
+            raise ModelError(
+                f"Site {record.name!r} is inside `cfpp.groups({grouping!r})`, but has a value for "
+                "each row. Close that plate before `cfpp.units()` opens, and let each row look up "
+                f"its group's value, as in `u[{grouping}]`."
+            )
+        if grouping or plate.name not in (*capture.sites, *spec.parameters, *_RESERVED, PLATE):
+            named[plate.dim - record.fn.event_dim] = grouping or plate.name
+    kept = (name for i, name in enumerate(named) if i != axis)
+    return {i: name for i, name in enumerate(kept) if name}
+
+
+def _scale_by_row(capture: Capture, record: SiteRecord, axes: Axes) -> Sources | None:
+    """What the `poutine.scale` of a unit's site is made from, if it differs between rows."""
+    if record.scale is None or record.kind == "deterministic" or record.name not in axes:
+        return None
+    sources = frozenset(s for s in record.scale.sources if s.origin != "early")
+    of_units = any(s.origin == "argument" or s.name in axes for s in sources)
+    return sources if of_units or capture.rows in record.scale.shape else None
+
+
 def _site(
     call: CallArguments, records: list[SiteRecord], axes: Axes, analyses: list[Analysis]
 ) -> Variable:
     record, spec, capture = records[0], call.spec, analyses[0].capture
     argument = record.argument
     name, axis = record.name, axes.get(record.name)
-
-    def per_unit(shape: Any) -> tuple[Any, ...]:
-        return tuple(size for i, size in enumerate(shape) if i != axis)
-
-    named: list[str | None] = [None] * record.value.dim()
-    for plate in record.plates if record.kind == "sample" else ():
-        if plate.name not in (*capture.sites, *spec.parameters, *_RESERVED, PLATE):
-            named[plate.dim - record.fn.event_dim] = plate.name
-    dims = _dims(name, len(per_unit(named)), {i: p for i, p in enumerate(per_unit(named)) if p})
+    example = (record.value if axis is None else record.value.select(axis, 0)).clone()
+    dims = _dims(name, example.dim(), _plate_dims(spec, capture, record, axis))
+    groups = tuple(dim for dim in dims if dim in spec.groups)
     derived: Sources | None = None
     if record.obs is not None and argument is None:
         derived = analyses[0].observed_from(name)
@@ -197,9 +221,9 @@ def _site(
             )
     columns: Any = ()
     labels = call.labels.get(argument or "", {})
-    if name in axes and record.kind != "factor" and not derived:
+    if (name in axes or groups) and record.kind != "factor" and not derived:
         columns = spec.locate(call.table, argument, name)
-        if columns and not labels:
+        if columns and not labels and (name in axes or has_rows(call.table, columns)):
             labels = labels_in(call.table, columns)
         columns = spec.columns.get(argument or name, spec.columns.get(name)) or columns
         columns = each(columns or argument or name)
@@ -217,9 +241,10 @@ def _site(
         name,
         record.kind,
         name in axes,
-        (record.value if axis is None else record.value.select(axis, 0)).clone(),
+        example,
         axis,
         dims,
+        groups,
         reads=NOTHING.union(*(analysis.reads(name) for analysis in analyses)),
         early_reads=frozenset[str]().union(*(a.early_reads(name) for a in analyses)),
         computed_indices=frozenset[Place]().union(*(a.computed_indices_of(name) for a in analyses)),
@@ -235,8 +260,10 @@ def _site(
         moving_support=record.moving_support or not same_support,
         elementwise=record.kind != "sample" or not unwrap(record.fn).event_shape,
         scaled=record.scaled,
+        scaled_by=_scale_by_row(capture, record, axes),
         discrete=not record.value.is_floating_point()
         or (record.kind == "sample" and validity.support(base).is_discrete),
+        seems_binary=all(bool(((r.value == 0) | (r.value == 1)).all()) for r in records),
         masked=record.masked,
         masked_in_event=sites.has_mask_in_event(record.fn),
         has_mean=all(s.has_mean for s in records) and not total_from_data,
@@ -244,7 +271,7 @@ def _site(
         ordered=isinstance(base, OrderedLogistic)
         or (classes != 2 and (classes is None or isinstance(noise, Quantile))),
         noise=noise,
-        noise_shape=per_unit(record.noise_shape),
+        noise_shape=tuple(size for i, size in enumerate(record.noise_shape) if i != axis),
         coupling=record.coupling,
         noise_problem=next((s.noise_problem for s in records if s.noise_problem), ""),
     )

@@ -2,25 +2,29 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cfpp.data.cells import Numbers, to_numbers
+from cfpp.data.design import SIMPLE_RANDOM, Design
 from cfpp.data.table import Table, as_cells
 from cfpp.data.totals import columns_ending_in_total
 from cfpp.data.units import Units
 from cfpp.errors import DataError, listing
 from cfpp.handlers.sites import Site
 from cfpp.reading.arguments import missing_argument
+from cfpp.reading.groups import by_group
+from cfpp.reading.sampling_design import design_headers, read_counts, with_design
 from cfpp.reading.tidying import tidied
 from cfpp.runtime.batcher import Draw, DrawBatcher
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.model_run import ModelRun
 from cfpp.runtime.tiles import Results, Tile
 from cfpp.structure.evidence import Evidence, bad_index, check_values
-from cfpp.structure.spec import Columns, each, numbers_in
+from cfpp.structure.spec import Columns, each, has_rows, numbers_in
 from cfpp.structure.variables import Program, Target, Variable
 
 
@@ -75,7 +79,25 @@ def _read(v: Variable, table: Table, columns: Columns) -> Numbers:
     return numbers
 
 
-def _check_unused(program: Program, table: Table, used: set[str], wanted: list[Variable]) -> None:
+def _read_of_groups(
+    program: Program, v: Variable, table: Table, columns: Columns, values: Mapping[str, Tensor]
+) -> Numbers:
+    """The data of a site of groups, from a column. `values` has that of the arguments."""
+    if not v.grouping:
+        raise DataError(
+            f"The table has a column {columns!r}, but site {v.name!r} is inside more than the one "
+            "plate of `cfpp.groups`, so the column cannot be its data. Drop or rename the column."
+        )
+    codes = values.get(program.carried[v.grouping].name)
+    if codes is None:
+        raise missing_argument(program.spec, table, v.grouping)
+    by_row = _read(v.as_rows_see_it(), table, columns)
+    return by_group(v, by_row, codes.long(), program.spec.groups[v.grouping])
+
+
+def _check_unused(
+    program: Program, table: Table, used: set[str], wanted: list[Variable], of_design: list[str]
+) -> None:
     for v in wanted:
         for name in filter(None, (*v.columns, v.argument, v.name)):
             if column := table.lookalike(name, used):
@@ -100,14 +122,25 @@ def _check_unused(program: Program, table: Table, used: set[str], wanted: list[V
             )
         used.add(name)
     for name in table.entries if table.is_mapping else ():
-        if name not in used and name not in program.names:
+        if name not in (*used, *of_design, *program.names):
             raise program.unknown_name(name)
 
 
 def bind(
-    program: Program, table: Table, *, sites: bool = True, look_for_total: bool = True
+    program: Program,
+    table: Table,
+    design: Design = SIMPLE_RANDOM,
+    *,
+    sites: bool = True,
+    look_for_total: bool = True,
+    for_fit: bool = False,
+    other_units: bool = False,
 ) -> Evidence:
-    """Read the arguments' columns, and unless `sites` is false, the sites' too."""
+    """Read the arguments' columns, and unless `sites` is false, the sites' too.
+
+    The evidence `for_fit` also keeps the table's other groupings, for the checks. The table is of
+    `other_units` if it is not the one that the program was read on.
+    """
     table = tidied(program, table)
     n = len(table.units)
     if program.rows.size not in (None, n):
@@ -115,7 +148,7 @@ def bind(
             f"The model is written for {program.rows.size} rows, but there are {n}. Use `with "
             "cfpp.units():` for its plate, and pass every column as an argument."
         )
-    values, bounds, used, absent = {}, {}, set[str](), []
+    values, bounds, used, absent = dict[str, Tensor](), {}, set[str](), []
     for v in program.variables.values():
         if v.kind in ("constant", "factor") or v.observed_from or (v.is_site and not sites):
             continue
@@ -124,12 +157,16 @@ def bind(
             absent += [v] if v.per_unit else []
             continue
         used.update(each(columns))
-        numbers = _read(v, table, columns)
+        if v.groups and has_rows(table, columns):
+            numbers = _read_of_groups(program, v, table, columns, values)
+        else:
+            numbers = _read(v, table, columns)
         if not np.isnan(numbers.values).all():
             values[v.name] = torch.tensor(numbers.values)
         if numbers.bounds is not None:
             bounds[v.name] = torch.tensor(numbers.bounds)
-    _check_unused(program, table, used, absent)
+    of_design = design_headers(program, table, design)
+    _check_unused(program, table, used, absent, of_design)
     for v in absent:
         if v.kind == "argument" and program.children[v.name]:
             raise missing_argument(program.spec, table, v.argument or v.name)
@@ -138,11 +175,17 @@ def bind(
         if table.entries and not (used or values):
             raise observes_nothing(program, table)
     _check_computed_indices(program, table.units, values)
+    evidence = Evidence(table.units, values, bounds)
+    counts = read_counts(program, table, evidence, design, other_units)
     if look_for_total and not table.is_mapping:
-        _refuse_total_row(program, table.units, values)
-    if not program.carriers:
-        return Evidence(table.units, values, bounds)
-    return Evidence(table.units, values, bounds, table.keys(), table.unread(used))
+        _refuse_total_row(program, table.units, values, counts)
+    if program.carriers:
+        evidence = replace(evidence, keys=table.keys(), unread=table.unread({*used, *of_design}))
+    if for_fit:
+        idle = (v for v in program.carried.values() if not (v.is_site or program.children[v.name]))
+        read = used.difference(*(v.columns for v in idle)).union(of_design)
+        evidence = replace(evidence, groupings=table.groupings(read))
+    return with_design(program, table, evidence, design, counts, sites)
 
 
 def observes_nothing(program: Program, table: Table) -> DataError:
@@ -154,7 +197,9 @@ def observes_nothing(program: Program, table: Table) -> DataError:
     )
 
 
-def _refuse_total_row(program: Program, units: Units, values: Mapping[str, Tensor]) -> None:
+def _refuse_total_row(
+    program: Program, units: Units, values: Mapping[str, Tensor], counts: np.ndarray | None
+) -> None:
     """A spreadsheet often has a row of totals at one end, which would pass for a unit."""
     owners, columns = [], []
     for name, array in values.items():
@@ -163,12 +208,18 @@ def _refuse_total_row(program: Program, units: Units, values: Mapping[str, Tenso
             owners += [name] * len(cells)
             columns += list(cells)
     for which, step in ("last", 1), ("first", -1):
-        if summed := columns_ending_in_total([column[::step] for column in columns]):
+        summed = columns_ending_in_total([column[::step] for column in columns])
+        what = listing(dict.fromkeys(owners[i] for i in summed))
+        if counts is not None and len(counts) > 2 and 2 * counts[::step][-1] == counts.sum():
+            # A total of counts has no values of its own, which also shows it in a short table.
+            has_gaps = any(np.isnan(column[::step][-1]) for column in columns)
+            is_total = has_gaps or columns_ending_in_total([1.0 * counts[::step]])
+            what = "the counts" if is_total else what
+        if what:
             (label,) = units.index[::step][-1:].tolist()
             raise DataError(
-                f"The {which} row of {listing(dict.fromkeys(owners[i] for i in summed))} is the "
-                f"sum of the other rows. If it is a total, drop it (its label is {label!r}). If it "
-                "is a unit, move it to the middle."
+                f"The {which} row of {what} is the sum of the other rows. If it is a total, drop "
+                f"it (its label is {label!r}). If it is a unit, move it to the middle."
             )
 
 

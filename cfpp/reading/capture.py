@@ -53,6 +53,7 @@ class SiteRecord:
     support: Any = constraints.real
     moving_support: bool = False
     scaled: bool = False
+    scale: Node | None = None  # from `poutine.scale`, if that is given a tensor
     masked: bool = False
     has_mean: bool = False
     spread: bool = False  # it has a column, but nothing in the model gives it a row axis
@@ -237,6 +238,9 @@ class Capture(Execution):
             else:
                 record = self._expression(site, kind, plates)
             record.escapes_before, record.attribute = escapes_before, _kind_of_attribute()
+            if isinstance(site["scale"], Tensor):
+                record.scale = tracer.node(site["scale"])
+            record.scaled = kind == "sample" and (record.scale is not None or site["scale"] != 1)
             record.inputs += [tracer.node(t) for t in tensors_in((site["mask"], site["scale"]))]
             for source in (s for node in record.inputs for s in node.sources):
                 if source.origin == "random":
@@ -288,7 +292,8 @@ class Capture(Execution):
         except ValueError:
             raise ModelError(
                 f"Site {name!r} has shape {tuple(fn.shape())}, but its `obs=` has shape "
-                f"{tuple(site['value'].shape)}. Make them agree."
+                f"{tuple(site['value'].shape)}. Make them agree. A site of a group takes its data "
+                "from the column of its own name, with no `obs=`."
             ) from None
         if isinstance(parts := unwrap(fn), MaskedMixture):
             kinds = {
@@ -326,7 +331,6 @@ class Capture(Execution):
         record.support, record.spread = self._fixed_support(fn), spread
         ends = limits(validity.support(fn))
         record.moving_support = bool(tracer.sources(ends)) or any(e.min() < e.max() for e in ends)
-        record.scaled = isinstance(site["scale"], Tensor) or site["scale"] != 1
         record.masked = isinstance(sites.mask(site), Tensor)
         if self.rows in unwrap(fn).event_shape:
             covariances = [part for key, part in vars(unwrap(fn)).items() if key in _COVARIANCES]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from cfpp.data.design import SIMPLE_RANDOM, Design
 from cfpp.data.table import Table
 from cfpp.errors import CfppError, DataError, ModelError, listing
 from cfpp.reading import arguments
@@ -12,13 +13,15 @@ from cfpp.reading.arguments import CallArguments
 from cfpp.reading.assembly import Axes, assemble
 from cfpp.reading.binding import bind
 from cfpp.reading.capture import Capture, Params, SiteRecord, stored_params
+from cfpp.reading.groups import with_grouping
 from cfpp.reading.probe import RowsInteract
+from cfpp.reading.scales import with_scales_as_counts
 from cfpp.reading.tidying import tidied, with_arguments_respelled
 from cfpp.runtime.execution import ModelFailure, NeedsPlate, attempt
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.model_run import different_sites
 from cfpp.structure.evidence import Evidence
-from cfpp.structure.spec import KeyWanted, Spec, each
+from cfpp.structure.spec import GroupsWanted, KeyWanted, Spec, each
 from cfpp.structure.variables import Program
 
 _MAX_ROWS_AS_SITES = 500
@@ -37,18 +40,25 @@ def read(spec: Spec, table: Table, *, for_fit: bool) -> Program:
     # Which headers to mend depends on the model's sites, which are known only from a first run.
     first = table
     try:
-        program = _with_dict_arguments(spec, first, for_fit)
+        program = _with_what_it_asks_for(spec, first, for_fit)
     except CfppError:
         first = with_arguments_respelled(spec, table)
         if first is table:
             raise
-        program = _with_dict_arguments(spec, first, for_fit)
+        program = _with_what_it_asks_for(spec, first, for_fit)
     final = tidied(program, table)
-    return program if final is first else _with_dict_arguments(program.spec, final, for_fit)
+    spec = with_scales_as_counts(program)
+    if final is first and spec is program.spec:
+        return program
+    return _with_what_it_asks_for(replace(spec, groups={}), final, for_fit)
 
 
-def _with_dict_arguments(spec: Spec, table: Table, for_fit: bool) -> Program:
-    """Each key that the model looks up in an argument becomes an argument in its own right."""
+def _with_what_it_asks_for(spec: Spec, table: Table, for_fit: bool) -> Program:
+    """Runs the model until it asks for nothing more.
+
+    Each key that it looks up in an argument becomes an argument in its own right, and each
+    argument that it names in `cfpp.groups` gets its labels.
+    """
     while True:
         try:
             return _as_unit_or_rows(spec, table, for_fit)
@@ -59,12 +69,19 @@ def _with_dict_arguments(spec: Spec, table: Table, for_fit: bool) -> Program:
                     "was given as one array. Pass the table itself as the data, without a name."
                 ) from None
             spec = spec.with_key(wanted)
+        except GroupsWanted as grouping:
+            if spec.dicts and grouping.argument not in spec.parameters:
+                spec = spec.with_key(KeyWanted(next(iter(spec.dicts)), grouping.argument))
+            spec = with_grouping(spec, table, grouping.argument)
 
 
 def _as_unit_or_rows(spec: Spec, table: Table, for_fit: bool) -> Program:
     params = Params(stored_params(), prefer_stored=not for_fit)
     with isolated(), torch.no_grad():
         call = replace(arguments.first_arguments(spec, table, params), for_fit=for_fit)
+        if call.unreadable:  # unless the model shows that it names groups, which any labels may
+            attempt(arguments.settle, call, call.probe_rows)
+            raise call.unreadable
         given = [v for k, v in call.arrays.items() if k not in call.made_up]
         ways = [_as_rows]
         if not given:
@@ -90,10 +107,12 @@ def _as_unit_or_rows(spec: Spec, table: Table, for_fit: bool) -> Program:
         raise errors[0]
 
 
-def _read_and_bind(spec: Spec, table: Table, for_fit: bool) -> tuple[Program, Table, Evidence]:
+def _read_and_bind(
+    spec: Spec, table: Table, for_fit: bool, design: Design
+) -> tuple[Program, Table, Evidence]:
     program = read(spec, table, for_fit=for_fit)
     table = tidied(program, table)
-    return program, table, bind(program, table)
+    return program, table, bind(program, table, design, for_fit=for_fit)
 
 
 def _rows_as_one_unit(spec: Spec, table: Table, error: SiteForEachRow) -> Table:
@@ -110,27 +129,29 @@ def _rows_as_one_unit(spec: Spec, table: Table, error: SiteForEachRow) -> Table:
 
 
 def read_evidence(
-    spec: Spec, data: object, *, for_fit: bool = False
+    spec: Spec, data: object, design: Design = SIMPLE_RANDOM, *, for_fit: bool = False
 ) -> tuple[Program, Table, Evidence]:
     """The program, table and evidence, by the first reading of the data that suits the model."""
     first, *others = spec.readings(data)
-    result = attempt(_read_and_bind, spec, first, for_fit)
+    result = attempt(_read_and_bind, spec, first, for_fit, design)
     if not isinstance(result, ModelFailure):
         return result
     # If rows interact, the arrays may instead be the vectors of one unit. That is tried only if
     # the data also has a single number for some site, or has no arguments.
     has_scalar = any(not first.shape(k) for k in first.entries if k not in spec.parameters)
     has_arguments = any(spec.locate(first, name) for name in spec.parameters)
+    if design.declared:  # it is about rows
+        raise result.error
     if isinstance(result.error, SiteForEachRow) and (for_fit or not others):
         vectors = _rows_as_one_unit(spec, first, result.error)
-        program, table, evidence = _read_and_bind(spec, vectors, for_fit)
+        program, table, evidence = _read_and_bind(spec, vectors, for_fit, design)
         if any(program.variables[name].is_site for name in evidence.values):
             return program, table, evidence
         raise result.error
     if for_fit or (isinstance(result.error, RowsInteract) and has_arguments and not has_scalar):
         others = []
     for table in others:
-        other = attempt(_read_and_bind, spec, table, for_fit)
+        other = attempt(_read_and_bind, spec, table, for_fit, design)
         if not isinstance(other, ModelFailure):
             return other
     raise result.error

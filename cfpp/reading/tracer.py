@@ -29,7 +29,8 @@ class IndexUse(NamedTuple):
 
     indices: Node
     size: int
-    table: str | None  # the site whose first axis that is, if any
+    table: Node | None  # what is indexed; None for `one_hot`
+    axis: int | None  # of the table, unless it is taken flat
     result: Node
     place: Place
 
@@ -191,17 +192,22 @@ class Tracer(Arithmetic):
                 if key.dtype == torch.bool and key.dim() and self.sources(key):
                     self._add_escape(self.node(key), steers=False)  # by the result's length
         for index, axis, length in indices_in(name, args, kwargs):
-            self._index_use(index, length, self._site_in(args[0]) if axis == 0 else None, result)
+            tensors = tensors_in((args, kwargs))
+            table, axis = (tensors[1], 0) if name == "embedding" else (tensors[0], axis)
+            self._index_use(index, length, result, table, axis)
         if name == "one_hot":
-            self._index_use(args[0], result.shape[-1], None, result)
+            self._index_use(args[0], result.shape[-1], result)
 
-    def _site_in(self, tensor: Tensor) -> str | None:
-        """The site whose value a tensor is, if it is one."""
-        node = self.node(tensor)
-        is_site = node.operator == "variable" and node.source.origin == "site"
-        return node.source.name if is_site else None
-
-    def _index_use(self, index: Tensor, size: int, table: str | None, result: Tensor) -> None:
+    def _index_use(
+        self,
+        index: Tensor,
+        size: int,
+        result: Tensor,
+        table: Tensor | None = None,
+        axis: int | None = None,
+    ) -> None:
         if self.sources(index):
-            use = IndexUse(self.node(index), size, table, self.node(result), current_place())
-            self.index_uses.append(use)
+            indexed = None if table is None else self.node(table)
+            self.index_uses.append(
+                IndexUse(self.node(index), size, indexed, axis, self.node(result), current_place())
+            )

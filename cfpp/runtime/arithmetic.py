@@ -137,7 +137,7 @@ class Arithmetic(TorchFunctionMode):
         self.batched_zero = batched_zero  # lets batched values be written into new buffers
         self.substitutes: dict[int, tuple[Tensor, Tensor]] = {}  # by the `id` of the first
         self.comparisons: list[Tensor] | None = None  # if a list, it gets `a - b` for each `a < b`
-        self.kinks_too = False  # it then gets the like for each bend, as of `relu` or `clamp`
+        self.kinks: list[Tensor] | None = None  # then this may get the like for each bend
         # For each place where indices are watched, masks of those that were out of range.
         self.bad_indices: dict[Place, list[Tensor]] = {}
 
@@ -195,8 +195,8 @@ class Arithmetic(TorchFunctionMode):
             return func(self._agreed(name, args[0]))
         if self.comparisons is not None and name.strip("_") in _COMPARISONS and len(args) == 2:
             self.comparisons.append(args[0].double() - torch.as_tensor(args[1]).double())
-        if self.comparisons is not None and self.kinks_too:
-            self.comparisons += [kink.double() for kink in _kinks(name.strip("_"), args, kwargs)]
+        if self.comparisons is not None and self.kinks is not None:
+            self.kinks += [kink.double() for kink in _kinks(name.strip("_"), args, kwargs)]
         if self.bad_indices and (clamped := self._clamped(name, args, kwargs)):
             args = mapped(lambda t: clamped.get(id(t), t), args, Tensor)
             kwargs = {k: clamped.get(id(v), v) for k, v in kwargs.items()}

@@ -13,6 +13,7 @@ from cfpp.errors import CfppError, ModelError
 from cfpp.handlers import sites
 from cfpp.handlers.sites import Model, Site
 from cfpp.runtime.arithmetic import Arithmetic
+from cfpp.structure.spec import GroupsWanted
 
 T = TypeVar("T")
 _SLIPS = (NameError, AttributeError, AssertionError, KeyError, TypeError)
@@ -91,6 +92,10 @@ class Execution(Messenger):
         if self.rows is None:
             raise NeedsPlate("The model has a plate over units, so it needs one value for each.")
         msg["value"] = self.rows
+
+    def _pyro_group_count(self, msg: Site) -> None:
+        if msg["value"] is None:
+            raise GroupsWanted(msg["args"][0])
 
     def _pyro_param(self, msg: Site) -> None:
         value, given = self.param(msg), msg["args"][-1]

@@ -12,6 +12,7 @@ from cfpp.inference import arviz_bridge
 from cfpp.inference.density.roles import in_rows
 from cfpp.inference.density.row_likelihood import RowLikelihood, State
 from cfpp.inference.sampling import Posterior
+from cfpp.inference.selection import selection_chances
 from cfpp.inference.units import routes
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.tiles import allocate, cut, spans
@@ -44,14 +45,20 @@ def posterior(abduction: Abduction) -> xr.Dataset:
                 value.detach().expand(abduction.size[0], *value.shape).clone(),
                 name,
                 dims,
-                {},
+                {
+                    dim: list(abduction.program.coords[dim])
+                    for dim in dims
+                    if dim in abduction.program.coords
+                },
             )
     return draws
 
 
 def _observed(abduction: Abduction) -> list[Variable]:
-    """The units' variables that have any data."""
+    """The units' variables that have any data, other than the selection, which is always 1."""
     given = {*abduction.evidence.values, *abduction.evidence.bounds}
+    if selected := abduction.evidence.design.selected:
+        given -= {abduction.program.target(selected).variable.name}
     return [v for v in abduction.program.variables.values() if v.per_unit and v.name in given]
 
 
@@ -111,7 +118,7 @@ def _density_groups(abduction: Abduction, fitted: Posterior) -> dict[str, xr.Dat
         if v.kind == "factor" and v.name not in abduction.program.rows.pooled
     ]
     observed = [v for v in _observed(abduction) if v.is_site]
-    tied = bool(unknowns.summed or unknowns.links or unknowns.free)
+    tied = bool(unknowns.summed or unknowns.links or unknowns.free or abduction.is_selected)
     whole_rows = (
         tied and bool(observed) and not (unknowns.free and abduction.program.rows.interfere)
     )
@@ -125,6 +132,11 @@ def _density_groups(abduction: Abduction, fitted: Posterior) -> dict[str, xr.Dat
         with isolated(abduction.seed), torch.no_grad():
             for rows, values in routes.log_marginals(abduction.shared_draws, unknowns, fitted.free):
                 by_row[:, rows] = values
+        if abduction.is_selected:
+            chances = selection_chances(
+                abduction.program, abduction.evidence, abduction.shared_draws
+            )
+            by_row -= chances.logs[:, chances.kind]
         name = observed[0].name if len(observed) == 1 else "row"
         likelihoods[name] = by_row, torch.stack(list(has_data.values())).any(0)
     log_prior = {name: arrays.labelled(abduction, by_site[name], name, [], {}) for name in priors}

@@ -14,7 +14,7 @@ import xarray as xr
 from cfpp.errors import StorageError
 from cfpp.storage import values
 
-FORMAT = 1
+FORMAT = 2
 PathLike = str | os.PathLike[str]
 
 
@@ -54,16 +54,22 @@ def write(path: PathLike, contents: Mapping[str, Any], groups: Mapping[str, xr.D
         raise
 
 
+def _from_format_1(contents: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 had no sampling design, and took a `poutine.scale` as a weight on the density."""
+    return {**contents, "design": {"keywords": {}, "counts": None, "scales_as_in_pyro": True}}
+
+
 def read(path: PathLike) -> dict[str, Any]:
     name = repr(os.fspath(path))
     with Path(path).open("rb") as file:
         try:
             with xr.open_dataset(file, engine="h5netcdf") as root:
                 version = root.attrs.get("cfpp_format")
-            if version == FORMAT:
+            if version in range(1, FORMAT + 1):
                 group = xr.load_dataset(file, engine="h5netcdf", group="cfpp", decode_cf=False)
                 arrays = [group[f"array_{i}"].values for i in range(len(group) - 1)]
-                return values.read(json.loads(group["contents"].values.tobytes()), arrays)
+                contents = values.read(json.loads(group["contents"].values.tobytes()), arrays)
+                return _from_format_1(contents) if version == 1 else contents
         except (OSError, ValueError, KeyError, RuntimeError) as error:
             raise StorageError(
                 f"{name} is damaged, cut short, or not a netCDF file. Copy it again, or refit."

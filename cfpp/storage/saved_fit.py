@@ -1,7 +1,7 @@
 """What a file holds of a fit. Reading the model again, on the saved table, gives the rest."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import pandas as pd
 
 from cfpp import noise
 from cfpp.data.derived.unread import UnreadColumns
+from cfpp.data.design import Design
 from cfpp.data.table import Table, as_cells
 from cfpp.data.units import Units
 from cfpp.errors import CfppError, FitWarning, StorageError, listing
@@ -20,8 +21,10 @@ from cfpp.inference.sampling import Posterior
 from cfpp.inference.svi.encoder import Encoder
 from cfpp.reading.binding import bind
 from cfpp.reading.reader import read
+from cfpp.reading.sampling_design import design_headers
 from cfpp.storage import arviz_groups, files, fingerprint
-from cfpp.structure.spec import Spec, each
+from cfpp.structure.evidence import Evidence
+from cfpp.structure.spec import Spec, each, has_rows
 from cfpp.structure.variables import Program
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.soundness.derived_columns import keys_of_lags, shown_by_unread
@@ -29,21 +32,28 @@ from cfpp.worlds.soundness.derived_columns import keys_of_lags, shown_by_unread
 _BUILT_IN = {kind.__name__: kind for kind in (noise.Default, noise.GumbelMax, noise.Quantile)}
 
 
-def used_part(program: Program, table: Table) -> Table:
-    """A copy of the entries that the model reads, in row order. Other columns are never saved."""
+def used_part(program: Program, table: Table, design: Design) -> Table:
+    """A copy of the entries that the model or the design reads. Other columns are never saved."""
     spec, entries = program.spec, dict[str, Any]()
     for v in program.variables.values():
         for column in each(spec.locate(table, v.argument, v.name) or ()):
-            if v.per_unit and not table.units.single:
+            if (v.per_unit or (v.groups and has_rows(table, column))) and not table.units.single:
                 entries[column] = table.column(column).copy()
             else:
                 entries[column] = np.array(as_cells(table.entries[column]))
+    entries |= {
+        column: table.column(column).copy() for column in design_headers(program, table, design)
+    }
     return Table(entries | dict(program.constants), table.units, table.is_mapping)
 
 
 def _options(spec: Spec) -> dict[str, Any]:
     couplings = {name: type(coupling).__qualname__ for name, coupling in spec.noise.items()}
     return {"columns": dict(spec.columns), "noise": couplings, "interference": spec.interference}
+
+
+def _counts(evidence: Evidence) -> np.ndarray | None:
+    return evidence.units.repeats.counts if evidence.units.repeats else None
 
 
 def save(path: files.PathLike, abduction: Abduction, posterior: Posterior, table: Table) -> None:
@@ -56,6 +66,11 @@ def save(path: files.PathLike, abduction: Abduction, posterior: Posterior, table
             "single": table.units.single,
             "keys": keys_of_lags(abduction.program, abduction.evidence),
             "shown_by_unread": shown_by_unread(abduction.program, abduction.evidence),
+        },
+        "design": {
+            "keywords": abduction.evidence.design.declared,
+            "counts": _counts(abduction.evidence),
+            "scales_as_in_pyro": abduction.program.spec.as_in_pyro,
         },
         "model": fingerprint.take(abduction),
         "sampling": {"chains": abduction.chains, "draws": abduction.draws, "seed": abduction.seed},
@@ -89,14 +104,32 @@ def _table(saved: Mapping[str, Any]) -> Table:
     return Table(entries, Units(saved["index"], saved["single"]), saved["is_mapping"])
 
 
+def _problems_of_0_2(program: Program, misread: Collection[str]) -> Iterator[str]:
+    if misread:
+        yield (
+            f"cfpp 0.2.0 made this fit, and it misread the density of {listing(sorted(misread))}. "
+            "The draws are as they were saved, but they are not this model's posterior. Fit again."
+        )
+    if any(v.scaled_by is not None for v in program.variables.values()):
+        yield (
+            "cfpp 0.2.0 made this fit, and its averages count each row once, whatever its "
+            "`poutine.scale`. They are as they were saved. Fit again, to have the rows counted."
+        )
+
+
 def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]:
     for option, value in _options(spec).items():
         if value != contents["options"][option]:
             raise fingerprint.changed(f"it had `{option}={contents['options'][option]!r}`")
     table, shared, params = _table(contents["table"]), contents["shared"], contents["points"]
+    design = contents["design"]
     try:
-        program = read(spec, table, for_fit=True)
-        evidence = bind(program, table, look_for_total=False)  # a saved fit must open
+        program = read(replace(spec, as_in_pyro=design["scales_as_in_pyro"]), table, for_fit=True)
+        keywords = Design(**design["keywords"])
+        # A saved fit must open, even if a row looks like a total.
+        evidence = bind(program, table, keywords, look_for_total=False, for_fit=True)
+        if not np.array_equal(_counts(evidence), design["counts"]):  # type: ignore[arg-type]
+            raise fingerprint.changed("its `poutine.scale` gives the rows other counts")
         # Files of cfpp 0.2.0 keep nothing of the rest of the table.
         keys = [*evidence.keys, *contents["table"].get("keys", ())]
         unread = UnreadColumns(shown=contents["table"].get("shown_by_unread", ()))
@@ -112,13 +145,10 @@ def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]
         raise fingerprint.changed("other variables are unobserved in it")
     guide = contents["encoder"] and Encoder.restored(contents["encoder"])
     diagnostics = Diagnostics(**contents["diagnostics"])
-    if misread:
-        problem = (
-            f"cfpp 0.2.0 made this fit, and it misread the density of {listing(sorted(misread))}. "
-            "The draws are as they were saved, but they are not this model's posterior. Fit again."
-        )
+    for problem in _problems_of_0_2(program, misread):
         warnings.warn(problem, FitWarning, stacklevel=4)
-        diagnostics = replace(diagnostics, problems=(*diagnostics.problems, problem))
+        if problem not in diagnostics.problems:
+            diagnostics = replace(diagnostics, problems=(*diagnostics.problems, problem))
     return Posterior(
         unknowns, shared, contents["free"], params, diagnostics, contents["stats"], guide
     ), table

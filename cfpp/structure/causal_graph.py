@@ -14,6 +14,15 @@ def observed_in(program: Program, evidence: Evidence) -> set[str]:
     }
 
 
+def hidden_causes_of_groups(program: Program, observed: Collection[str]) -> set[str]:
+    """The groups' latents that reach a group's own data.
+
+    Other latents of a group confound nothing, as the argument that names the group stands for them.
+    """
+    with_data = [name for name in observed if program.variables[name].grouping]
+    return {k for k in program.ancestors(with_data) if program.variables[k].groups} - set(observed)
+
+
 def _nodes(v: Variable) -> tuple[str, ...]:
     """An argument made of named columns is a node for each."""
     return v.columns if v.kind == "argument" and v.shape == (len(v.columns),) else (v.name,)
@@ -29,12 +38,17 @@ def graph_of(
     `missing` gives the indicators of each partly observed site.
     """
     variables, missing = program.variables, missing or {}
-    of_units = [v for v in variables.values() if v.per_unit and v.kind != "factor"]
+    with_data = {
+        k for k, v in variables.items() if v.grouping and (observed is None or k in observed)
+    }
+    tied = program.descendants({*with_data, *hidden_causes_of_groups(program, with_data)})
+    passed_through = program.rows.pooled | {k for k in tied if variables[k].groups}
     of_units = [
-        v
-        for v in of_units
-        if v.is_site or program.children[v.name] or not any(s.observed_from for s in of_units)
+        v for k, v in variables.items() if (v.per_unit or k in with_data) and v.kind != "factor"
     ]
+    # An argument that only gives a site its data, or a row its count, is no variable of its own.
+    if program.spec.counted or any(v.observed_from for v in of_units):
+        of_units = [v for v in of_units if v.is_site or program.children[v.name]]
     kept = {v.name for v in of_units if observed is None or v.name in observed}
     edges: list[tuple[str, str]] = []
     children: dict[str, list[str]] = {}
@@ -44,7 +58,7 @@ def graph_of(
             return [
                 p
                 for p in variables[name].parents
-                if p not in kept and (variables[p].per_unit or p in program.rows.pooled)
+                if p not in kept and (variables[p].per_unit or p in passed_through)
             ]
 
         for step in (variables[name] for name in sorted(closure([v.name], unseen))):

@@ -17,7 +17,6 @@ class Lookup(NamedTuple):
 
     offset: int
     size: int
-    table: str | None  # the site that is indexed, if it is one
 
 
 def _own_marks(lattice: SetsOfSources, node: Node, kept: Collection[Source] | None = None) -> Marks:
@@ -35,16 +34,23 @@ def _own_marks(lattice: SetsOfSources, node: Node, kept: Collection[Source] | No
     return compact(marks.reshape(*[1] * (len(node.shape) - 1), -1))
 
 
-def sources_of(graph: OperatorGraph, wanted: Collection[Node]) -> dict[Node, Sources]:
-    """The variables, and the columns of arguments, that reach each of these nodes directly."""
-    lattice = SetsOfSources()
+def marks_of_sources(
+    graph: OperatorGraph, wanted: Collection[Node], lattice: SetsOfSources
+) -> dict[Node, Marks]:
+    """For each element of these nodes, the variables and columns that reach it directly."""
 
     def seed(node: Node) -> Marks | None:
         if node.operator == "variable":
             return _own_marks(lattice, node)
         return None if node.inputs else lattice.mark(node.sources)
 
-    marks = rules.Propagation(lattice, seed).of(graph.behind(wanted), wanted)
+    return rules.Propagation(lattice, seed).of(graph.behind(wanted), wanted)
+
+
+def sources_of(graph: OperatorGraph, wanted: Collection[Node]) -> dict[Node, Sources]:
+    """The variables, and the columns of arguments, that reach each of these nodes directly."""
+    lattice = SetsOfSources()
+    marks = marks_of_sources(graph, wanted, lattice)
     return {node: lattice.sources(marks[node]) for node in wanted}
 
 

@@ -1,20 +1,22 @@
 """The evidence on a program's variables, and the values that a variable cannot take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from cfpp.data.derived.unread import UnreadColumns
+from cfpp.data.design import SIMPLE_RANDOM, Design
 from cfpp.data.units import Units
 from cfpp.errors import CfppError
 from cfpp.structure import validity
 from cfpp.structure.operators import Place
-from cfpp.structure.variables import Target
+from cfpp.structure.variables import Program, Target
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,47 @@ class Evidence:
     # The rest of the table, as far as it helps to find derived columns.
     keys: Sequence[np.ndarray] = ()  # see `Table.keys`
     unread: UnreadColumns = field(default_factory=UnreadColumns)
+    groupings: Mapping[str, pd.Categorical] = field(default_factory=dict)  # that the model ignores
+    # How the rows were sampled. Counts show in `units`, and a selection site in `values`.
+    design: Design = SIMPLE_RANDOM
+    weights: Tensor | None = None  # with a mean of 1
+    clusters: Tensor | None = None  # codes from 0, with none left out
+
+    def repeated(self, program: Program, counts: np.ndarray) -> "Evidence":
+        """With each row as many times as its count."""
+        units = self.units.repeated(counts)
+        rows = np.repeat(np.arange(len(counts)), counts)
+
+        def taken(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {k: a[rows] if program.variables[k].per_unit else a for k, a in arrays.items()}
+
+        return replace(
+            self,
+            units=units,
+            values=taken(self.values),
+            bounds=taken(self.bounds),
+            keys=[key[rows] for key in self.keys],
+            unread=self.unread.repeated(counts),
+            groupings={name: levels[rows] for name, levels in self.groupings.items()},
+            weights=None
+            if self.weights is None
+            else self.weights[rows] / self.weights[rows].mean(),
+            clusters=None
+            if self.clusters is None
+            else self.clusters[rows].unique(return_inverse=True)[1],
+        )
+
+    def of_arguments(self, program: Program) -> "Evidence":
+        """The same units, sampled in the same way, with nothing known but their arguments."""
+        given = {k: a for k, a in self.values.items() if not program.variables[k].is_site}
+        return Evidence(
+            self.units, given, design=self.design, weights=self.weights, clusters=self.clusters
+        )
+
+    def group_codes(self, program: Program, grouping: str) -> Tensor | None:
+        """Each row's group, if the table says."""
+        codes = self.values.get(program.carried[grouping].name)
+        return None if codes is None else codes.long()
 
     @cached_property
     def findings(self) -> dict[Any, Any]:
@@ -83,7 +126,7 @@ def violations(target: Target, values: Tensor) -> list[tuple[Tensor, str]]:
         rules.append(((values != 0) & (values != 1), "the model uses it as True or False."))
     elif not v.example.is_floating_point() and v.kind != "sample":
         rules.append((values % 1 != 0, "the model needs a whole number."))
-    for column, (offset, size, _) in v.lookups.items():
+    for column, (offset, size) in v.lookups.items():
         if whole or column == target.column:
             bad = (values < offset) | (values >= offset + size) | (values % 1 != 0)
             if whole and column is not None:

@@ -2,19 +2,21 @@
 
 import uuid
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from inspect import Parameter
 from typing import Any, NoReturn
 
 import pandas as pd
+from pyro.poutine.messenger import Messenger
 
 from cfpp.data.cells import Numbers, to_numbers
-from cfpp.data.labels import Labels, find_labels
+from cfpp.data.labels import GroupLabels, Labels, find_labels
 from cfpp.data.table import Table, as_cells, readings
 from cfpp.errors import DataError, ModelError, listing, nearest
 from cfpp.handlers import sites
-from cfpp.handlers.sites import Model
+from cfpp.handlers.sites import Model, Site
 from cfpp.noise import Noise
 
 # One column, or several that make up a vector.
@@ -37,6 +39,29 @@ class KeyWanted(BaseException):
 
     def __init__(self, argument: str, key: str | None, optional: bool = False) -> None:
         self.argument, self.key, self.optional = argument, key, optional
+
+
+class GroupsWanted(BaseException):
+    """The model has a plate over the groups of an `argument`, whose number is not yet known."""
+
+    def __init__(self, argument: str) -> None:
+        self.argument = argument
+
+
+class _Declarations(Messenger):
+    """Sizes the plates over groups, and sets aside the scales that are read as counts."""
+
+    def __init__(self, spec: "Spec") -> None:
+        super().__init__()
+        self.spec = spec
+
+    def _pyro_group_count(self, msg: Site) -> None:
+        if labels := self.spec.groups.get(msg["args"][0]):
+            msg["value"] = len(labels.levels)
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if msg["name"] in self.spec.counted:
+            msg["counts"], msg["scale"] = msg["scale"], 1.0
 
 
 class _DictOfColumns(Mapping[str, Any]):
@@ -74,7 +99,7 @@ class _DictOfColumns(Mapping[str, Any]):
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """A model, with the options that the user gave to `SCM`."""
+    """A model, with the options that the user gave to `SCM`, and what calling it takes."""
 
     model: Model
     columns: Mapping[str, Columns]
@@ -82,6 +107,11 @@ class Spec:
     interference: bool
     # For each argument that is a dict of columns, its keys, and whether each may be absent.
     dicts: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
+    groups: Mapping[str, GroupLabels] = field(default_factory=dict)  # by argument
+    # The sites whose `poutine.scale` is each row's count, with the variables that it is made from.
+    counted: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    # Pyro's own handlers run the model too, so a scale stays a weight, and a group is its code.
+    as_in_pyro: bool = False
     identity: str = field(default_factory=lambda: uuid.uuid4().hex)  # which its copies keep
 
     @cached_property
@@ -113,7 +143,8 @@ class Spec:
         return {k: value for k, value in arguments.items() if k in self._signature} | dicts
 
     def call(self, **arguments: Any) -> Any:
-        return self.model(**self.packed(arguments))
+        with _Declarations(self) if self.groups or self.counted else nullcontext():
+            return self.model(**self.packed(arguments))
 
     def readings(self, data: object) -> list[Table]:
         """The ways to read the data, given which of its entries are arguments."""
@@ -150,6 +181,13 @@ class Spec:
             if name in table and not (vector or (mapped and name in claimed)):
                 return name
         return None
+
+
+def has_rows(table: Table, columns: Columns) -> bool:
+    """Whether an entry has a value for each unit, which one in a mapping need not."""
+    if not table.is_mapping or table.units.single:
+        return True
+    return table.shape(each(columns)[0])[:1] == (len(table.units),)
 
 
 def labels_in(table: Table, columns: Columns) -> dict[int | None, Labels]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ class Variable:
     example: Tensor  # a value that the model accepts, for one unit, in the dtype that it expects
     axis: int | None = None  # where the model keeps its rows; None if it sees a single unit
     dims: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()  # those of its `dims` that run over groups, by their argument
     parents: frozenset[str] = frozenset()
     reads: Sources = NOTHING  # the parents that it was seen to read, and by which route
     early_reads: frozenset[str] = frozenset()  # arguments that it takes as they were passed
@@ -45,8 +46,10 @@ class Variable:
     moving_support: bool = False  # the rest of it depends on other variables
     elementwise: bool = True  # its elements are independent, given its parents
     scaled: bool = False  # its density is weighted by `poutine.scale`
+    scaled_by: Sources | None = None  # set if that weight differs between rows
     total_from_data: bool = False  # a Multinomial, whose total in each row is the observed one
     discrete: bool = False
+    seems_binary: bool = False  # it was 0 or 1 wherever it was tried, which proves nothing
     masked: bool = False  # the model leaves some of its cells out by a mask
     masked_in_event: bool = False  # that mask is inside `.to_event()`
     has_mean: bool = False  # its family gives a formula for the mean
@@ -64,6 +67,20 @@ class Variable:
     @property
     def is_site(self) -> bool:
         return self.kind not in ("argument", "constant")
+
+    @property
+    def grouping(self) -> str | None:
+        """The argument whose groups it belongs to, if each row has just one of its values."""
+        is_simple = len(self.groups) == 1 and self.dims[0] == self.groups[0] and not self.per_unit
+        return self.groups[0] if is_simple else None
+
+    def as_rows_see_it(self) -> "Variable":
+        """For a variable with a `grouping`, one that has each row's own value of it."""
+        if not self.grouping:
+            return self
+        return replace(
+            self, per_unit=True, example=self.example[0], axis=0, dims=self.dims[1:], groups=()
+        )
 
     def filler(self, rows: int) -> Tensor:
         """A stand-in for a value that nothing in the answer depends on."""
@@ -125,6 +142,9 @@ class Target(NamedTuple):
     def dims(self) -> tuple[str, ...]:
         return self.variable.dims if self.column is None else ()
 
+    def as_rows_see_it(self) -> "Target":
+        return self._replace(variable=self.variable.as_rows_see_it())
+
     def select(self, value: Tensor) -> Tensor:
         if self.column is None:
             return value
@@ -158,6 +178,9 @@ class Program:
     writes: bool = False  # the model changes tensors in place
     escaped: Sources = NOTHING  # all that Python reads, whether or not it is in `branched`
     returns_more: bool = False  # it returns a value that is none of its variables
+    coords: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # labels, by dimension
+    # The groupings whose groups read each other, as in `u - u.mean()`, so that none can be added.
+    closed_groups: frozenset[str] = frozenset()
 
     @property
     def advice_on_returns(self) -> str:

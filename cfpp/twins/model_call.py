@@ -18,9 +18,8 @@ from cfpp.errors import CfppError, QueryError
 from cfpp.handlers.base import joint_shape
 from cfpp.handlers.condition import ConditionMessenger
 from cfpp.handlers.sites import Model, Site
-from cfpp.inference.density.revision import guesses, replanned
+from cfpp.inference.density.revision import guesses, refuse_rough, replanned
 from cfpp.inference.density.unknowns import Unknowns
-from cfpp.inference.sampling import refuse_rough
 from cfpp.inference.svi.latents import Collapsed, laid_out, latents, outer_shape
 from cfpp.reading.binding import bind
 from cfpp.reading.reader import read_evidence
@@ -150,6 +149,7 @@ class Binding:
             {},
             options["noise"],
             options["interference"],
+            as_in_pyro=True,
         )
         program, _, evidence = read_evidence(spec, table)
         return Binding(model, arguments, program, evidence, options["batch_size"])

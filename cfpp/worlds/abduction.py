@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from cfpp.data.design import SIMPLE_RANDOM
 from cfpp.data.units import Units
 from cfpp.errors import listing
 from cfpp.handlers import sites
@@ -24,6 +25,7 @@ from cfpp.runtime.tiles import Tile, cut
 from cfpp.structure import validity
 from cfpp.structure.evidence import IMPOSSIBLE, Evidence
 from cfpp.structure.variables import Program, Target, Variable
+from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.problems import OVERFLOW, Problems
 
 
@@ -64,6 +66,10 @@ class Abduction:
     fitted_units: bool = False  # the model was fitted to these units, which are taken for a sample
     # For simulated units, their table with the sites' columns too, which may show derived columns.
     source_table: Evidence | None = None
+    # For simulated units whose arguments are those of selected ones: one over each one's chance.
+    selection_weights: TiledArray | None = None
+    # The rows are repeated and simulated, to stand in for the population before selection.
+    stand_in: bool = False
     method: str = "exact"  # how the shared draws were made, which decides if R-hat means anything
     # Three ways for a site not to keep its noise in a changed world. `recoupled` is the user's
     # correlation between levels. `redrawn` sites get new noise in every unit, as mediation needs.
@@ -80,6 +86,11 @@ class Abduction:
     @property
     def units(self) -> Units:
         return self.evidence.units
+
+    @property
+    def is_selected(self) -> bool:
+        """Whether these units are in the table because of their own values."""
+        return bool(self.evidence.design.selected) and not self.simulated
 
     @property
     def size(self) -> tuple[int, int]:
@@ -141,6 +152,11 @@ class Abduction:
         return (
             f"Intervals omit the uncertainty of what SVI learned as points: {listing(self.params)}."
         )
+
+    def as_if_simple_random(self) -> "Abduction":
+        """The same, without the weights, clusters and selection that averages would inherit."""
+        evidence = replace(self.evidence, design=SIMPLE_RANDOM, weights=None, clusters=None)
+        return replace(self, evidence=evidence)
 
     def sites_to_redraw(self, names: set[str]) -> frozenset[str]:
         """The sample sites whose noise must be drawn anew, to give these sites fresh noise.

@@ -15,6 +15,7 @@ from torch import Tensor
 from cfpp.data.cells import to_numbers
 from cfpp.data.labels import Labels
 from cfpp.data.table import as_cells
+from cfpp.data.units import Units
 from cfpp.errors import DataError, QueryError, listing
 from cfpp.structure.variables import Program, Target, Variable
 from cfpp.worlds.abduction import Abduction
@@ -22,15 +23,10 @@ from cfpp.worlds.lazy.tiled_array import DaskInput, TiledArray
 
 
 def own_coords(program: Program, v: Variable) -> dict[str, Any]:
-    """Labels for a variable's own axes: its columns, or the groups that index it."""
-    if len(v.columns) > 1 and len(v.shape) == 1:
+    """Labels for a variable's own axes: its columns, or those that the model gives them."""
+    if v.per_unit and len(v.columns) > 1 and len(v.shape) == 1:
         return {v.dims[0]: list(v.columns)}
-    for other in program.variables.values() if not v.per_unit else ():
-        for column, lookup in other.lookups.items():
-            labels = other.labels.get(column)
-            if lookup.table == v.name and labels and len(labels.levels) == v.shape[0]:
-                return {v.dims[0]: list(labels.levels)}
-    return {}
+    return {dim: list(program.coords[dim]) for dim in v.dims if dim in program.coords}
 
 
 def labelled(
@@ -58,6 +54,14 @@ def labelled(
     attrs |= {"note": abduction.caveat} if abduction.caveat else {}
     array = xr.DataArray(data, all_coords, ("chain", "draw", *dims), name, attrs)
     return array.squeeze("unit") if "unit" in dims and abduction.units.single else array
+
+
+def add_note(result: Any, *sentences: str) -> Any:
+    """The result, with those of the sentences added to its note that it does not have yet."""
+    note = result.attrs.get("note", "")
+    if new := [sentence for sentence in dict.fromkeys(sentences) if sentence not in note]:
+        result.attrs["note"] = " ".join([note, *new]).strip()
+    return result
 
 
 def by_unit(abduction: Abduction, values: Tensor, *dims: str) -> xr.DataArray:
@@ -133,9 +137,9 @@ class Aligned:
     def is_lazy(self) -> bool:
         return isinstance(self.values, da.Array)
 
-    def tiled(self, what: str) -> TiledArray:
+    def tiled(self, what: str, units: Units | None = None) -> TiledArray:
         if not self.is_lazy:
-            return TiledArray.of(self.numbers(None, what))
+            return TiledArray.of(self.numbers(None, what), units=units)
         if self.values.dtype.kind not in "biuf":
             raise QueryError(f"{what} is lazy, so it must hold numbers, not {self.values.dtype}.")
         source = DaskInput(self.values)
@@ -154,6 +158,19 @@ class Aligned:
         except DataError as error:
             raise QueryError(str(error)) from None
         return torch.from_numpy(numbers.values)
+
+
+def _places(given: pd.Index, labels: Sequence[Any], what: str) -> np.ndarray:
+    """Where each of an axis's labels stands among those given, which may just be positions."""
+    places = given.get_indexer(list(labels)) if given.is_unique else np.array([-1])
+    if len(given) == len(labels) and (places >= 0).all():
+        return places
+    if given.equals(pd.RangeIndex(len(labels))):
+        return np.arange(len(labels))
+    raise QueryError(
+        f"{what} has the labels {listing(given)}, and needs one value for each of "
+        f"{listing(labels)}."
+    )
 
 
 def _from_xarray(
@@ -185,10 +202,12 @@ def _from_xarray(
         labels = pd.Index(abduction.units.labels)
         if "unit" in array.coords and not array.indexes["unit"].equals(labels):
             array = array.isel(
-                unit=type(abduction.units)(labels).positions(array.indexes["unit"], what)
+                unit=abduction.units.by_labels().positions(array.indexes["unit"], what)
             )
         if array.sizes["unit"] != len(labels):
             raise QueryError(f"{what} has {array.sizes['unit']} units, not {len(labels)}.")
+    for dim in (d for d in value_dims if d in array.indexes and d in abduction.program.coords):
+        array = array.isel({dim: _places(array.indexes[dim], abduction.program.coords[dim], what)})
     extra = [str(d) for d in array.dims if d not in ("chain", "draw", "unit", *value_dims)]
     order = ["chain", "draw", "unit", *value_dims, *extra]
     lazy = array.chunks is not None and by_draw and "unit" in array.dims
@@ -211,8 +230,14 @@ def align(
         return _from_xarray(abduction, value, what, value_dims, shape)
     value = pd.Series(value) if isinstance(value, Mapping) else value
     cells, n = as_cells(value), len(abduction.units)
-    if isinstance(value, pd.Series | pd.DataFrame) and not (shape and cells.shape == shape):
+    is_labelled, repeats = isinstance(value, pd.Series | pd.DataFrame), abduction.units.repeats
+    if shape and cells.shape == shape:
+        if is_labelled and (labels := abduction.program.coords.get(value_dims[0])):
+            cells = cells.take(_places(value.index, labels, what), axis=0)
+    elif is_labelled:
         cells = cells.take(abduction.units.positions(value.index, what), axis=0)
+    elif repeats and cells.shape[:1] == (len(repeats.table),):
+        cells = cells.take(repeats.source, axis=0)
     values = np.asarray(
         cells, dtype=object if isinstance(cells.dtype, pd.api.extensions.ExtensionDtype) else None
     )

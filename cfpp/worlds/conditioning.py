@@ -7,14 +7,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cfpp.errors import ModelError, listing
+from cfpp.errors import DataError, ModelError, listing
 from cfpp.inference.density.revision import few, guesses, replanned
 from cfpp.inference.density.roles import in_rows
 from cfpp.inference.density.row_likelihood import RowLikelihood, State
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.sampling import Posterior
-from cfpp.inference.units import routes
+from cfpp.inference.units import new_groups, routes
 from cfpp.runtime.isolation import isolated
+from cfpp.structure.variables import Program, Variable
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.hidden_cells import HiddenCells
 
@@ -45,6 +46,39 @@ def with_hidden(
         hidden=hidden if hidden.cells else None,
         routes=routes.set_axis(abduction.units.index),
     )
+
+
+def _for_all_groups(v: Variable, fitted: Tensor, given: Tensor | None, is_latent: bool) -> Tensor:
+    """A site's fitted values, followed by those `given` for new groups, and otherwise NaN."""
+    values = torch.full((len(fitted), *v.shape), torch.nan, dtype=torch.float64)
+    values[tuple(map(slice, fitted.shape))] = fitted
+    if given is None:
+        return values
+    clashes = ~(given.isnan() | values[0].isnan()) & (is_latent | (given != values[0]))
+    if clashes.any():
+        raise DataError(
+            f"The table gives a fitted group another {v.name!r} than the fit has for it, and other "
+            "units do not update a fitted group. Drop the column, or set it with `do`. If the "
+            "group is a new one, give it a label of its own."
+        )
+    return torch.where(values.isnan(), given, values)
+
+
+def with_groups_of_table(abduction: Abduction, program: Program) -> Abduction:
+    """Other units' abduction under a program that may have more groups, whose sites are drawn."""
+    if not program.spec.groups:
+        return abduction
+    shared, values = dict(abduction.shared), dict(abduction.evidence.values)
+    observed = abduction.fitted.values if abduction.fitted else {}
+    for name, fitted in abduction.shared.items():
+        if (v := program.variables[name]).groups:
+            shared[name] = _for_all_groups(v, fitted, values.pop(name, None), name not in observed)
+    evidence = replace(abduction.evidence, values=values)
+    if program is not abduction.program:
+        sizes = {name: len(labels.levels) for name, labels in abduction.program.spec.groups.items()}
+        given = abduction.shared_draws._replace(shared=shared)
+        shared |= new_groups.draw(program, evidence, given, sizes, abduction.key("new groups"))
+    return replace(abduction, program=program, evidence=evidence, shared=shared)
 
 
 def abduct(abduction: Abduction, method: str, progress: bool, encoder: object = None) -> Abduction:

@@ -234,6 +234,21 @@ class Plan:
             or not self._program.rows.can_split([*self.visited, *self.changed])
         )
 
+    def is_by_row(self) -> bool:
+        """Whether all the units of a row of counts get one answer, as their noise has no part."""
+        units = self.abduction.units
+        if units.repeats is None or self.whole_table or self._asked("noise"):
+            return False
+        from_noise = (self.factual - self.abduction.observed) | (self.replayed - self.unvalued)
+        noisy = (self._variables[name] for name in from_noise)
+        if any(v.kind == "sample" and v.per_unit for v in noisy):
+            return False
+        values = (i.value for i in self.all_interventions if not isinstance(i.value, Factual))
+        return all(
+            isinstance(value, Tensor | TiledArray) and TiledArray.of(value, units=units).by_row
+            for value in values
+        )
+
     def grid_of(self, output: Output) -> list[str]:
         """The dimensions of the interventions that reach an answer."""
         if not self.grid:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,16 +15,16 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError, listing
-from cfpp.noise import keyed
 from cfpp.runtime.tiles import check_size
 from cfpp.structure.variables import padded
-from cfpp.worlds import arrays, groups
+from cfpp.worlds import arrays, clusters, subgroups
 from cfpp.worlds.abduction import Abduction
-from cfpp.worlds.groups import Split
+from cfpp.worlds.bootstrap import FEWEST_CLUSTERS, Bootstrap, Clustering, has_long_runs
 from cfpp.worlds.lazy import chunks, tiled_outputs
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.plan import Output, Plan
 from cfpp.worlds.scoring import is_among, own_scale, selection_of
+from cfpp.worlds.subgroups import Split
 
 _MAX_LEVELS = 1000
 
@@ -40,8 +40,11 @@ class Population:
         weights: Any = None,
         target: str = "population",
         cluster: Any = None,
+        *,
+        of_data: bool = False,
         **unknown: Any,
     ) -> None:
+        """The options are those of `World.mean`. What is `of_data` owes nothing to parameters."""
         if unknown:
             raise QueryError(
                 f"This question has no option {listing(unknown)}. Those that choose who is "
@@ -56,36 +59,87 @@ class Population:
         self.of_unknown_origin = False  # the group also rests on an array, which may be anything
         self._factors: list[TiledArray] = []
         self._splits: list[Split] = []
+        self._notes: list[str] = []
+        self._inherit_weights()
         if among is not None:
             self.restrict(among)
         if weights is not None:
-            self.weigh(self._numbers(weights, "`weights`"))
+            self.weigh(self._further_weights(weights))
         if isinstance(by, Mapping):
             self._splits += [self._bins(name, bins) for name, bins in by.items()]
             by = None
         for key in by if isinstance(by, list | tuple) else ([by] if by is not None else []):
             self._splits.append(self._levels(key, "`by`", _MAX_LEVELS))
-        self._clusters = TiledArray.of(torch.arange(len(abduction.units))[None])
-        if cluster is not None:
-            named, of_unknown_origin = set(self.named), self.of_unknown_origin
-            self._clusters = self._levels(cluster, "`cluster`", math.inf)[2]
-            self.named, self.of_unknown_origin = named, of_unknown_origin
+        self._clusterings = clusters.inherited(abduction)
+        if cluster is not None and not _is_name(cluster, abduction.evidence.design.cluster):
+            self._cluster_by(cluster, of_data)
+
+    def _inherit_weights(self) -> None:
+        abduction = self.abduction
+        if abduction.is_selected and self.target == "population":
+            raise QueryError(
+                f"These units were selected by {abduction.evidence.design.selected!r}, so their "
+                "own values do not average to the population's. For these units, pass "
+                "`target='sample'`. For the population, ask about a variable by name, or take the "
+                "array from `fit.simulate()`, and average it in that world."
+            )
+        if abduction.evidence.weights is not None:
+            self._factors.append(self._tiled(abduction.evidence.weights[None]))
+        if abduction.selection_weights and self.target == "population":
+            self._factors.append(abduction.selection_weights)
+
+    def _further_weights(self, given: Any) -> TiledArray:
+        evidence = self.abduction.evidence
+        is_repeat = _is_name(given, evidence.design.weights)
+        if not is_repeat:
+            weights = self._numbers(given, "`weights`")
+            if evidence.weights is None:
+                return weights
+            first = weights.read(slice(0, 1), slice(0, len(evidence.units)))[0]
+            if first.std() == 0 or not torch.allclose(first / first.mean(), evidence.weights):
+                return weights
+        raise QueryError(
+            f"The weights {evidence.design.weights!r} were declared with the table, and every "
+            "average has them already. Leave `weights` out, or they would count twice."
+        )
+
+    def _cluster_by(self, key: Any, of_data: bool) -> None:
+        named, of_unknown_origin = set(self.named), self.of_unknown_origin
+        name, levels, codes = self._levels(key, "`cluster`", math.inf)
+        self.named, self.of_unknown_origin = named, of_unknown_origin
+        self._clusterings = [Clustering(name, codes, len(levels))]
+        if not of_data:
+            self._notes.append(
+                clusters.check_parameters_allow_for(self.abduction, *self._clusterings)
+            )
+
+    def _tiled(self, values: Tensor | TiledArray) -> TiledArray:
+        return TiledArray.of(values, units=self.abduction.units)
 
     def factual(self, name: str) -> Tensor | TiledArray:
         """A scalar variable's factual values over (draws or 1, units), tiled if large."""
         abduction, target = self.abduction, self.abduction.program.target(name)
         v = target.variable
-        if target.shape or not v.per_unit:
+        if target.as_rows_see_it().shape or not (v.per_unit or v.grouping):
             raise QueryError(f"{name!r} does not have one value for each unit.")
         self.named.add(v.name)
-        if v.name in abduction.stored and not abduction.stored[v.name].isnan().any():
+        is_stored = v.name in abduction.stored and not abduction.stored[v.name].isnan().any()
+        if v.per_unit and is_stored:
             return target.select(abduction.stored[v.name])
         (tiled,) = tiled_outputs.of_variables(
             partial(Plan, abduction, ()), {name: target}, {}, ["value"]
         )
+        if is_stored and len(abduction.stored[v.name]) == 1:
+            return tiled.read(slice(0, 1), slice(0, len(abduction.units)))[:1]
         return tiled if chunks.is_lazy(abduction) else tiled_outputs.array_of(abduction, tiled)
 
     def _aligned(self, value: Any, what: str) -> arrays.Aligned:
+        if self.abduction.stand_in:
+            raise QueryError(
+                f"{what} has a value for each selected unit, and none for those that were left "
+                "out. Name a variable of the model instead, or pass `target='sample'` to ask about "
+                "the selected units."
+            )
         aligned = arrays.align(self.abduction, value, what)
         if aligned.extra:
             raise QueryError(
@@ -96,10 +150,10 @@ class Population:
 
     def _numbers(self, value: Any, what: str) -> TiledArray:
         if isinstance(value, str):
-            return TiledArray.of(self.factual(value)).map(
+            return self._tiled(self.factual(value)).map(
                 own_scale(self.abduction.program.target(value))
             )
-        return self._aligned(value, what).tiled(what)
+        return self._aligned(value, what).tiled(what, self.abduction.units)
 
     def restrict(self, among: Any) -> None:
         if isinstance(among, str):
@@ -112,7 +166,7 @@ class Population:
             return
         for name, value in among.items():
             wanted = selection_of(self.abduction.program.target(name), value, f"`among[{name!r}]`")
-            values = TiledArray.of(self.factual(name))
+            values = self._tiled(self.factual(name))
             self._factors.append(values.map(partial(is_among, wanted=wanted)))
 
     def weigh(self, weights: Tensor | TiledArray) -> None:
@@ -144,7 +198,7 @@ class Population:
         if isinstance(values, TiledArray):  # its quantiles need all of it
             plan = Plan(self.abduction, (), [Output(target.variable.name)])
             values = target.select(tiled_outputs.gather(plan)[0][0])
-        return groups.by_bins(name, own_scale(target)(values), bins)
+        return subgroups.by_bins(self.abduction, name, own_scale(target)(values), bins)
 
     def _levels(self, key: Any, what: str, limit: float) -> Split:
         """The name of a grouping, its levels, and each unit's level over (draws or 1, units)."""
@@ -166,28 +220,49 @@ class Population:
                 order = pd.Index(key.attrs["categories"])
             elif aligned.is_lazy and aligned.values.dtype.kind == "b":
                 order = pd.Index([False, True])
-        return groups.by_values(self.abduction, name, values, order, what, limit)
+        return subgroups.by_values(self.abduction, name, values, order, what, limit)
 
     @property
     def _tiled_inputs(self) -> list[TiledArray]:
-        return [self._clusters, *self._factors, *(codes for _, _, codes in self._splits)]
+        of_clusters = [clustering.codes for clustering in self._clusterings]
+        return [*self._factors, *of_clusters, *(split.codes for split in self._splits)]
 
-    def _weights(self, draws: slice, rows: slice) -> Tensor:
-        shape = (draws.stop - draws.start, rows.stop - rows.start)
+    def _bootstrap(self) -> Bootstrap | None:
+        """None if the average is over just these units, or over fresh ones in every draw."""
+        abduction = self.abduction
+        if self.target == "sample" or (abduction.simulated and not abduction.stand_in):
+            return None
+        if not self._clusterings:
+            return Bootstrap(abduction, [])
+        first = slice(0, 1), slice(0, len(abduction.units))
+        members, codes, sampled = self.fixed_weights(*first)[0] > 0, self._groups(*first)[0], []
+        for clustering in self._clusterings:
+            fewest, most = clusters.numbers_in_subgroups(abduction, clustering, codes, members)
+            if most > 1:  # otherwise each average is about one chosen cluster, and its own units
+                sampled.append(clustering)
+            if most > 1 and fewest < FEWEST_CLUSTERS:
+                self._notes.append(
+                    f"An average rests on only {fewest} of the clusters in {clustering.name!r}, "
+                    "which is too few to show how much others would differ."
+                )
+        return Bootstrap(abduction, sampled)
+
+    def fixed_weights(self, draws: slice, rows: slice) -> Tensor:
+        """The units' weights apart from the bootstrap's, which are 0 outside the group."""
         weights = torch.ones((), dtype=torch.float64)
-        if self.target == "population" and not self.abduction.simulated:
-            positions = torch.arange(draws.start, draws.stop)[:, None]
-            clusters = self._clusters.read(draws, rows)
-            weights = (
-                keyed.uniform(self.abduction.key("bootstrap"), positions, clusters).log_().neg_()
-            )
         for factor in self._factors:
             weights = weights * factor.read(draws, rows)
-        return weights.expand(shape)
+        return weights.expand(draws.stop - draws.start, rows.stop - rows.start)
 
-    def subgroups(self) -> dict[str, Any]:
-        """A mask of the units for everyone, under the name "", and for each subgroup that has
-        any."""
+    def _weights(self, bootstrap: Bootstrap | None, draws: slice, rows: slice) -> Tensor:
+        if bootstrap and not self._factors:
+            shape = draws.stop - draws.start, rows.stop - rows.start
+            return bootstrap.of_units(draws, rows).expand(shape)
+        weights = self.fixed_weights(draws, rows)
+        return weights * bootstrap.of_units(draws, rows) if bootstrap else weights
+
+    def subgroups(self) -> Iterator[tuple[str, int, np.ndarray]]:
+        """Each subgroup that has any units: its name, its place among them all, and its mask."""
         everyone, some = (
             slice(0, len(self.abduction.units)),
             slice(0, min(self.abduction.size[0], 200)),
@@ -195,16 +270,11 @@ class Population:
         tiles = (codes.read(some, everyone) for _, _, codes in self._splits)
         if any((codes != codes[0]).any() for codes in tiles):
             raise QueryError("`by` must be observed for every unit here.")
-        masks: dict[str, Any] = {"": slice(None)}
         codes = self._groups(slice(0, 1), everyone)[0].cpu().numpy()
-        labels = itertools.product(
-            *([f"{name} = {level}" for level in levels] for name, levels, _ in self._splits)
-        )
-        return masks | {
-            ", ".join(label_parts): codes == i
-            for i, label_parts in enumerate(labels)
-            if label_parts and (codes == i).any()
-        }
+        labels = ([f"{name} = {level}" for level in levels] for name, levels, _ in self._splits)
+        for place, parts in enumerate(itertools.product(*labels)):
+            if parts and (codes == place).any():
+                yield ", ".join(parts), place, codes == place
 
     def _groups(self, draws: slice, rows: slice) -> Tensor:
         group = torch.zeros((), dtype=torch.long)
@@ -215,13 +285,13 @@ class Population:
     def quantiles(self, quantity: TiledArray, shares: Tensor) -> Tensor:
         """Weighted quantiles over (draws, *subgroups, shares); NaN where a subgroup is empty."""
         total, n = self.abduction.size
-        sizes = [len(levels) for _, levels, _ in self._splits]
+        sizes, bootstrap = [len(levels) for _, levels, _ in self._splits], self._bootstrap()
 
         def of_tile(draws: slice, rows: slice) -> chunks.Sums:
-            values, order = quantity.read(draws, rows).sort(1)
-            weights, codes = (
-                a(draws, rows).gather(1, order) for a in (self._weights, self._groups)
-            )
+            size = draws.stop - draws.start, n
+            values, order = quantity.read(draws, rows).expand(size).sort(1)
+            weights = self._weights(bootstrap, draws, rows).gather(1, order)
+            codes = self._groups(draws, rows).gather(1, order)
             self._finite(
                 quantity.name,
                 torch.where(weights > 0, values, 0.0).gather(1, order.argsort(1)),
@@ -242,9 +312,10 @@ class Population:
     def averages(self, *quantities: TiledArray) -> list[Tensor]:
         """Weighted means over (draws, *subgroups, *dims); NaN where a subgroup is empty."""
         total, sizes = self.abduction.size[0], [len(levels) for _, levels, _ in self._splits]
+        bootstrap, reads = self._bootstrap(), [*quantities, *self._tiled_inputs]
 
-        def of_tile(draws: slice, rows: slice) -> chunks.Sums:
-            weights, group = self._weights(draws, rows), self._groups(draws, rows)
+        def sums_of(draws: slice, rows: slice, weights: Tensor) -> chunks.Sums:
+            group = self._groups(draws, rows)
             totals = [_by_group(weights, group, math.prod(sizes))]
             for quantity in quantities:
                 values = quantity.read(draws, rows)
@@ -261,9 +332,21 @@ class Population:
                 totals.append(sums)
             return {(i, draws.start, draws.stop): sums for i, sums in enumerate(totals)}
 
-        parts = chunks.total(
-            self.abduction, [*quantities, *self._tiled_inputs], of_tile, "Averaging"
-        )
+        def of_tile(draws: slice, rows: slice) -> chunks.Sums:
+            return sums_of(draws, rows, self._weights(bootstrap, draws, rows))
+
+        def of_run(run: int, start: int, size: int) -> chunks.Sums:
+            """A row of counts, whose first unit stands for them all."""
+            draws, first = slice(0, total), slice(start, start + 1)
+            weight = bootstrap.of_run(draws, run) if bootstrap else size
+            return sums_of(draws, first, self.fixed_weights(draws, first) * weight)
+
+        repeats = self.abduction.units.repeats
+        if repeats and has_long_runs(self.abduction) and all(tiled.by_row for tiled in reads):
+            runs = enumerate(zip(*(part.tolist() for part in repeats.runs), strict=True))
+            parts = chunks.added_up(of_run(i, start, size) for i, (start, size) in runs)
+        else:
+            parts = chunks.total(self.abduction, reads, of_tile, "Averaging")
         sums: dict[int, Tensor] = {}
         for (i, start, stop), part in sorted(parts.items()):
             if i not in sums:
@@ -277,7 +360,7 @@ class Population:
         bad = ~terms.isfinite().transpose(0, 1).flatten(1).all(1)
         if not bad.any():
             return terms
-        where, program = groups.where(self.abduction, bad, rows), self.abduction.program
+        where, program = subgroups.where(self.abduction, bad, rows), self.abduction.program
         causes = program.variables.keys() & self.abduction.evidence.values.keys()
         if name in program.names:
             causes &= program.ancestors([program.target(name).variable.name])
@@ -321,9 +404,9 @@ class Population:
             )
         name = f"mean {quantity.name}" if quantity.name in dims else quantity.name
         attrs = {"target": self.target}
-        return arrays.labelled(
-            self.abduction, means, name, dims, {**levels, **quantity.coords}, attrs
-        )
+        coords = {**levels, **quantity.coords}
+        result = arrays.labelled(self.abduction, means, name, dims, coords, attrs)
+        return arrays.add_note(result, *self._notes)
 
 
 class NotFinite(QueryError):
@@ -332,6 +415,10 @@ class NotFinite(QueryError):
     def __init__(self, message: str, name: str = "") -> None:
         super().__init__(message)
         self.name = name
+
+
+def _is_name(given: Any, name: str | None) -> bool:
+    return isinstance(given, str) and given == name
 
 
 def _unless_empty(results: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from pandas.errors import InvalidIndexError
 
 from cfpp.data.units import Units
 from cfpp.errors import listing
+from cfpp.worlds.arrays import add_note
 from cfpp.worlds.population import Population
 from cfpp.worlds.scoring import event_in_words
 from cfpp.worlds.soundness.assumptions import (
@@ -52,14 +53,6 @@ class _Origin:
             uncoupled = dict.fromkeys(self.coupled, f"world {i}")
             worlds.append(world._with(uncoupled=uncoupled))
         return worlds
-
-
-def add_note(result: Any, *sentences: str) -> Any:
-    """The result, with those of the sentences added to its note that it does not have yet."""
-    note = result.attrs.get("note", "")
-    if new := [sentence for sentence in sentences if sentence not in note]:
-        result.attrs["note"] = " ".join([note, *new]).strip()
-    return result
 
 
 def finish(

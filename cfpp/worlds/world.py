@@ -19,6 +19,7 @@ from cfpp.worlds.plan import Output
 from cfpp.worlds.population import Population
 from cfpp.worlds.results import finish
 from cfpp.worlds.scoring import Scoring, mean_scoring
+from cfpp.worlds.simulation import before_selection
 from cfpp.worlds.state import WorldState, part_of
 
 
@@ -45,6 +46,26 @@ class World:
     def _with(self, **changes: Any) -> "World":
         """The same interventions, with some fields of the abduction changed."""
         state = self.state.with_abduction(**changes)
+        return World(state.abduction, state.interventions, state.grid)
+
+    def to_average(self, target: str = "population") -> "World":
+        """The world whose units an average is taken over, for writing an estimand.
+
+        Parameters
+        ----------
+        target
+            As in `mean`.
+
+        Returns
+        -------
+        World
+            This world, unless its units were declared `selected` and the target is the population.
+            It is then one of simulated units that stand in for those before selection.
+        """
+        abduction = self.state.abduction
+        if not abduction.is_selected or target != "population" or len(abduction.units) == 1:
+            return self
+        state = before_selection(self.state)
         return World(state.abduction, state.interventions, state.grid)
 
     @property
@@ -195,12 +216,14 @@ class World:
         by
             Factual variables, or arrays, to split by. Each becomes a dimension of the result.
         weights
-            A weight for each unit.
+            A weight for each unit, which multiplies any that were declared with the table.
         target
             `"population"` treats the units as a sample from a population, and weights them by a
             Bayesian bootstrap that all worlds share. `"sample"` is the mean of just these units.
         cluster
-            Labels of the units that were sampled together, and so share a bootstrap weight.
+            Labels of the units that were sampled together, and so share a bootstrap weight. By
+            default they are the table's declared `cluster`, or else the model's groups. It is an
+            error if the answer rests on parameters that were fitted without these clusters.
         event
             For a name: the value or label (a list of them, or a `pandas.Interval`) whose share is
             wanted. A variable with three or more words as labels needs it.
@@ -210,11 +233,16 @@ class World:
         xarray.DataArray
             Over `(chain, draw, ...)`. A draw in which a group is empty is NaN.
         """
-        population = Population(self.state.abduction, among, by, weights, target, cluster)
+        options = among, by, weights, target, cluster
         if isinstance(x, str):
-            source = self.state.scores(x, mean_scoring(self.state.target(x), x, event))
+            world, variable = self.to_average(target), self.state.target(x).variable.name
+            of_data = variable in world.state.abduction.observed - world.state.reached()
+            population = Population(world.state.abduction, *options, of_data=of_data)
+            source = world.state.scores(x, mean_scoring(world.state.target(x), x, event))
             mean = population.label(population.averages(source)[0], source)
-            return finish(mean, [self], x, population, event=event)
+            return finish(mean, [world], x, population, event=event)
+        of_data = "draw" not in getattr(x, "dims", ())
+        population = Population(self.state.abduction, *options, of_data=of_data)
         if event is not None:
             raise QueryError("`event` is for a variable's name. Compare the array itself instead.")
         source, given = tiled_outputs.of_array(self.state.abduction, x), getattr(x, "attrs", {})

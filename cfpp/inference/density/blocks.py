@@ -41,7 +41,10 @@ def patterns(columns: Sequence[Tensor], n: int) -> tuple[Tensor, Tensor]:
         torch.cat([torch.zeros(n, 1, dtype=torch.float64), *parts], 1).cpu().numpy()
     )
     keys = table.view(f"V{table.shape[1] * 8}")[:, 0]
-    _, first, kind = np.unique(keys, return_index=True, return_inverse=True)
+    # Sorting is slow, so of equal neighbours, as a table of counts has, only the first takes part.
+    starts_run = np.r_[True, (table[1:] != table[:-1]).any(1)][:n]
+    _, first, kind = np.unique(keys[starts_run], return_index=True, return_inverse=True)
+    first, kind = np.flatnonzero(starts_run)[first], kind[starts_run.cumsum() - 1]
     order = first.argsort()
     return torch.from_numpy(first[order]), torch.from_numpy(order.argsort()[kind])
 

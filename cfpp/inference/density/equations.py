@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
-from cfpp.inference.density.terms import NEVER, Key, Passes, Request, matches
+from cfpp.inference.density.terms import KINK, NEVER, Key, Passes, Request, matches
 from cfpp.noise.families import limits
 from cfpp.runtime.tiles import Arrays
 from cfpp.structure.variables import Variable
@@ -20,20 +20,22 @@ from cfpp.structure.variables import Variable
 T = TypeVar("T")
 _CLOSE = 1e-7  # of a Newton step; one more step is taken after it, which squares the error
 _RESIDUAL = 1e-6  # by which a root may miss, as a share of the sizes in its equation
-By = Literal["value", "bound", "comparison"]  # how evidence on a site tells of its unknown
+# How evidence on a site tells of its unknown. On a "plateau", as of a reading that is clipped at a
+# limit, a whole range of the unknown gives the same value.
+By = Literal["value", "bound", "comparison", "plateau"]
 
 
 class Readout(NamedTuple):
     """A quantity that is zero at a root: a site less its value or a bound, or a comparison."""
 
-    what: By
+    what: Literal["value", "bound", "comparison"]
     name: str = ""
     i: int = 0  # which bound, or which comparison
     element: int = 0
 
     def __call__(self, u: Variable, results: Arrays, unit: Mapping[Hashable, Tensor]) -> Tensor:
         if self.what == "comparison":
-            difference = results[Key("comparison", "", self.i)]
+            difference = results[Key("comparison", self.name, self.i)]
             if u.shape:
                 return difference
             return difference.reshape(*difference.shape[:2], -1)[..., self.element]
@@ -131,8 +133,10 @@ class Equations:
             self.request.params,
             self.request.active,
             scored=False,
+            scores=self.request.scores,
             computed={name for link in candidates for name in link.sites},
             comparisons=any(link.readouts[0].what == "comparison" for link in candidates),
+            kinks=any(readout.name == KINK for link in candidates for readout in link.readouts),
         )
         return self.passes(request, unit, self.shared)
 
@@ -237,6 +241,10 @@ class Equations:
 
     def _cut(self, cuts: Mapping[Link, list[Tensor]]) -> None:
         edges = {link: segments(link.u, roots) for link, roots in cuts.items()}
+        for link in cuts:  # an interval on the unknown itself narrows every segment
+            if (bounds := self.unit.get(Key("bounds", link.u.name))) is not None:
+                low, high = bounds.split(1, -1)
+                edges[link] = torch.fmin(torch.fmax(edges[link], low), high)
         inside: dict[Link, list[Tensor]] = {link: [] for link in cuts}
         for j in range(max((len(roots) + 1 for roots in cuts.values()), default=0)):
             middles = {

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from cfpp.inference.density.equations import By, Readout
-from cfpp.inference.density.roles import Roles, in_cells
-from cfpp.inference.density.terms import Key, Passes, Request, free_shape
+from cfpp.inference.density.roles import Roles, in_cells, in_rows
+from cfpp.inference.density.terms import KINK, Key, Passes, Request, free_shape
 from cfpp.noise.families import limits
 from cfpp.runtime.tiles import Arrays, cut
 from cfpp.structure.forms import EquationForm, Form, ProvenForm
@@ -23,6 +23,7 @@ from cfpp.structure.variables import Variable, padded
 
 _FEW_ROWS, _MANY_ROWS = 13, 211  # primes, so that no other axis is mistaken for the rows
 _MAX_VALUES = 128
+_FAR = 1e30  # beyond any limit that a reading is clipped at
 _NARROW = 1e-3  # a prior's standard deviation, below which the search works in that unit
 _SIDE = [0.013, *(0.11 + 0.23 * i for i in range(14)), 3.7, 4.4, 5.3, 6.5, 8.1]
 _GRID = torch.tensor(sorted([*_SIDE, *(-s * 1.01 for s in _SIDE)]), dtype=torch.float64)
@@ -77,6 +78,10 @@ class EquationProbe:
         count = _MANY_ROWS if many or len(chosen) > _FEW_ROWS else _FEW_ROWS
         source = chosen[torch.linspace(0, len(chosen) - 1, count).round().long()]
         source = source if self.program.rows.can_split() else torch.arange(roles.n)
+        return *self._table_of(source), rows[source]
+
+    def _table_of(self, source: Tensor) -> tuple[Passes, dict[Hashable, Tensor]]:
+        roles = self.roles
         unit: dict[Hashable, Tensor] = {
             k: a[source][None]
             for k, a in roles.evidence.values.items()
@@ -92,11 +97,11 @@ class EquationProbe:
                 unit[v.name] = torch.where(
                     exact, seen, domain[torch.randint(len(domain), (*size, *v.shape))]
                 )
-                pinned = self.pinned.get(v.name, torch.zeros_like(rows))[source]
+                pinned = self.pinned.get(v.name, torch.zeros(roles.n, dtype=torch.bool))[source]
                 unit[Key("given", v.name)] = (exact | in_cells(pinned, v.shape))[None]
         passes = Passes(self.program, source, roles.n)
         self._draw_from_priors(passes, unit)
-        return passes, unit, rows[source]
+        return passes, unit
 
     def _continuous(self) -> list[Variable]:
         """The units' continuous sample sites."""
@@ -208,6 +213,29 @@ class EquationProbe:
             )
         return any((slope.nan_to_num() != 0).any() for slope in slopes)
 
+    def plateau_cells(self, y: Variable, unknowns: Collection[str]) -> Tensor:
+        """The observed cells of `y` that lie on a limit, at which it stays as an unknown runs off.
+
+        Such a limit must be a number or data. If it moved with a parameter, the value would have
+        no density.
+        """
+        roles, exact = self.roles, self.roles.exact[y.name]
+        on_plateau = torch.zeros_like(exact)
+        candidates = [v for v in self._continuous() if v.name in unknowns and v.shape == y.shape]
+        if self.program.branched or self._response(y, in_rows(exact)).form is Form.AFFINE:
+            return on_plateau
+        passes, unit = self._table_of(torch.arange(roles.n))
+        seen = unit[y.name]
+        for u in candidates:
+            for end in limits(u.support):
+                far = end.clamp(-_FAR, _FAR).expand(unit[u.name].shape)
+                moved = torch.where(roles.hidden[u.name], far, unit[u.name])
+                limit = self.run(passes, unit | {u.name: moved}, [y.name])[Key("computed", y.name)]
+                # A table may hold the limit in single precision.
+                is_at_limit = (limit == seen) | (limit.float().double() == seen)
+                on_plateau |= is_at_limit.all(0) & roles.hidden[u.name]
+        return on_plateau & exact
+
     def find_domains(self, wanted: Mapping[str, Tensor]) -> None:
         """Pin those of the `wanted` deterministic sites that take only a few values."""
         self.pinned = {**self.pinned, **wanted}
@@ -234,8 +262,9 @@ class EquationProbe:
             if not grown:
                 return
 
-    def inverse(self, y: Variable, u: Variable, rows: Tensor, by: By) -> Inverse:
-        """How to find the values of `u` that fit the evidence on `y` in these rows."""
+    def inverse(self, y: Variable, u: Variable, cells: Tensor, by: By) -> Inverse:
+        """How to find the values of `u` that fit the evidence on these cells of `y`."""
+        rows = in_rows(cells)
         if u.shape != y.shape and (u.shape or by != "comparison"):
             return Inverse(problem=f"it does not have the shape of {u.name!r}")
         if by == "comparison" and self.program.branched:
@@ -252,10 +281,17 @@ class EquationProbe:
 
         curves = _Curves(self, y, u, rows, fine=not (is_proven or self.program.branched))
         if by == "comparison":
-            readouts, lines = curves.thresholds()
+            readouts, lines = curves.thresholds(kinks=False)
             if not lines or not _explained(curves.values, lines):
                 return no_thresholds
-        elif problem := curves.flatness(exact=by == "value"):
+        elif by == "plateau":
+            readouts, bends = curves.thresholds(kinks=True)
+            if not bends or not _monotone(bends, together=False):
+                return Inverse(
+                    problem=f"it levels off in {u.name!r} without a `clamp` to say where"
+                )
+            lines = [curves.values]
+        elif problem := curves.flatness(cells if by == "value" else torch.zeros_like(cells)):
             return Inverse(problem=problem)
         else:
             readouts = [Readout(by, y.name, i) for i in range(2 if by == "bound" else 1)]
@@ -272,7 +308,8 @@ class EquationProbe:
                 )
         if form is not Form.CONSTANT and not curves.has_true_slopes(readouts):
             return Inverse(problem=f"its slope in {u.name!r} is lost, as by `detach` or `no_grad`")
-        rising = bool((lines[0].diff(dim=0).nan_to_num().sign().sum()) >= 0)
+        first = bends[0] if by == "plateau" else lines[0]
+        rising = bool((first.diff(dim=0).nan_to_num().sign().sum()) >= 0)
         return Inverse(tuple(readouts), form is Form.AFFINE, rising, scale=curves.scale)
 
     def spills(self, u: Variable, sites: Collection[str]) -> bool:
@@ -338,33 +375,34 @@ class _Curves:
         results = self.probe.run(self.passes, unit, [self.y.name], shared, None, comparisons, kinks)
         return {k: a.unflatten(0, (len(values), -1)) for k, a in results.items()}
 
-    def thresholds(self) -> tuple[list[Readout], list[Tensor]]:
-        """The comparisons that follow `u`, and the difference between the two sides of each."""
+    def thresholds(self, kinks: bool) -> tuple[list[Readout], list[Tensor]]:
+        """The comparisons, and any `kinks`, that follow `u`, with the gap between their sides."""
         readouts, lines = [], []
-        for key in (k for k in self.results if isinstance(k, Key) and k.what == "comparison"):
-            line = self.results[key][:, :, self.wanted_rows]
+        results = self._at(self.grid, kinks=True) if kinks else self.results
+        for key in (k for k in results if isinstance(k, Key) and k.what == "comparison"):
+            line = results[key][:, :, self.wanted_rows]
             parts = [line] if self.u.shape else line.reshape(*line.shape[:3], -1).unbind(-1)
             for element, part in enumerate(parts):
                 if (part != part[0]).any() and part.shape[3:] == self.u.shape:
-                    readouts.append(Readout("comparison", "", key.i, element))
+                    readouts.append(Readout("comparison", key.name, key.i, element))
                     lines.append(part)
         return readouts, lines
 
-    def flatness(self, exact: bool) -> str:
-        """Why the value of `y` does not pin `u` down, if so. Evidence is `exact` or an interval."""
+    def flatness(self, exact: Tensor) -> str:
+        """Why `y` says nothing of `u`, or its `exact` cells do not pin `u` down, if that is so."""
         roles, name, rows = self.probe.roles, self.u.name, self.wanted_rows
         if (self.values == self.values[0]).all():
             return f"it does not change with {name!r}"
         source, grid = self.passes.source[rows], self.grid[:, :, rows]
-        fits = (self.values == self.unit[self.y.name][:, rows]) & roles.exact[self.y.name][source]
+        fits = (self.values == self.unit[self.y.name][:, rows]) & exact[source]
         low = torch.where(fits, grid, torch.inf).amin(0)
         high = torch.where(fits, grid, -torch.inf).amax(0)
         flat = high - low > 1e-9 * (low.abs() + high.abs())
-        if exact and flat.any():
+        if flat.any():
             affected = torch.zeros(roles.n, dtype=torch.bool)
             affected[source] = flat.transpose(0, 1).flatten(1).any(1)
             where = roles.evidence.units.where(affected)
-            return f"a whole range of {name!r} gives its value {where}, as in censoring"
+            return f"a whole range of {name!r} gives its value {where}"
         return ""
 
     def close_ups(self, at_evidence: bool) -> Iterator[Tensor]:
@@ -391,14 +429,15 @@ class _Curves:
         gaps = torch.minimum(self.grid[some + 1] - at, at - self.grid[some - 1])
         step = 1e-4 * gaps + 1e-8 * at.abs()
         keys = {
-            Key("comparison", "", r.i) if r.what == "comparison" else Key("computed", r.name)
+            Key("comparison", r.name, r.i) if r.what == "comparison" else Key("computed", r.name)
             for r in readouts
         }
         for key in keys:
             with torch.enable_grad():
                 leaf = at.clone().requires_grad_()
                 here, up, down = (
-                    self._by_cell(self._at(u)[key]) for u in (leaf, at + step, at - step)
+                    self._by_cell(self._at(u, key.name == KINK)[key])
+                    for u in (leaf, at + step, at - step)
                 )
                 if not here.requires_grad:
                     return False

@@ -17,6 +17,7 @@ from cfpp.inference import optimise
 from cfpp.inference.density.elimination import MAX_TABLE, TooWide, grid
 from cfpp.inference.density.equations import newton, travel_limit
 from cfpp.inference.density.row_likelihood import Evaluation, RowLikelihood, State
+from cfpp.inference.density.sample_likelihood import SampleLikelihood
 from cfpp.inference.density.terms import NEVER, Key, free_shape
 from cfpp.inference.density.unknowns import Unknowns, domain
 from cfpp.noise import keyed
@@ -52,10 +53,14 @@ class LogDensity:
     ) -> None:
         """With `rows`, only those count, each `weight` times. See `RowLikelihood` for `merge`."""
         self.unknowns, self.program = unknowns, unknowns.program
+        self.rows = rows = torch.arange(unknowns.roles.n) if rows is None else rows
         with isolated():
-            self.likelihood = RowLikelihood(unknowns, rows, merge)
-        self.free = {name: mask[self.likelihood.rows] for name, mask in unknowns.free.items()}
-        self.weights = self.likelihood.counts * weight
+            self.sample = SampleLikelihood(unknowns, rows, merge)
+        sampled = {} if unknowns.are_integrated else unknowns.free
+        self.free = {name: mask[rows] for name, mask in sampled.items()}
+        of_rows = unknowns.evidence.weights
+        self.weights = self.sample.kind.bincount(of_rows if of_rows is None else of_rows[rows])
+        self.weights = self.weights.double() * weight
         latents = unknowns.roles.shared_latents
         self.shared = {v.name: free_shape(v) for v in latents if not v.discrete}
         self.params = params
@@ -70,12 +75,11 @@ class LogDensity:
         ]
         self.dim = sum(self.sizes)
         self.choices = self._choices([v for v in latents if v.discrete])
-        self._searches = {
-            (i, j): (link.stage, travel_limit(link))
-            for i, link in enumerate(unknowns.links)
-            for j in range(len(link.readouts))
-            if not link.affine
-        }
+        self._searches = self.sample.searches
+
+    @property
+    def likelihood(self) -> RowLikelihood:
+        return self.sample.parts[0].likelihood
 
     def _choices(self, variables: Sequence[Any]) -> dict[str, Tensor]:
         """Every joint value of the discrete shared latents, over (choices, ...)."""
@@ -119,7 +123,7 @@ class LogDensity:
     def evaluate(self, x: Tensor, roots: Any = None) -> tuple[Tensor, Evaluation]:
         """The log density at one vector, for each choice of the discrete shared latents."""
         state = self.state(x[None])
-        evaluation = self.likelihood(
+        evaluation = self.sample(
             State({**state.shared, **self.choices}, state.params, state.free), roots
         )
         return evaluation.shared + (evaluation.rows * self.weights).sum(1), evaluation
@@ -134,9 +138,7 @@ class LogDensity:
             behind = self.program.ancestors(names)
             from_rows = any(variables[name].per_unit for name in behind)
             if self.program.rows.can_split(behind) and not (self.choices or from_rows):
-                likelihood = RowLikelihood(
-                    self.unknowns, likelihood.rows[:2]
-                )  # no row bears on them
+                likelihood = RowLikelihood(self.unknowns, self.rows[:2])  # no row bears on them
                 state = State(state.shared, state.params, {})
             for part in spans(slice(0, count), likelihood.width * choices) if names else ():
                 draws = torch.arange(part.start, part.stop)
@@ -147,7 +149,7 @@ class LogDensity:
                 if not self.choices:
                     parts.append(likelihood.shared_values(each, names))
                     continue
-                evaluation = self.likelihood(each, values=names)
+                evaluation = self.sample(each, values=names)
                 total = (evaluation.shared + evaluation.rows @ self.weights).nan_to_num(
                     NEVER, NEVER, NEVER
                 )
@@ -209,7 +211,7 @@ class LogDensity:
         with isolated(), torch.no_grad():
             total, evaluation = self.evaluate(torch.tensor(best))
             try:
-                self.likelihood.check(evaluation, in_every_draw=True)
+                self.sample.parts[0].check(evaluation, in_every_draw=True)
             except CfppError as error:
                 searched = " No parameters were found that allow it." if self.dim else ""
                 raise type(error)(f"{error}{searched}") from None
@@ -245,12 +247,10 @@ class LogDensity:
 
     def _first_roots(self) -> dict[Any, Tensor]:
         choices = max(map(len, self.choices.values()), default=1)
-        rows = len(self.likelihood.passes.source)
+        rows = [len(part.likelihood.passes.source) for part in self.sample.parts]
         return {
-            key: torch.zeros(
-                choices, rows, *self.unknowns.links[key[0]].u.shape, dtype=torch.float64
-            )
-            for key in self._searches
+            key: torch.zeros(choices, rows[key[0]], *link.u.shape, dtype=torch.float64)
+            for key, link in self._searches.items()
         }
 
     def _compiled(self, compiled: Compiled, otherwise: Density) -> Density:
@@ -267,8 +267,9 @@ class LogDensity:
             try:
                 if not roots:
                     return _finite(*graph(position, *self._inputs))
-                for stage in sorted({stage for stage, _ in self._searches.values()}):
-                    reach = {k: far for k, (at, far) in self._searches.items() if at == stage}
+                for stage in sorted({link.stage for link in self._searches.values()}):
+                    searches = self._searches.items()
+                    reach = {k: travel_limit(link) for k, link in searches if link.stage == stage}
                     result = newton(evaluate, roots, reach)
             except RuntimeError:  # such as a matrix that is not positive definite
                 return otherwise(x)

@@ -1,20 +1,26 @@
-"""Checking a plan for the unknowns against draws that were made with it."""
+"""Making a plan for the unknowns, and checking it against draws that were made with it."""
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.distributions import transform_to
 
 from cfpp.errors import DataError
-from cfpp.inference.density.row_likelihood import RowLikelihood, State
+from cfpp.inference.density.integrals import RowIntegrals
+from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.terms import NEVER
-from cfpp.inference.density.unknowns import MAX_COUNT, Unknowns
+from cfpp.inference.density.unknowns import MAX_COUNT, Sampling, Unknowns
 from cfpp.runtime.isolation import isolated
+from cfpp.runtime.tiles import cut
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
 
 _FEW = 6
+_ROW_ERROR = 0.02  # of an integral, in one row's log likelihood
+_TOTAL_ERROR = 0.05  # by which that of the whole table may differ between draws
 
 
 def guesses(program: Program, evidence: Evidence) -> dict[str, Tensor]:
@@ -37,11 +43,87 @@ def few(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {k: a[torch.linspace(0, len(a) - 1, _FEW).long()] for k, a in arrays.items()}
 
 
+def refuse_rough(unknowns: Unknowns) -> None:
+    if unknowns.rough:
+        name, why = next(iter(unknowns.rough.items()))
+        raise DataError(
+            f"Cannot sample by gradients given the deterministic site {name!r}: {why}. Write it "
+            "with comparisons of a noise of its own (`u < p`), as a `pyro.sample` site, or give "
+            "the quantity before rounding a `pandas.Interval` as evidence."
+        )
+
+
+def plan_of_selection(
+    program: Program,
+    evidence: Evidence,
+    learn: str | None,
+    shared: Mapping[str, Tensor],
+    params: Mapping[str, Tensor],
+) -> Unknowns:
+    """For the chance that a unit with each row's arguments is selected, whatever its sites."""
+    site = program.target(evidence.design.selected or "").variable
+    variables = program.variables
+    values = {
+        name: cells
+        for name, cells in evidence.values.items()
+        if not (variables[name].is_site and variables[name].per_unit)
+    }
+    values[site.name] = torch.ones(len(evidence.units), dtype=torch.float64)
+    sampling = Sampling(fineness=0, factors=False)
+    only_selected = Evidence(evidence.units, values, weights=evidence.weights)
+    unknowns = Unknowns(program, only_selected, learn, shared, params, sampling=sampling)
+    refuse_rough(unknowns)
+    return unknowns
+
+
+def planned(
+    program: Program,
+    evidence: Evidence,
+    learn: str | None,
+    shared: Mapping[str, Tensor],
+    params: Mapping[str, Tensor],
+    integrate: bool,
+) -> Unknowns:
+    """A first plan for the likelihood of a table as it was sampled, probed at these `shared`."""
+    selection = None
+    if evidence.design.selected:
+        selection = plan_of_selection(program, evidence, learn, shared, params)
+    sampling = Sampling(0 if integrate else None, selection)
+    return Unknowns(program, evidence, learn, shared, params, sampling=sampling)
+
+
+def _fineness(unknowns: Unknowns, state: State) -> int | None:
+    """The first fineness, from the present one, whose integrals the next one does not change."""
+    fineness = unknowns.sampling.fineness
+    if fineness is None or not unknowns.free:
+        return fineness
+    rows, weights = torch.arange(unknowns.roles.n), unknowns.evidence.weights
+
+    def log_likelihoods(fineness: int) -> Tensor:
+        plan = copy.copy(unknowns)
+        plan.sampling = unknowns.sampling._replace(fineness=fineness)
+        with isolated(), torch.no_grad():
+            integrals, by_draw = RowIntegrals(plan, rows), []
+            for at in range(_FEW):
+                shared = {k: cut(a, slice(at, at + 1)) for k, a in state.shared.items()}
+                by_draw.append(integrals(replace(state, shared=shared)).rows[:, integrals.kind])
+        return torch.cat(by_draw)
+
+    coarse = log_likelihoods(fineness)
+    while True:
+        fine = log_likelihoods(fineness + 1)
+        errors = fine - coarse
+        totals = (errors if weights is None else errors * weights).sum(1)
+        if errors.abs().max() < _ROW_ERROR and totals.std() < _TOTAL_ERROR:
+            return fineness
+        fineness, coarse = fineness + 1, fine
+
+
 def _tops(unknowns: Unknowns, state: State) -> dict[str, int]:
     """Where each count's sum must be cut off: past its prior's mass, and past its posterior's."""
     tops = {}
     with isolated(), torch.no_grad():
-        likelihood = RowLikelihood(unknowns)
+        likelihood = RowIntegrals(unknowns, torch.arange(unknowns.roles.n)).likelihood
         evaluation = likelihood(state)
         for name, top in unknowns.tops.items():
             lower = likelihood(state, ceiling=(name, 0.85 * top))
@@ -69,12 +151,17 @@ def replanned(
 ) -> Unknowns | None:
     """A better plan, if these draws show the old one to be wrong."""
     program, evidence = unknowns.program, unknowns.evidence
-    tops = _tops(unknowns, State(few(shared), params, few(free))) if unknowns.tops else {}
+    state = State(few(shared), params, {} if unknowns.are_integrated else few(free))
+    tops = _tops(unknowns, state) if unknowns.tops else {}
+    sampling = unknowns.sampling._replace(fineness=_fineness(unknowns, state))
+    if sampling.selection and (selection := replanned(sampling.selection, shared, params, {})):
+        sampling = sampling._replace(selection=selection)
     probed = any(
         v.kind == "deterministic" and unknowns.roles.relevant[v.name].any()
         for v in unknowns.roles.sites
     )
-    if tops == unknowns.tops and not (probed and unknowns.roles.learn):
+    is_same = tops == unknowns.tops and sampling == unknowns.sampling
+    if is_same and not (probed and unknowns.roles.learn):
         return None
     better = Unknowns(
         program,
@@ -83,8 +170,9 @@ def replanned(
         guesses(program, evidence) | few(shared),
         params,
         tops,
+        sampling,
     )
-    if better.signature != unknowns.signature:
+    if better.signature != unknowns.signature or sampling != unknowns.sampling:
         return better
     pairs = zip(unknowns.links, better.links, strict=True)
     is_finer = any(new.scale < 1e-3 * old.scale and not new.affine for old, new in pairs)

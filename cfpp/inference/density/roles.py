@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cfpp.errors import DataError
+from cfpp.errors import DataError, listing
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program, Variable, padded
 
@@ -30,9 +31,14 @@ class Roles:
     prior has it. The others are `hidden`. With `learn`, so are the shared sites in `shared`.
     """
 
-    def __init__(self, program: Program, evidence: Evidence, learn: str | None) -> None:
-        """`learn` is None, "relevant" for the shared sites that the evidence bears on, or "all"."""
-        self.program, self.evidence, self.learn = program, evidence, learn
+    def __init__(
+        self, program: Program, evidence: Evidence, learn: str | None, factors: bool = True
+    ) -> None:
+        """`learn` is None, "relevant" for the shared sites that the evidence bears on, or "all".
+
+        With `factors`, a unit's `pyro.factor` is part of the evidence.
+        """
+        self.program, self.evidence, self.learn, self.factors = program, evidence, learn, factors
         self.n = n = len(evidence.units)
         ordered = sorted(program.variables.values(), key=lambda v: program.order[v.name])
         self.sites = [v for v in ordered if v.is_site and v.per_unit]
@@ -57,7 +63,7 @@ class Roles:
         nothing = torch.full((self.n, *v.shape), torch.nan)
         exact = ~self.evidence.values.get(v.name, nothing).isnan()
         interval = ~self.evidence.bounds.get(v.name, nothing[..., None])[..., 0].isnan()
-        seen = in_rows(exact | interval) | (v.kind == "factor")
+        seen = in_rows(exact | interval) | (v.kind == "factor" and self.factors)
         if not v.elementwise:
             needed = needed | seen
             partly = in_rows(exact) & in_rows(~exact)
@@ -74,6 +80,13 @@ class Roles:
 
     def _shared_site(self, v: Variable, needed: bool) -> None:
         value = self.evidence.values.get(v.name)
+        if v.grouping and v.kind == "sample" and value is not None and value.isnan().any():
+            levels = np.array(self.program.coords[v.grouping], dtype=object)
+            raise DataError(
+                f"Site {v.name!r} has no value for the {v.grouping!r} "
+                f"{listing(levels[in_rows(value.isnan()).cpu().numpy()])}. Fill it in, or drop "
+                "those rows. If the level has no rows, call `.cat.remove_unused_categories()`."
+            )
         if v.name in self.evidence.bounds or (
             value is not None and (v.kind != "sample" or value.isnan().any())
         ):

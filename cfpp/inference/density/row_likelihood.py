@@ -44,9 +44,20 @@ class Evaluation:
 
 
 class RowLikelihood:
-    """For some rows of the evidence. `merge` evaluates identical rows with no free cell once."""
+    """For some rows of the evidence. `merge` evaluates identical rows with no free cell once.
 
-    def __init__(self, unknowns: Unknowns, rows: Tensor | None = None, merge: bool = True) -> None:
+    With `scores`, over (1, rows, ...), the free cells are what their mechanisms make of those
+    normal scores, and a state gives none. Their own density is then left out.
+    """
+
+    def __init__(
+        self,
+        unknowns: Unknowns,
+        rows: Tensor | None = None,
+        merge: bool = True,
+        scores: Values | None = None,
+    ) -> None:
+        self._by_scores = scores is not None
         self.unknowns, self.program, roles = unknowns, unknowns.program, unknowns.roles
         self.rows = rows = torch.arange(roles.n) if rows is None else rows
         self.first = self.kind = torch.arange(len(rows))
@@ -73,6 +84,8 @@ class RowLikelihood:
             )
             summed[name] = torch.cat([part.flatten(0, 1) for part in parts])[None]
         self._summed, self._unit = summed, self._arrays(self.passes.source, summed)
+        for name, of_rows in (scores or {}).items():
+            self._unit[Key("free", name)] = of_rows[:, self.first[self._repeats]]
         self._once = Passes(self.program, rows, roles.n)
 
     @property
@@ -117,7 +130,10 @@ class RowLikelihood:
                 continue
             cut = [k.cells for k in unknowns.links if k.u is v and not k.solves]
             restricted = torch.stack([unknowns.bounded.get(name, none), *cut]).any(0)
-            put("counted", name, (exact | roles.hidden[name]) & ~restricted, True)
+            uncounted = (
+                restricted | unknowns.free.get(name, none) if self._by_scores else restricted
+            )
+            put("counted", name, (exact | roles.hidden[name]) & ~uncounted, True)
             put("used", name, exact | roles.hidden[name] | restricted, True)
             if name in unknowns.free:
                 plain = unknowns.free[name]
@@ -173,12 +189,14 @@ class RowLikelihood:
         for name, free in state.free.items():
             unit[Key("free", name)] = free[:, places] if moved else free
         pinned = [k for k in unknowns.summed if self.program.variables[k].kind != "sample"]
-        request = Request(state.params, self.active, values=values, computed=pinned)
+        request = Request(
+            state.params, self.active, values=values, computed=pinned, scores=self._by_scores
+        )
         results, equations = self._run(self.passes, request, unit, state, roots)
         terms = {k.name: a for k, a in results.items() if isinstance(k, Key) and k.what == "term"}
         for name, jacobian in equations.jacobians.items():
             terms[name] = terms[name] + jacobian if name in terms else jacobian
-        for name, cells in unknowns.confined.items():
+        for name, cells in () if self._by_scores else unknowns.confined.items():
             prior = torch.where(
                 cells[self.passes.source],
                 -0.5 * unit[Key("free", name)] ** 2 - 0.9189385332046727,
@@ -200,7 +218,9 @@ class RowLikelihood:
         unit |= {
             Key("free", k): free[:, self.first[self._repeats]] for k, free in state.free.items()
         }
-        request = Request(state.params, self.active, scored=False, far_quantiles=[name])
+        request = Request(
+            state.params, self.active, scored=False, far_quantiles=[name], scores=self._by_scores
+        )
         far = self._run(self.passes, request, unit, state)[0][Key("far_quantile", name)]
         bounds = unit.get(Key("bounds", name))
         far = far if bounds is None else torch.fmin(far, bounds[..., 1])
@@ -330,7 +350,13 @@ class RowLikelihood:
         places = self.first[self._repeats]
         unit = self._unit | {Key("free", name): a[:, places] for name, a in state.free.items()}
         shared = [key.name for key in state.shared if isinstance(key, Key)]
-        request = Request(state.params, self.active, scored=False, forward=[*state.free, *shared])
+        request = Request(
+            state.params,
+            self.active,
+            scored=False,
+            forward=[*state.free, *shared],
+            scores=self._by_scores,
+        )
         results = self.passes(request, unit, self._shared(state))
         drawn = {name: results[Key("free", name)] for name in shared}
         order, counts = self._repeats.argsort(stable=True), self._repeats.bincount()

@@ -43,9 +43,12 @@ Input = Literal[
 Result = Literal[
     "term",  # a site's log density in each row
     "computed",  # what a deterministic site's expression came to
-    "comparison",  # `a - b` for the `i`th `a < b` of the run; it has no name
+    "comparison",  # `a - b` for the `i`th `a < b` of the run; or if its name is KINK, for a bend
     "far_quantile",  # a value that a count all but never passes
 ]
+
+
+KINK = "kink"
 
 
 class Key(NamedTuple):
@@ -85,9 +88,10 @@ class Request:
     values: Collection[str] = ()  # the variables whose values are wanted
     computed: Collection[str] = ()  # the deterministic sites whose own results are wanted
     comparisons: bool = False  # whether both sides of each `<` are wanted
-    kinks: bool = False  # whether bends, as of `relu`, count as comparisons too
+    kinks: bool = False  # and the like for each bend, as of `relu` or `clamp`
     far_quantiles: Collection[str] = ()  # the counts of which a far upper quantile is wanted
     forward: Collection[str] = ()  # the variables to draw from their mechanisms
+    scores: bool = False  # free cells are made from normal scores, and so have no density
 
 
 def _leading(mask: Tensor, like: Tensor) -> Tensor:
@@ -116,21 +120,22 @@ class _Pass:
         late = [k for k in made if any(program.reads_early(c, k) for c in program.children[k])]
         for _ in range(1 + len(late)):
             run = ModelRun(self.draw, request.params, values, request.active, self._choose)
-            heard = run.arithmetic.comparisons = [] if request.comparisons else None
-            run.arithmetic.kinks_too = request.kinks
+            comparisons = run.arithmetic.comparisons = [] if request.comparisons else None
+            kinks = run.arithmetic.kinks = [] if request.comparisons and request.kinks else None
             run.execute()
-        for i, difference in enumerate(heard or ()):
-            self._comparison(i, difference)
+        for name, differences in ("", comparisons), (KINK, kinks):
+            for i, difference in enumerate(differences or ()):
+                self._comparison(Key("comparison", name, i), difference)
         for name in request.values:
             self.results.put(name, values[name], program.variables[name].per_unit)
         return self.results
 
-    def _comparison(self, i: int, difference: Tensor) -> None:
+    def _comparison(self, key: Key, difference: Tensor) -> None:
         if self.draw.program.rows.one_unit:
-            self.results.unit[Key("comparison", "", i)] = difference[None]
+            self.results.unit[key] = difference[None]
         elif self.draw.n in difference.shape:
             axis = difference.shape.index(self.draw.n)
-            self.results.unit[Key("comparison", "", i)] = difference.movedim(axis, 0)
+            self.results.unit[key] = difference.movedim(axis, 0)
 
     def _get(self, what: Input, v: Variable, i: int = 0) -> Tensor | None:
         array = self.arrays.get(Key(what, v.name, i))
@@ -172,7 +177,9 @@ class _Pass:
         value = v.to_model(self.arrays[v.name]) if v.name in self.arrays else None
         free, is_free = self._get("free", v), self._get("is_free", v)
         terms = []
-        if free is not None and (is_free is not None or value is None):
+        if self.request.scores and free is not None and is_free is not None and value is not None:
+            value = torch.where(is_free, v.noise.to_value(dist, free), value)
+        elif free is not None and (is_free is not None or value is None):
             transform = bijection(dist)
             if v.name in self.request.forward:  # here `free` is noise
                 drawn = (

@@ -29,6 +29,14 @@ class _Task(NamedTuple):
     by: By
 
 
+class Sampling(NamedTuple):
+    """What the way that a table was sampled asks of its likelihood. See `SampleLikelihood`."""
+
+    fineness: int | None = None  # if set, free cells are integrated out, on a grid this fine
+    selection: "Unknowns | None" = None  # of a unit of which nothing is known but its selection
+    factors: bool = True  # see `Roles`
+
+
 def domain(v: Variable, top: int) -> Tensor:
     """The values of one cell of a discrete site. A count is cut off at `top`."""
     if v.support is constraints.one_hot and len(v.shape) == 1:
@@ -53,6 +61,8 @@ class Unknowns:
     - `free`: continuous, and left to a sampler. Those also in `confined` are sampled as a
       standard normal quantile within their interval or cuts.
     - `tested`: the evidence on them is simply checked.
+
+    `sampling` says what else the likelihood of a row must allow for.
     """
 
     def __init__(
@@ -63,9 +73,10 @@ class Unknowns:
         shared: Mapping[str, Tensor],
         params: Mapping[str, Tensor],
         tops: Mapping[str, int] | None = None,
+        sampling: Sampling | None = None,
     ) -> None:
-        self.program, self.evidence = program, evidence
-        self.roles = roles = Roles(program, evidence, learn)
+        self.program, self.evidence, self.sampling = program, evidence, sampling or Sampling()
+        self.roles = roles = Roles(program, evidence, learn, self.sampling.factors)
         self.summed: dict[str, Tensor] = {}
         self.domains: dict[str, Tensor] = {}
         self.tops: dict[str, int] = {}  # for the counts whose domain is cut off
@@ -84,6 +95,11 @@ class Unknowns:
             for v in (v for v in roles.sites if v.kind == "sample"):
                 self._sample_site(v, (tops or {}).get(v.name))
             self._check_combinations()
+
+    @property
+    def are_integrated(self) -> bool:
+        """Whether there are free cells, and they are integrated out instead of being sampled."""
+        return bool(self.free) and self.sampling.fineness is not None
 
     @property
     def signature(self) -> list[object]:
@@ -129,7 +145,11 @@ class Unknowns:
             summed = self.summed.get(y.name, torch.zeros_like(exact))
             rows = in_rows(exact | interval)
             if rows.any() and y.name not in self.summed and self._probe.is_continuous(y, rows):
-                tasks += [_Task(y, exact, "value"), _Task(y, interval, "bound")]
+                clipped = torch.zeros_like(exact)
+                if exact.any():
+                    clipped = self._probe.plateau_cells(y, self.behind[y.name])
+                tasks += [_Task(y, exact & ~clipped, "value"), _Task(y, interval, "bound")]
+                tasks.append(_Task(y, clipped, "plateau"))
             else:
                 tasks.append(_Task(y, exact | interval | summed, "comparison"))
         return [task for task in tasks if task.cells.any()]
@@ -156,7 +176,7 @@ class Unknowns:
             )
             why = next(problems, f"it shares {listing(loose)} with another observed site")
             # With nothing unknown behind it in these rows, it may be a known number after all.
-            if by == "value" and self._probe.is_continuous(y, rows):
+            if by in ("value", "plateau") and self._probe.is_continuous(y, rows):
                 raise self._no_density(y, rows, why if loose else "it has no noise of its own")
             self.tested[y.name] = self.tested.get(y.name, False) | cells
             if loose:
@@ -165,8 +185,8 @@ class Unknowns:
     def _inverse(self, task: _Task, u: Variable, behind_sites: UnknownsBehind) -> Inverse:
         key = task.y.name, u.name, task.by
         if key not in self._inverses:
-            rows = in_rows(task.cells) & behind_sites[task.y.name][u.name]
-            self._inverses[key] = self._probe.inverse(task.y, u, rows, task.by)
+            cells = task.cells & in_cells(behind_sites[task.y.name][u.name], task.y.shape)
+            self._inverses[key] = self._probe.inverse(task.y, u, cells, task.by)
         return self._inverses[key]
 
     def _claim(
@@ -185,8 +205,15 @@ class Unknowns:
             }
             if not users:
                 continue
-            unseen = ~in_rows(self.roles.exact[u.name] | self.roles.interval[u.name])
-            table = torch.stack(list(users.values()), 1) & unseen[:, None]
+            # An interval on the unknown can be narrowed by cuts, but leaves no room for a root.
+            unseen, bounded = (
+                ~in_rows(self.roles.exact[u.name]),
+                in_rows(self.roles.interval[u.name]),
+            )
+            usable = (
+                rows & unseen & ~(bounded & (tasks[i].by == "value")) for i, rows in users.items()
+            )
+            table = torch.stack(list(usable), 1)
             for pattern in table.unique(dim=0):
                 group = [i for i, used in zip(users, pattern, strict=True) if used]
                 rows = (table == pattern).all(1)
@@ -259,6 +286,8 @@ class Unknowns:
             if (hidden & interval).any():
                 self.tested[name] = hidden & interval
             interval = interval & ~hidden
+        for link in (k for k in self.links if k.u is v):
+            interval = interval & ~link.cells  # the link's own cuts keep to it
         if interval.any():
             self.bounded[name] = interval
         if v.discrete:
@@ -304,6 +333,6 @@ class Unknowns:
         if scaled and (self.summed or self.free or self.links):
             raise ModelError(
                 f"Site {scaled[0]!r} is weighted with `poutine.scale`, and units have unobserved "
-                "variables, which a weight would distort. Repeat each row by its count instead; "
-                "identical rows cost nothing."
+                "variables, which a weight would distort. Remove the scale. If a row stands for "
+                "several units, name a column with their number in `counts=`."
             )

@@ -39,7 +39,10 @@ def _dealt(unknowns: Unknowns, size: int, seed: int) -> tuple[Tensor, Tensor]:
             for of_kind in order.split(kind.bincount().tolist())
         ]
     ).T
-    return rows, 1 / rows.flatten().bincount().double()[rows]
+    weights = 1 / rows.flatten().bincount().double()[rows]
+    return rows, weights if roles.evidence.weights is None else weights * roles.evidence.weights[
+        rows
+    ]
 
 
 class Minibatches(LogDensity):
@@ -70,8 +73,10 @@ class Minibatches(LogDensity):
 
     def _with_gradient(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         roots, (weights, *cells) = inputs[: -len(self._inputs)], inputs[-len(self._inputs) :]
-        batch = copy.copy(self)
-        batch.likelihood = self.likelihood.with_cells(dict(zip(self._keys, cells, strict=True)))
+        batch, part = copy.copy(self), copy.copy(self.sample.parts[0])
+        part.likelihood = self.likelihood.with_cells(dict(zip(self._keys, cells, strict=True)))
+        batch.sample = copy.copy(self.sample)
+        batch.sample.parts = [part]
         batch.weights = weights
         return LogDensity._with_gradient(batch, x, *roots)
 
@@ -141,7 +146,11 @@ def chosen(
     if roles.n <= (options.batch_size or _LONG):
         return None
     problem = ""
-    if unknowns.free:
+    if unknowns.sampling.selection or unknowns.are_integrated:
+        problem = (
+            f"each row takes an integral of its own with {unknowns.evidence.design}. Leave it out"
+        )
+    elif unknowns.free:
         problem = (
             "some units have a continuous unknown of their own (a latent, or empty cells) in "
             f"{listing(unknowns.free)}. Pass `guide='amortised'` too"

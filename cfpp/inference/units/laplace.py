@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cfpp.inference.units.unit_posterior import UnitPosterior
+from cfpp.inference.units.unit_posterior import BlockPosterior
 from cfpp.structure.variables import padded
 
 _STARTS = 32
@@ -52,7 +52,7 @@ def _newton_step(slope: Tensor, curvature: Tensor) -> tuple[Tensor, Tensor, Tens
     return (root * whitened.unsqueeze(-2)).sum(-1), root, concave
 
 
-def find_mode(target: UnitPosterior, x: Tensor, iterations: int) -> Mode:
+def find_mode(target: BlockPosterior, x: Tensor, iterations: int) -> Mode:
     """Newton's method, in which a step that goes downhill is tried again shorter."""
     value, slope, curvature = target.derivatives(x, 2)
     length = torch.ones_like(value)
@@ -72,7 +72,7 @@ def find_mode(target: UnitPosterior, x: Tensor, iterations: int) -> Mode:
     return Mode(x, value, root, reached)
 
 
-def gaussian(target: UnitPosterior, draws: int, thorough: bool) -> tuple[Tensor, Tensor]:
+def gaussian(target: BlockPosterior, draws: int, thorough: bool) -> tuple[Tensor, Tensor]:
     """Draws that are exact if the log density is quadratic, and the rows in which it is."""
     x = torch.zeros(draws if target.varies else 1, *target.used.shape)
     value, slope, curvature = target.derivatives(x, 2)
@@ -95,7 +95,7 @@ def gaussian(target: UnitPosterior, draws: int, thorough: bool) -> tuple[Tensor,
     return x, exact
 
 
-def modes(target: UnitPosterior, count: int) -> Mode:
+def modes(target: BlockPosterior, count: int) -> Mode:
     """Searches from the prior, and far beyond it, where conflicting evidence may put a mode."""
     starts = target.prior(count)
     middle = starts.median(0).values
@@ -106,7 +106,7 @@ def modes(target: UnitPosterior, count: int) -> Mode:
     return find_mode(target, torch.where(lost.unsqueeze(2), starts, reached.x), 40)
 
 
-def single_mode(target: UnitPosterior, draws: int) -> tuple[Tensor, Tensor]:
+def single_mode(target: BlockPosterior, draws: int) -> tuple[Tensor, Tensor]:
     """A mode of each row, and the rows in which widely spread starts find no other that matters."""
     anchors = torch.linspace(0, draws - 1, 3 if target.varies else 1).long()
     candidates = modes(target.at(anchors.repeat_interleave(_STARTS)), len(anchors) * _STARTS)
@@ -141,7 +141,7 @@ def _propose(mode: Mode, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     return mode.place(_WIDEN * z), -(df + shape[2]) / 2 * (z.square().sum(2) / df).log1p()
 
 
-def corrected(target: UnitPosterior, start: Tensor, draws: int) -> tuple[Tensor, Tensor]:
+def corrected(target: BlockPosterior, start: Tensor, draws: int) -> tuple[Tensor, Tensor]:
     """Independence Metropolis from a Student t at each draw's mode, and each row's likely error.
 
     A point of importance weight `w`, relative to the mean, is reached at a rate of about `1 / w`,
@@ -175,7 +175,7 @@ def corrected(target: UnitPosterior, start: Tensor, draws: int) -> tuple[Tensor,
             )
 
 
-def log_marginal(target: UnitPosterior, start: Tensor) -> tuple[Tensor, Tensor]:
+def log_marginal(target: BlockPosterior, start: Tensor) -> tuple[Tensor, Tensor]:
     """The log density with the free cells integrated out, and its standard error, over (draws,
     rows).
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cfpp.inference.units import laplace
-from cfpp.inference.units.unit_posterior import UnitPosterior
+from cfpp.inference.units.unit_posterior import BlockPosterior
 
 _GROUPS = 4
 _PARTICLES = 256  # in a group, at least
@@ -95,7 +95,7 @@ class _Mover:
 class _Reference:
     """Student t's: half the weight around the cells' own mechanisms, half at the modes found."""
 
-    def __init__(self, target: UnitPosterior, count: int) -> None:
+    def __init__(self, target: BlockPosterior, count: int) -> None:
         prior = target.prior(count).sort(0).values
         low, middle, high = prior[[count // 6, count // 2, -count // 6]]
         broad = ((high - low) * 0.6).clamp(min=1e-8)
@@ -153,7 +153,7 @@ def _resample(log_weights: Tensor) -> Tensor:
 
 
 def _first_particles(
-    target: UnitPosterior, reference: _Reference, count: int
+    target: BlockPosterior, reference: _Reference, count: int
 ) -> tuple[Tensor, Tensor]:
     """Draws from the reference, redrawn for a while where the evidence rules them out."""
     x = reference.sample(count)
@@ -166,7 +166,7 @@ def _first_particles(
     return x, (alive.unflatten(0, (_GROUPS, -1)).sum(1) >= 10).all(0)
 
 
-def _anneal(target: UnitPosterior, count: int, mover: _Mover) -> tuple[Tensor, Tensor]:
+def _anneal(target: BlockPosterior, count: int, mover: _Mover) -> tuple[Tensor, Tensor]:
     reference = _Reference(target, count)
     x, possible = _first_particles(target, reference, count)
     heat = torch.where(possible, 0.0, 1.0)
@@ -202,7 +202,7 @@ def _between_groups(features: Tensor) -> Tensor:
     return (1 + groups.mean(1).var(0) / groups.var(1).mean(0)).nan_to_num(1.0).sqrt().amax(1)
 
 
-def sample(target: UnitPosterior, draws: int) -> Result:
+def sample(target: BlockPosterior, draws: int) -> Result:
     count = _GROUPS * (_PARTICLES if target.varies else max(_PARTICLES, -(-draws // _GROUPS)))
     anchors = torch.linspace(0, draws - 1, _GROUPS).long().repeat_interleave(count // _GROUPS)
     mover = _Mover(len(target.used))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,16 +14,62 @@ from cfpp.inference.density.unknowns import Unknowns
 
 
 @dataclass(frozen=True)
-class UnitPosterior:
-    """Its points are arrays over (particles, rows, slots), where particle `i` has draw `i`.
+class BlockPosterior:
+    """Densities of blocks of unknowns that are independent, given a draw of what is shared.
 
-    A row with fewer free cells than there are slots has standard normals in the others.
+    Its points are arrays over (particles, blocks, slots), where particle `i` has draw `i`. A block
+    with fewer unknowns than there are slots has standard normals in the others.
     """
 
-    likelihood: RowLikelihood
     shared: Mapping[str, Tensor]  # over (particles, ...); empty if no draw differs from another
     params: Mapping[str, Tensor]
-    used: Tensor  # (rows, slots)
+    used: Tensor  # (blocks, slots)
+
+    def prior(self, particles: int) -> Tensor:
+        """Points drawn from each unknown's own mechanism, ignoring the evidence downstream."""
+        raise NotImplementedError
+
+    def log_density(self, x: Tensor) -> Tensor:
+        """Over (particles, blocks), and minus infinity where a point is impossible."""
+        raise NotImplementedError
+
+    @property
+    def varies(self) -> bool:
+        return any(len(values) > 1 for values in self.shared.values())
+
+    def at(self, draws: Tensor) -> Self:
+        """The same blocks, with these draws for its particles."""
+        return replace(
+            self,
+            shared={k: a if len(a) == 1 else a[draws % len(a)] for k, a in self.shared.items()},
+        )
+
+    def derivatives(self, x: Tensor, order: int) -> list[Tensor]:
+        """The log density, its gradient and, for `order` 2, minus its Hessian."""
+
+        def slope(y: Tensor, again: bool) -> Tensor:
+            if not y.requires_grad:
+                return torch.zeros_like(x)
+            return torch.autograd.grad(
+                y.sum(), x, retain_graph=True, create_graph=again, materialize_grads=True
+            )[0]
+
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            value = self.log_density(x)
+            derivatives = [slope(value, order == 2)]
+            if order == 2:
+                derivatives.append(
+                    -torch.stack([slope(part, False) for part in derivatives[0].unbind(2)], 2)
+                )
+        return [value.detach(), *(part.detach().nan_to_num(0, 0, 0) for part in derivatives)]
+
+
+@dataclass(frozen=True)
+class UnitPosterior(BlockPosterior):
+    """Each block is a row, and its unknowns are that row's free cells."""
+
+    likelihood: RowLikelihood
     _cells: Tensor  # (rows, all the cells of the free sites): which are free
 
     @staticmethod
@@ -31,18 +78,7 @@ class UnitPosterior:
     ) -> "UnitPosterior":
         cells = torch.cat([mask[rows].reshape(len(rows), -1) for mask in unknowns.free.values()], 1)
         used = torch.arange(int(cells.sum(1).max())) < cells.sum(1, keepdim=True)
-        return UnitPosterior(RowLikelihood(unknowns, rows), shared, params, used, cells)
-
-    @property
-    def varies(self) -> bool:
-        return any(len(values) > 1 for values in self.shared.values())
-
-    def at(self, draws: Tensor) -> "UnitPosterior":
-        """The same units, with these draws for its particles."""
-        return replace(
-            self,
-            shared={k: a if len(a) == 1 else a[draws % len(a)] for k, a in self.shared.items()},
-        )
+        return UnitPosterior(shared, params, used, RowLikelihood(unknowns, rows), cells)
 
     def unpack(self, x: Tensor) -> dict[str, Tensor]:
         if not self._cells.all():
@@ -67,7 +103,6 @@ class UnitPosterior:
         return State(self.shared, self.params, self.unpack(x))
 
     def prior(self, particles: int) -> Tensor:
-        """Points drawn from each cell's own mechanism, ignoring the evidence downstream."""
         return self.pack(
             self.likelihood.forward(self.state(torch.randn(particles, *self.used.shape)))
         )
@@ -76,23 +111,3 @@ class UnitPosterior:
         value = self.likelihood(self.state(x)).rows
         value = value if self.used.all() else value - 0.5 * (x**2 * ~self.used).sum(2)
         return torch.where((value > NEVER / 2) & (value < torch.inf), value, -torch.inf)
-
-    def derivatives(self, x: Tensor, order: int) -> list[Tensor]:
-        """The log density, its gradient and, for `order` 2, minus its Hessian."""
-
-        def slope(y: Tensor, again: bool) -> Tensor:
-            if not y.requires_grad:
-                return torch.zeros_like(x)
-            return torch.autograd.grad(
-                y.sum(), x, retain_graph=True, create_graph=again, materialize_grads=True
-            )[0]
-
-        with torch.enable_grad():
-            x = x.detach().requires_grad_()
-            value = self.log_density(x)
-            derivatives = [slope(value, order == 2)]
-            if order == 2:
-                derivatives.append(
-                    -torch.stack([slope(part, False) for part in derivatives[0].unbind(2)], 2)
-                )
-        return [value.detach(), *(part.detach().nan_to_num(0, 0, 0) for part in derivatives)]

@@ -91,10 +91,10 @@ def _part(results: Sequence[Tensor], i: int, chains: int) -> np.ndarray:
 
 
 def _added(*parts: Sums) -> Sums:
-    return _total(parts)
+    return added_up(parts)
 
 
-def _total(parts: Iterable[Sums]) -> Sums:
+def added_up(parts: Iterable[Sums]) -> Sums:
     total: Sums = {}
     for key, value in (item for part in parts for item in part.items()):
         total[key] = total[key] + value if key in total else value
@@ -196,7 +196,7 @@ def total(
     whole, inputs = any(tiled.whole_table for tiled in tiled_arrays), inputs_of(tiled_arrays)
 
     def of_block(draws: slice, rows: slice) -> Sums:
-        return _total(function(*tile) for tile in tiles(draws, rows, width, whole))
+        return added_up(function(*tile) for tile in tiles(draws, rows, width, whole))
 
     if is_lazy(abduction, inputs):
         return Blocks(abduction, whole, width, inputs).total(of_block, what)

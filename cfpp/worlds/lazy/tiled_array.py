@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cfpp.data.units import Units
 from cfpp.runtime.tiles import cut
 
 _AT_HAND = threading.local()
@@ -62,12 +63,17 @@ class TiledArray:
     whole_table: bool = False  # it must be read for all units at once
     width: int = 1  # how many numbers it makes of each value
     inputs: tuple[DaskInput, ...] = ()
+    by_row: bool = False  # it is known to be the same for all the units of a row of counts
 
     @staticmethod
-    def of(values: "Tensor | TiledArray", name: str = "") -> "TiledArray":
+    def of(
+        values: "Tensor | TiledArray", name: str = "", units: Units | None = None
+    ) -> "TiledArray":
+        """With `units`, values that are the same in every draw are checked for being `by_row`."""
         if isinstance(values, TiledArray):
             return values
-        return TiledArray(name, lambda draws, rows: cut(values, draws, rows))
+        by_row = units is not None and len(values) == 1 and units.is_by_row(values[0].cpu().numpy())
+        return TiledArray(name, lambda draws, rows: cut(values, draws, rows), by_row=by_row)
 
     def map(
         self, function: Callable[..., Tensor], *others: "TiledArray", **changes: Any
@@ -95,6 +101,7 @@ class TiledArray:
             read=lambda draws, rows: function(*(part.read(draws, rows) for part in parts)),
             whole_table=any(part.whole_table for part in parts),
             inputs=inputs_of(parts),
+            by_row=all(part.by_row for part in parts),
             **changes,
         )
 

@@ -159,7 +159,7 @@ def array_of(abduction: Abduction, tiled: TiledArray) -> Any:
 
 def kept(abduction: Abduction, tiled: TiledArray) -> TiledArray:
     """For a tiled array that is read several times: in memory, unless it is large."""
-    if chunks.is_lazy(abduction, tiled.inputs):
+    if tiled.by_row or chunks.is_lazy(abduction, tiled.inputs):
         return tiled
     return TiledArray.of(array_of(abduction, tiled), tiled.name)
 
@@ -199,22 +199,33 @@ def of_variables(
     They share one run of the model when they are read tile by tile together.
     """
     for name, target in targets.items():
-        if not target.variable.per_unit:
+        if not (target.variable.per_unit or target.variable.grouping):
             raise QueryError(
                 f"{name!r} is shared by all units, so there is nothing to average over."
             )
     pairs = zip(targets.values(), wanted, strict=True)
     plan = plan_for([Output(target.variable.name, what) for target, what in pairs])
-    answers = _Answers(plan, grid, math.prod(plan.abduction.size))
+    answers, by_row = _Answers(plan, grid, math.prod(plan.abduction.size)), plan.is_by_row()
 
     def tiled(i: int, name: str, target: Target) -> TiledArray:
-        def read(draws: slice, rows: slice) -> Tensor:
-            return select(target, answers(draws, rows)[i])
+        v, abduction = target.variable, plan.abduction
+        codes = (
+            abduction.evidence.group_codes(abduction.program, v.grouping) if v.grouping else None
+        )
+        if v.grouping and codes is None:
+            raise QueryError(f"The argument {v.grouping!r} was not given for these units.")
+        target = target.as_rows_see_it()
 
-        coords = arrays.own_coords(plan.abduction.program, target.variable) if target.dims else {}
+        def read(draws: slice, rows: slice) -> Tensor:
+            values = answers(draws, rows)[i]
+            return select(target, values if codes is None else values[:, codes[rows]])
+
+        coords = arrays.own_coords(abduction.program, target.variable) if target.dims else {}
         coords |= {dim: grid[dim] for dim in plan.grid}
         dims = *target.dims, *plan.grid
-        return TiledArray(name, read, dims, coords, plan.whole_table, inputs=plan.inputs)
+        return TiledArray(
+            name, read, dims, coords, plan.whole_table, inputs=plan.inputs, by_row=by_row
+        )
 
     return [tiled(i, *item) for i, item in enumerate(targets.items())]
 
@@ -224,5 +235,5 @@ def of_array(abduction: Abduction, x: Any) -> TiledArray:
         raise QueryError("The array to average has no `unit` dimension.")
     aligned = arrays.align(abduction, x, "The array to average")
     name, dims = str(getattr(x, "name", None) or "mean"), tuple(aligned.extra)
-    tiled = aligned.tiled("The array to average")
+    tiled = aligned.tiled("The array to average", abduction.units)
     return tiled.map(lambda values: values, name=name, dims=dims, coords=aligned.extra)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from cfpp.structure.causal_graph import graph_of, observed_in
+from cfpp.structure.causal_graph import graph_of, hidden_causes_of_groups, observed_in
 from cfpp.structure.evidence import Evidence
-from cfpp.structure.variables import Program, padded
+from cfpp.structure.variables import Program, Variable, padded
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.intervention import Factual, Intervention, set_outright
 from cfpp.worlds.lazy import tiled_outputs
@@ -116,6 +116,7 @@ def _identification_problem(
     observed, asked = observed_in(program, evidence), treatments | outcomes
     causes = (program.variables[name] for name in program.ancestors(asked))
     latents = {v.name for v in causes if v.kind == "sample" and v.per_unit} - observed
+    latents |= hidden_causes_of_groups(program, observed)
     if latents and (
         program.ancestors(asked - observed, cut=observed) & latents
         or not graph_of(program, observed | asked).identify(treatments, outcomes)
@@ -125,6 +126,10 @@ def _identification_problem(
             "priors."
         )
     return missingness_problem(program, evidence, treatments, outcomes)
+
+
+def _is_data_of_groups(abduction: Abduction, v: Variable) -> bool:
+    return bool(v.grouping) and v.name in (abduction.fitted or abduction.evidence).values
 
 
 def caveats(worlds: Sequence["World"], outcomes: Collection[str]) -> list[str]:
@@ -142,7 +147,9 @@ def caveats(worlds: Sequence["World"], outcomes: Collection[str]) -> list[str]:
     ]
     interventions = (s for world in worlds for s in _interventions_reaching(world, outcomes))
     treatments = frozenset(
-        s.target.variable.name for s in interventions if s.target.variable.per_unit
+        s.target.variable.name
+        for s in interventions
+        if s.target.variable.per_unit or _is_data_of_groups(abduction, s.target.variable)
     )
     affected = _variables(program, outcomes) & program.descendants(treatments)
     question = treatments, frozenset(affected - treatments)

@@ -29,7 +29,7 @@ def where(abduction: Abduction, bad: Tensor, rows: slice) -> str:
     return abduction.units.where(mask)
 
 
-def by_bins(name: str, values: Tensor, bins: Any) -> Split:
+def by_bins(abduction: Abduction, name: str, values: Tensor, bins: Any) -> Split:
     """A number of equally full bins, or their edges."""
     edges = np.asarray(bins, dtype=float)
     if not edges.ndim:
@@ -49,7 +49,7 @@ def by_bins(name: str, values: Tensor, bins: Any) -> Split:
         else [f"{a!r} to {b!r}" for a, b in itertools.pairwise(edges.tolist())]
     )
     codes = torch.bucketize(values.contiguous(), torch.tensor(edges[1:-1]))
-    return Split(name, np.array(labels), TiledArray.of(codes))
+    return Split(name, np.array(labels), TiledArray.of(codes, units=abduction.units))
 
 
 def _factorised(
@@ -61,7 +61,7 @@ def _factorised(
         codes, uniques = pd.factorize(values.ravel(), sort=True)
         codes = torch.from_numpy(codes.reshape(values.shape))
         _refuse_gaps(abduction, codes < 0, slice(0, len(abduction.units)), what)
-        return uniques, TiledArray.of(codes)
+        return uniques, TiledArray.of(codes, units=abduction.units)
 
     def distinct(draws: slice, rows: slice) -> chunks.Sums:
         tile = values.read(draws, rows)

@@ -1,0 +1,234 @@
+"""The sites of groups that a fit did not see, within each draw of what is shared."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+
+import networkx as nx
+import torch
+from torch import Tensor
+
+from cfpp.errors import DataError, FitError, listing
+from cfpp.handlers.sites import Site
+from cfpp.inference.density.revision import few, guesses, planned, refuse_rough, replanned
+from cfpp.inference.density.row_likelihood import State
+from cfpp.inference.density.sample_likelihood import SampleLikelihood
+from cfpp.inference.density.terms import NEVER
+from cfpp.inference.units import laplace, tempering
+from cfpp.inference.units.routes import SharedDraws
+from cfpp.inference.units.unit_posterior import BlockPosterior
+from cfpp.runtime.batcher import Draw, DrawBatcher
+from cfpp.runtime.isolation import isolated
+from cfpp.runtime.model_run import ModelRun
+from cfpp.runtime.tiles import Results, Tile, check_size
+from cfpp.structure import validity
+from cfpp.structure.evidence import Evidence
+from cfpp.structure.variables import Program, Variable, padded
+
+
+class _Layout:
+    """The new groups, in blocks that no row and no site ties to each other.
+
+    Attributes
+    ----------
+    of_rows
+        Each row's block, or -1 if all its groups were fitted.
+    of_cells
+        For each site of new groups, the block of each of its cells, or -1.
+    of_noise
+        The same over the site's noise, but -1 also where the site is observed.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        evidence: Evidence,
+        fitted_sizes: Mapping[str, int],
+        known: Mapping[str, Tensor],
+    ) -> None:
+        sizes = {name: len(labels.levels) for name, labels in program.spec.groups.items()}
+        new = {name: range(fitted_sizes[name], size) for name, size in sizes.items()}
+        sites = [
+            v
+            for v in program.variables.values()
+            if v.name in known and any(new[k] for k in v.groups)
+        ]
+        codes = {k: c for k in new if (c := evidence.group_codes(program, k)) is not None}
+        ties = nx.empty_graph([(name, code) for name in new for code in new[name]])
+        for row in torch.stack(list(codes.values()), 1).unique(dim=0).tolist():
+            nx.add_path(ties, [group for group in zip(codes, row, strict=True) if group in ties])
+        for v in (v for v in sites if len(v.groups) > 1):
+            nx.add_path(ties, [(name, code) for name in v.groups for code in new[name]])
+        of_groups = {name: torch.full([size], -1) for name, size in sizes.items()}
+        components = list(nx.connected_components(ties))
+        for block, groups in enumerate(components):
+            for name, code in groups:
+                of_groups[name][code] = block
+        self.count = len(components)
+        self.of_rows = torch.stack([of_groups[k][codes[k]] for k in codes]).amax(0)
+        self.of_cells, self.of_noise = dict[str, Tensor](), dict[str, Tensor]()
+        for v in sites:
+            blocks = torch.full(v.shape, -1)
+            for name in v.groups:
+                along = padded(of_groups[name], len(v.shape) - v.dims.index(name))
+                blocks = torch.maximum(blocks, along)
+            self.of_cells[v.name] = blocks
+            self.of_noise[v.name] = _over_noise(
+                v, torch.where(known[v.name][0].isnan(), blocks, -1)
+            )
+
+
+def _over_noise(v: Variable, blocks: Tensor) -> Tensor:
+    """From an array over a site's cells to one over its noise, which may have a further axis."""
+    if v.noise_shape == v.shape:
+        return blocks
+    by_event = blocks.reshape(*v.shape[: len(v.shape) - v.event_dim], -1).amax(-1)
+    return padded(by_event, len(v.noise_shape)).expand(v.noise_shape)
+
+
+@dataclass(frozen=True)
+class _GroupPosterior(BlockPosterior):
+    """The density of the new groups' noise. A block's slots are the normal scores of its sites."""
+
+    program: Program
+    evidence: Evidence
+    layout: _Layout
+    places: Tensor  # of each score, in a point's flattened (blocks, slots)
+    rows: Tensor  # those that have a new group
+    likelihood: SampleLikelihood | None = None  # of those rows
+
+    def sites_at(self, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """The groups' sites over (particles, ...), and by block the log density of those given."""
+        layout, program = self.layout, self.program
+        counts = [int((blocks >= 0).sum()) for blocks in layout.of_noise.values()]
+        scores = x.flatten(1)[:, self.places].split(counts, 1)
+        shared: dict[Hashable, Tensor] = dict(self.shared.items())
+        for (name, blocks), part in zip(layout.of_noise.items(), scores, strict=True):
+            cells = (blocks >= 0).flatten().nonzero()[:, 0]
+            noise = x.new_zeros(len(x), blocks.numel()).index_copy(1, cells, part)
+            shared["noise", name] = noise.reshape(len(x), *blocks.shape)
+
+        def run(draw: Draw) -> Results:
+            results = Results({}, {})
+
+            def choose(v: Variable, site: Site) -> Tensor:
+                given = draw.arrays[v.name]
+                drawn = v.noise.to_value(site["fn"], draw.arrays["noise", v.name])
+                value = results.shared[v.name] = torch.where(given.isnan(), drawn, given)
+                results.shared["density", v.name] = validity.log_density(site["fn"], value)
+                return value
+
+            values = {k: a for k, a in draw.arrays.items() if isinstance(k, str)}
+            ModelRun(draw, self.params, values, layout.of_noise, choose).execute()
+            return results
+
+        rows = torch.arange(1 if program.rows.can_split() else len(self.evidence.units))
+        arguments = self.evidence.of_arguments(program).values
+        unit: dict[Hashable, Tensor] = {k: a[rows][None] for k, a in arguments.items()}
+        tile = Tile(torch.arange(len(x)), rows[None], unit, shared)
+        results = DrawBatcher(program, run)(tile).shared
+        density = x.new_zeros(x.shape[:2])
+        for name, blocks in layout.of_cells.items():
+            terms = results["density", name]
+            observed = torch.where(self.shared[name][0].isnan(), -1, blocks)
+            observed = observed.reshape(*terms.shape[1:], -1).amax(-1)
+            density = density.index_add(1, observed[observed >= 0], terms[:, observed >= 0])
+        return {name: results[name] for name in layout.of_noise}, density
+
+    def prior(self, particles: int) -> Tensor:
+        return torch.randn(particles, *self.used.shape)
+
+    def log_density(self, x: Tensor) -> Tensor:
+        assert self.likelihood
+        sites, value = self.sites_at(x)
+        by_row = self.likelihood(State({**self.shared, **sites}, self.params, {})).rows
+        by_row = by_row.expand(len(x), -1)[:, self.likelihood.kind]
+        value = value.index_add(1, self.layout.of_rows[self.rows], by_row)
+        value = value - 0.5 * x.square().sum(2)
+        return torch.where((value > NEVER / 2) & (value < torch.inf), value, -torch.inf)
+
+
+def _draws_from(target: _GroupPosterior, draws: int) -> Tensor:
+    """Each block by the most exact route whose check it passes, as `routes` does for units."""
+    x, done = laplace.gaussian(target, draws, thorough=True)
+    if not done.all():
+        start, single = laplace.single_mode(target, draws)
+        corrected, error = laplace.corrected(target, start, draws)
+        x, done = torch.where(done[:, None], x, corrected), done | (single & error.isfinite())
+    if done.all():
+        return x
+    tempered, names = tempering.sample(target, draws), listing(target.layout.of_noise)
+    failed = (~done & ~tempered.passed).nonzero()[:, 0]
+    where = target.evidence.units.where(torch.isin(target.layout.of_rows, failed))
+    if not tempered.possible.all():
+        raise DataError(
+            f"The evidence is impossible {where}, or too rare to find: no values of {names} for "
+            "those new groups give it. Check the data."
+        )
+    if len(failed):
+        raise FitError(
+            f"The sampler for {names} of the new groups did not settle {where}. Abduct fewer new "
+            "groups at a time, or fit again with these rows too."
+        )
+    return torch.where(done[:, None], x, tempered.x)
+
+
+def _bears_on(program: Program, evidence: Evidence, layout: _Layout, given: SharedDraws) -> bool:
+    """Whether anything that is observed of the new groups follows from what is not."""
+    unknown = [name for name, blocks in layout.of_noise.items() if (blocks >= 0).any()]
+    observed = {k for k in (*evidence.values, *evidence.bounds) if program.variables[k].per_unit}
+    for name, blocks in layout.of_cells.items():
+        if ((blocks >= 0) & ~given.shared[name][0].isnan()).any():
+            observed.add(name)
+    children = (child for name in unknown for child in program.children[name])
+    return not observed.isdisjoint(program.descendants(children))
+
+
+def draw(
+    program: Program,
+    evidence: Evidence,
+    given: SharedDraws,
+    fitted_sizes: Mapping[str, int],
+    seed: int,
+) -> dict[str, Tensor]:
+    """The sites of groups, with their NaN cells drawn: from the prior, given any evidence.
+
+    `given.shared` has NaN where a site of a new group is not observed. `fitted_sizes` is the number
+    of each grouping's levels that are not new.
+    """
+    layout = _Layout(program, evidence, fitted_sizes, given.shared)
+    if not layout.of_noise:
+        return {}
+    if unknown := [k for k in layout.of_noise if program.variables[k].noise_problem]:
+        raise DataError(
+            f"The table has new groups, but the noise of {listing(unknown)} is not known, so it "
+            "cannot be drawn for them. Give it a coupling with `SCM(model, noise=...)`."
+        )
+    blocks = torch.cat([of_site[of_site >= 0] for of_site in layout.of_noise.values()])
+    sizes = blocks.bincount(minlength=layout.count)
+    used = torch.arange(max(int(sizes.max()), 1)) < sizes[:, None]
+    places = used.flatten().nonzero()[:, 0][blocks.argsort(stable=True).argsort()]
+    rows = (layout.of_rows >= 0).nonzero()[:, 0]
+    target = _GroupPosterior(
+        given.shared, given.params, used, program, evidence, layout, places, rows
+    )
+    with isolated(seed), torch.no_grad():
+        sites = target.sites_at(target.prior(given.draws))[0]
+        if not (len(rows) and _bears_on(program, evidence, layout, given)):
+            return sites
+        probed = guesses(program, evidence) | few({**given.shared, **sites})
+        unknowns = planned(program, evidence, None, probed, given.params, integrate=True)
+        while True:
+            refuse_rough(unknowns)
+            likelihood = SampleLikelihood(unknowns, rows)
+            check_size(
+                given.draws * likelihood.width * math.prod(used.shape[1:]) * 8,
+                "Abducting the new groups",
+                "Take fewer groups at a time, or use fewer draws.",
+            )
+            target = replace(target, likelihood=likelihood)
+            sites = target.sites_at(_draws_from(target, given.draws))[0]
+            better = replanned(unknowns, {**given.shared, **sites}, given.params, {})
+            if better is None:
+                return sites
+            unknowns = better

@@ -1,0 +1,188 @@
+"""Sampling weights and clusters, against the sandwich estimators that NumPy gives."""
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+from scipy import optimize, special, stats
+
+import cfpp
+from cfpp import checks
+from cfpp.errors import FitError, FitWarning, ModelError, QueryError
+from tests.helpers import QUICK, assert_always, assert_moments
+
+
+def line(t, x):
+    b = pyro.sample("b", dist.Normal(0, 30).expand([3]).to_event(1))
+    sd = pyro.sample("sd", dist.HalfNormal(10))
+    with cfpp.units():
+        pyro.sample("y", dist.Normal(b[0] + b[1] * t + b[2] * x, sd))
+
+
+def least_squares(table, weights=1.0, clusters=None):
+    """The coefficient of `t`, and its sandwich standard error."""
+    x, w = np.c_[np.ones(len(table)), table["t"], table["x"]], np.ones(len(table)) * weights
+    solver = np.linalg.solve(x.T * w @ x, x.T * w)
+    y = table["y"].to_numpy()
+    influence = pd.Series(solver[1] * (y - x @ solver @ y))
+    sums = influence if clusters is None else influence.groupby(np.asarray(clusters)).sum()
+    return solver[1] @ y, np.sqrt((sums**2).sum())
+
+
+def survey(seed=0):
+    """High outcomes of the treated are oversampled, so the unweighted effect is far too large."""
+    rng = np.random.default_rng(seed)
+    x, t = rng.normal(size=6000), rng.random(6000) < 0.5
+    y = t + x + rng.normal(size=6000)
+    chance = 0.04 + 0.3 * special.expit(3 * (y - 1) * t - 1)
+    table = pd.DataFrame({"t": t * 1, "x": x, "y": y, "w": 1 / chance})
+    return table[rng.random(6000) < chance].reset_index(drop=True)
+
+
+def schools(count, size=15, seed=0):
+    rng = np.random.default_rng(seed)
+    school = np.repeat(np.arange(count), size)
+    t, x = school % 2, rng.normal(size=len(school))
+    y = t + x + rng.normal(size=count)[school] + rng.normal(size=len(school))
+    return pd.DataFrame({"school": school, "t": t, "x": x, "y": y})
+
+
+@pytest.mark.parametrize("method", ["nuts", "svi"])
+@pytest.mark.parametrize("scale", [1e-4, 1e6])
+def test_weights_of_any_scale_give_the_sandwich(method, scale):
+    table = survey()
+    fit = cfpp.SCM(line).fit(table.assign(w=table["w"] * scale), method, weights="w", **QUICK)
+    estimate, error = least_squares(table, table["w"].to_numpy())
+    assert abs(least_squares(table)[0] - estimate) > 2 * error
+    assert_moments(cfpp.effect(fit.abduct(), "t", "y"), estimate, error, bias=0.03)
+    mean, shares = np.average(table["y"], weights=table["w"]), table["w"] / table["w"].sum()
+    error = np.sqrt(((shares * (table["y"] - mean)) ** 2).sum())
+    assert_moments(fit.abduct().mean("y"), mean, error, bias=0.02)
+
+
+def test_the_sandwich_may_be_narrower_than_the_weighted_posterior():
+    """A rare arm that was oversampled has small weights, but its rows are as many as they are."""
+    table = schools(400, 1).assign(w=lambda d: np.where(d["t"], 1.0, 20.0))
+    fit = cfpp.SCM(line).fit(table, weights="w", **QUICK)
+    assert_moments(
+        fit.posterior["b"][..., 1], *least_squares(table, table["w"].to_numpy()), bias=0.03
+    )
+
+
+def test_weights_in_minibatches():
+    table = survey()
+    fit = cfpp.SCM(line).fit(table, "svi", weights="w", batch_size=200, **QUICK)
+    assert_moments(
+        fit.posterior["b"][..., 1], *least_squares(table, table["w"].to_numpy()), bias=0.05
+    )
+
+
+@pytest.mark.parametrize("method", ["nuts", "svi"])
+def test_clusters_give_the_cluster_robust_width(method):
+    table = schools(120)
+    fit = cfpp.SCM(line).fit(table, method, cluster="school", **QUICK)
+    estimate, error = least_squares(table, clusters=table["school"])
+    assert error > 2 * least_squares(table)[1]
+    assert_moments(fit.posterior["b"][..., 1], estimate, error, bias=0.04)
+    assert "cluster='school' (120 clusters)" in str(fit)
+    means = table.groupby("school")["y"].mean()
+    assert_moments(fit.abduct().mean("y"), means.mean(), means.sem(), bias=0.02)
+    assert_moments(checks.doubly_robust(fit, "t", "y"), estimate, error, bias=0.1)
+
+
+def test_few_clusters_get_students_t():
+    """With equal clusters, the exact interval is that of a t test on their means."""
+    table = schools(12).assign(x=0.0)
+    world = cfpp.SCM(line).fit(table, cluster="school", **{**QUICK, "draws": 3000}).abduct()
+    means = table.groupby("school")["y"].mean()
+    exact = stats.ttest_ind(means[1::2], means[::2]).confidence_interval(0.9)
+    low, high = cfpp.effect(world, "t", "y").quantile([0.05, 0.95])
+    without_correction = (
+        2 * 1.645 * least_squares(table.assign(x=np.arange(180) % 3), clusters=table["school"])[1]
+    )
+    assert float(high - low) == pytest.approx(exact.high - exact.low, rel=0.08)
+    assert exact.high - exact.low > 1.15 * without_correction
+    assert_moments(world.mean("y"), means.mean(), means.sem() * stats.t(11).std())
+
+
+def test_too_few_clusters_are_said_to_be():
+    with pytest.warns(FitWarning, match="only 4 clusters in 'school'"):
+        fit = cfpp.SCM(line).fit(schools(4), cluster="school", **QUICK)
+    assert "only 4 of the clusters" in fit.abduct().mean("y").attrs["note"]
+    one_treated = schools(30).assign(t=lambda d: (d["school"] == 3) * 1)
+    with pytest.warns(FitWarning, match="Too few clusters of 'school' inform 'b'"):
+        cfpp.SCM(line).fit(one_treated, cluster="school", **QUICK)
+
+
+def test_an_average_within_one_cluster_resamples_its_rows():
+    table = schools(12, 40)
+    world = cfpp.SCM(line).fit(table, cluster="school", **QUICK).abduct()
+    within = table["y"][:40]
+    mean = world.mean("y", by=table["school"]).sel(school=0)
+    assert_moments(mean, within.mean(), within.std(ddof=0) / 41**0.5)
+
+
+def test_a_question_cannot_add_clusters_or_repeat_weights():
+    table = schools(20).assign(w=np.arange(300) % 3 + 1)
+    world = cfpp.SCM(line).fit(table, **QUICK).abduct()
+    with pytest.raises(QueryError, match="Name the column when you fit"):
+        cfpp.effect(world, "t", "y", cluster=table["school"])
+    assert world.mean("y", cluster=table["school"]).std() > 1.5 * world.mean("y").std()
+    world = cfpp.SCM(line).fit(table, cluster="school", weights="w", **QUICK).abduct()
+    for cluster in ("school", table["school"]):
+        assert_always(world.do(t=1).mean("y", cluster=cluster), world.do(t=1).mean("y").values)
+    for weights in ("w", table["w"] * 7):
+        with pytest.raises(QueryError, match="count twice"):
+            world.mean("y", weights=weights)
+
+
+def with_gaps(t):
+    b = pyro.sample("b", dist.Normal(0, 30).expand([3]).to_event(1))
+    with cfpp.units():
+        x = pyro.sample("x", dist.Normal(0, 1))
+        pyro.sample("y", dist.Normal(b[0] + b[1] * t + b[2] * x, 1))
+
+
+def test_weights_are_on_each_rows_likelihood_with_its_missing_cells_integrated_out():
+    table = survey()[::2].reset_index(drop=True)
+    table.loc[::3, "x"] = np.nan
+    t, x, y, w = (table[name].to_numpy() for name in "txyw")
+
+    def by_row(b):
+        marginal = stats.norm.logpdf(y, b[0] + b[1] * t, np.hypot(1, b[2]))
+        return np.where(np.isnan(x), marginal, stats.norm.logpdf(y, b[0] + b[1] * t + b[2] * x))
+
+    def scores(b):
+        return np.stack([(by_row(b + h) - by_row(b - h)) / 2e-4 for h in 1e-4 * np.eye(3)], 1)
+
+    best = optimize.minimize(lambda b: -np.average(by_row(b), weights=w), np.ones(3)).x
+    bread = np.linalg.inv(
+        [w @ (scores(best + h) - scores(best - h)) / 2e-4 for h in 1e-4 * np.eye(3)]
+    )
+    errors = np.sqrt(np.square(w[:, None] * scores(best) @ bread).sum(0))
+    fit = cfpp.SCM(with_gaps).fit(table, weights="w", **QUICK)
+    for i in range(3):
+        assert_moments(fit.posterior["b"][..., i], best[i], errors[i], bias=0.06)
+    b = fit.posterior["b"].values.T
+    given_y = b[2] * (y[0] - b[0] - b[1] * t[0]) / (1 + b[2] ** 2)
+    imputed = fit.abduct().unit(0, "x").values.T
+    assert_moments(((imputed - given_y) * np.hypot(1, b[2])).T, 0, 1)
+
+
+def test_what_cannot_be_adjusted_is_refused():
+    def many_latents(x):
+        b = pyro.sample("b", dist.Normal(0, 1))
+        with cfpp.units():
+            u = pyro.sample("u", dist.Normal(0, 1).expand([5]).to_event(1))
+            pyro.sample("y", dist.Normal(b * x + u.sum(-1), 1))
+
+    def switched(x):
+        on = pyro.sample("on", dist.Bernoulli(0.5))
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(on * x, 1))
+
+    with pytest.raises(ModelError, match=r"a row has 5 such cells.*cfpp.groups"):
+        cfpp.SCM(many_latents).fit(schools(12), cluster="school")
+    with pytest.raises(FitError, match="shared discrete 'on'"):
+        cfpp.SCM(switched).fit(schools(12), cluster="school")
