@@ -42,7 +42,7 @@ $(NEWEST)/bin/python:
 		python=3.13 "pytorch-cpu>=2.13,<2.15" pip
 
 calibration: $(VENV)/.examples
-	$(BIN)/python benchmarks/calibration.py
+	$(BIN)/python -m benchmarks.calibration
 
 bench: $(VENV)/.examples $(PEERS)/installed
 	$(BIN)/python -m benchmarks.run $(PEERS)/bin/python $(SECTIONS)

@@ -25,6 +25,8 @@ nav:
   - How to:
       - Write a model: models.md
       - Pass data: data.md
+      - Say how it was sampled: sampling.md
+      - Model groups: groups.md
       - Fit: fitting.md
       - Abduct: abduction.md
       - Intervene: worlds.md

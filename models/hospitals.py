@@ -27,7 +27,7 @@ def load() -> pd.DataFrame:
 def model(hospital, risk):
     usual = pyro.sample("usual", dist.Normal(0, 1))
     spread = pyro.sample("spread", dist.HalfNormal(0.5))
-    with pyro.plate("hospitals", COUNT):
+    with cfpp.groups("hospital"):
         own = pyro.sample("own", dist.Normal(0, 1))
     with cfpp.units():
         pyro.sample("died", dist.Bernoulli(logits=risk + usual + spread * own[hospital]))
@@ -35,9 +35,15 @@ def model(hospital, risk):
 
 def answers(picture: Path = Path("output/hospitals.png"), **options) -> dict:
     table = load()
-    world = cfpp.SCM(model).fit(table, target_accept=0.95, **options).abduct()
+    fit = cfpp.SCM(model).fit(table, target_accept=0.95, **options)
+    world = fit.abduct()
     ordinary = world.do(own=0)
     excess = cfpp.contrast(world, ordinary, "died", by="hospital")
+
+    # A hospital that the fit did not see, where 10 of the first 30 patients have died.
+    patients = pd.DataFrame({"hospital": "New", "risk": -2.0, "died": np.arange(30) < 10})
+    new = fit.abduct(patients, seed=fit.seed)
+    excess_of_new = cfpp.contrast(new, new.do(own=0), "died", target="sample")
 
     # The funnel: how far chance alone takes a hospital from its expected deaths.
     crude = table.groupby("hospital")["died"].agg(["mean", "size"])
@@ -59,7 +65,7 @@ def answers(picture: Path = Path("output/hospitals.png"), **options) -> dict:
     ax.legend(frameon=False)
     picture.parent.mkdir(exist_ok=True)
     figure.savefig(picture, dpi=120)
-    return {"excess deaths per patient": excess}
+    return {"excess deaths per patient": excess, "in a new hospital": excess_of_new}
 
 
 if __name__ == "__main__":

@@ -2,6 +2,9 @@
 
 California changed its sign-up form in the third quarter of 2011 (Kessler and Roth 2014). Least
 squares with state and quarter effects gives a change of -0.0225 in the sign-up rate.
+
+A state's quarters are not independent. With one treated state `cluster="State"` cannot allow for
+that, and says so. The model therefore has a term for it, which the other states measure.
 """
 
 import pandas as pd
@@ -14,24 +17,30 @@ import cfpp
 
 def load() -> pd.DataFrame:
     raw = organ_donations.load_pandas().data
-    return raw.assign(changed=(raw["State"] == "California") & (raw["Quarter_Num"] > 3))
+    late = raw["Quarter_Num"] > 3
+    return raw.assign(late=late, changed=(raw["State"] == "California") & late)
 
 
-def model(State, Quarter, changed):
-    """The trends are parallel: without the change, every state moves alike between quarters."""
-    with pyro.plate("states", 27):
+def model(State, Quarter, late, changed):
+    """Without the change, states move alike between quarters, but for a chance drift of each."""
+    spread = pyro.sample("spread", dist.HalfNormal(0.1))
+    with cfpp.groups("State"):
         level = pyro.sample("level", dist.Normal(0.4, 0.5))
-    with pyro.plate("quarters", 6):
+        drift = pyro.sample("drift", dist.Normal(0, 1))
+    with cfpp.groups("Quarter"):
         trend = pyro.sample("trend", dist.Normal(0, 0.1))
     shift = pyro.sample("shift", dist.Normal(0, 0.5))
     sd = pyro.sample("sd", dist.HalfNormal(0.1))
     with cfpp.units():
-        pyro.sample("Rate", dist.Normal(level[State] + trend[Quarter] + shift * changed, sd))
+        usual = level[State] + trend[Quarter] + spread * drift[State] * (late - 0.5)
+        pyro.sample("Rate", dist.Normal(usual + shift * changed, sd))
 
 
 def answers(**options) -> dict:
     world = cfpp.SCM(model).fit(load(), **options).abduct()
-    return {"in California": cfpp.effect(world, "changed", "Rate", among="treated")}
+    return {
+        "in California": cfpp.effect(world, "changed", "Rate", among="treated", target="sample")
+    }
 
 
 if __name__ == "__main__":

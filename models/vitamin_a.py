@@ -27,7 +27,7 @@ COUNTS = pd.DataFrame(
 
 
 def load() -> pd.DataFrame:
-    return COUNTS.loc[COUNTS.index.repeat(COUNTS["children"])].reset_index(drop=True)
+    return COUNTS.copy()
 
 
 def model(assigned, exclusion=True):
@@ -44,7 +44,9 @@ def model(assigned, exclusion=True):
 
 def complier_effect(exclusion: bool = True, **options):
     """Lives saved in each 1,000 compliers."""
-    fit = cfpp.SCM(partial(model, exclusion=exclusion)).fit(load(), target_accept=0.95, **options)
+    fit = cfpp.SCM(partial(model, exclusion=exclusion)).fit(
+        load(), counts="children", target_accept=0.95, **options
+    )
     return 1000 * cfpp.effect(fit.abduct(), "assigned", "survived", among={"complier": 1})
 
 

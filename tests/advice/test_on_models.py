@@ -211,17 +211,17 @@ def test_a_module_is_registered_or_frozen():
     assert_always(effect_of(with_module), line.weight.item(), 1e-6)
 
 
-def test_rows_are_repeated_in_place_of_weights():
-    def mixed(count=None):
+def test_counts_in_place_of_one_scale_for_all():
+    def mixed(scale=3.0):
         p = pyro.sample("p", dist.Beta(1, 1))
-        with cfpp.units(), pyro.poutine.scale(scale=1.0 if count is None else count):
+        with cfpp.units(), pyro.poutine.scale(scale=scale):
             pyro.sample("y", dist.Bernoulli(pyro.sample("kind", dist.Bernoulli(p))))
 
-    counts = pd.DataFrame({"y": [0, 1], "count": [3, 9]})
-    with advises("Repeat each row by its count"):
-        cfpp.SCM(mixed).fit(counts)
-    repeated = counts.loc[counts.index.repeat(counts["count"]), ["y"]]
-    assert_mean(cfpp.SCM(mixed).fit(repeated, **QUICK).posterior["p"], 10 / 14, within=0.03)
+    table = pd.DataFrame({"y": [0, 1, 1, 1], "count": 3})
+    with advises("Remove the scale.*`counts=`"):
+        cfpp.SCM(mixed).fit(table)
+    fit = cfpp.SCM(lambda: mixed(1.0)).fit(table, counts="count", **QUICK)
+    assert_mean(fit.posterior["p"], 10 / 14, within=0.03)
 
 
 def test_rounded_evidence_as_an_interval_or_with_noise():

@@ -300,7 +300,7 @@ def test_a_rounded_result_is_conditioned_by_rejection():
     ("equation", "seen", "message"),
     [
         (lambda b, x, u: b + u**2, 4.0, "not monotone in 'u'"),
-        (lambda b, x, u: (b + u).clamp(min=0), 0.0, "as in censoring"),
+        (lambda b, x, u: b * u - (b * u).clamp(-1, 1), 0.0, "a whole range of 'u'"),
         (lambda b, x, u: b * x, 1.0, "no noise of its own"),
     ],
 )

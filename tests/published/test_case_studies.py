@@ -4,12 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from scipy.special import expit, log_expit, logsumexp
+from scipy.special import expit, log_expit, logsumexp, softmax
 
 from cfpp.errors import FitWarning
 from models import (
     asthma,
     blood_pressure,
+    case_control,
+    cluster_trial,
     college,
     collider,
     couples,
@@ -103,12 +105,45 @@ def test_regression_discontinuity():
 
 def test_difference_in_differences():
     (shift,) = organ_donors.answers(**OPTIONS).values()
-    assert_mean(shift, -0.0225, within=0.003, bias=0.0001)
+    assert_mean(shift, -0.0225, within=0.004, bias=0.0002)
+    # California's change is compared with the spread of the other states' changes.
+    rates = organ_donors.load().pivot_table("Rate", "State", "late")
+    changes = (rates[True] - rates[False]).drop("California")
+    assert float(shift.std()) == pytest.approx(changes.std() * np.sqrt(1 + 1 / 26), rel=0.1)
+
+
+def test_case_control():
+    ratio, share = case_control.answers(draws=500, **OPTIONS).values()
+    risks = [
+        WEIGHTS @ expit(-4 + 1.4 * exposed + 0.5 * Z)
+        for exposed in (
+            0,
+            1,
+        )
+    ]
+    assert_covers(ratio, risks[1] / risks[0], wrong=1.9)
+    exposed = expit(Z - 1)
+    actual = WEIGHTS @ (exposed * expit(-2.6 + 0.5 * Z) + (1 - exposed) * expit(-4 + 0.5 * Z))
+    assert_covers(share, 1 - risks[0] / actual, wrong=0.25)
+
+
+def test_cluster_trial():
+    """Against the Wald ratio of the schools' means, whose error comes from the schools."""
+    offer, share, effect = cluster_trial.answers(**OPTIONS).values()
+    means = cluster_trial.load().groupby("school").mean().groupby("offered")
+    went, gap = means["went"].mean()[1], means["score"].mean().diff()[1]
+    error = np.hypot(*means["score"].sem())
+    assert abs(offer.mean() - gap) < error and 0.7 * error < offer.std() < 1.2 * error
+    assert_covers(share, went, wrong=1)
+    assert (
+        abs(effect.mean() - gap / went) < error / went
+        and abs(effect.mean() - 0.8) < 3 * effect.std()
+    )
 
 
 def test_hospitals(tmp_path):
     """Against quadrature over the two shared parameters and each hospital's own."""
-    (excess,) = hospitals.answers(tmp_path / "funnel.png", **OPTIONS).values()
+    excess, of_new = hospitals.answers(tmp_path / "funnel.png", **OPTIONS).values()
     usual, spread = np.meshgrid(np.linspace(-0.8, 0.8, 41), np.linspace(0.01, 1.2, 60))
     z, grid = np.linspace(-5, 5, 101), np.linspace(-7, 7, 1401)
     shift, log_p, gaps = (
@@ -126,6 +161,16 @@ def test_hospitals(tmp_path):
         log_p, gaps = log_p + total, [*gaps, expected - np.interp(usual, grid, rate)]
     for i, gap in enumerate(gaps):
         assert_mean(excess[..., i], np.average(gap, weights=np.exp(log_p - log_p.max())), 0.015)
+    # In the new hospital, each patient keeps their own luck under the usual rate.
+    rate, prior = expit(shift - 2), -(z**2) / 2
+    own = softmax(10 * np.log(rate) + 20 * np.log1p(-rate) + prior, -1)
+    usual_rate = expit(usual - 2)[..., None]
+    spared = 10 * (1 - usual_rate / rate).clip(min=0) - 20 * (
+        (usual_rate - rate) / (1 - rate)
+    ).clip(min=0)
+    assert_mean(
+        of_new, np.average((own * spared).sum(-1) / 30, weights=np.exp(log_p - log_p.max())), 0.015
+    )
     assert (tmp_path / "funnel.png").stat().st_size > 10_000
 
 

@@ -22,7 +22,7 @@ from cfpp.errors import FitWarning, StorageError
 from cfpp.inference.arviz_bridge import arviz
 from tests.helpers import QUICK, trial
 from tests.reading.test_pyro_meaning import tilted
-from tests.saved import study
+from tests.saved import sampled, study
 
 FOLDER = Path(study.__file__).parent
 SVI = {"method": "svi", "draws": 20, "chains": 2, "seed": 2**70, "progress": False}
@@ -64,6 +64,39 @@ def test_format_1_opens_and_answers_as_it_did():
         np.testing.assert_allclose(found, expected[name], rtol=1e-7, atol=1e-9)
     assert fit.abduct().to_frame()["arm"].cat.categories.tolist() == ["none", "low", "high"]
     assert fit.abduct().to_frame().index.equals(study.table().index)
+
+
+def test_format_2_opens_with_its_sampling_and_answers_as_it_did():
+    fit = cfpp.load(FOLDER / "format_2.nc", sampled.model)
+    expected = json.loads((FOLDER / "format_2.json").read_text())
+    for name, draws in sampled.answers(fit).items():
+        np.testing.assert_allclose(draws, expected[name], rtol=1e-7, atol=1e-9)
+    assert all(f"{keyword}={name!r}" in str(fit) for keyword, name in sampled.DESIGN.items())
+
+
+def counted(n, times=1):
+    p = pyro.sample("p", dist.Beta(1, 1))
+    with cfpp.units(), pyro.poutine.scale(scale=n * times):
+        pyro.sample("y", dist.Bernoulli(p))
+
+
+def test_format_1_with_a_scale_by_row_answers_as_it_did_and_says_what_that_is(tmp_path):
+    path = FOLDER / "format_1_scale.nc"  # of the rows y = 0 and 1, with the scales 1.5 and 4.5
+    for _ in range(2):
+        with pytest.warns(FitWarning, match="count each row once"):
+            fit = cfpp.load(path, counted)
+        assert (fit.abduct().mean("y", target="sample") == 0.5).all()
+        fit.save(path := tmp_path / "again.nc")
+
+
+def test_a_scale_that_has_changed_is_another_model(tmp_path):
+    table = {"y": [0, 1], "n": [2, 6]}
+    cfpp.SCM(counted).fit(table, seed=0, progress=False).save(tmp_path / "fit.nc")
+    assert (
+        cfpp.load(tmp_path / "fit.nc", counted).abduct().mean("y", target="sample") == 0.75
+    ).all()
+    with pytest.raises(StorageError, match="other counts"):
+        cfpp.load(tmp_path / "fit.nc", lambda n: counted(n, 2))
 
 
 @rough
@@ -210,8 +243,8 @@ def test_files_that_cannot_be_loaded(fit, path):
     with pytest.raises(StorageError, match="holds no fit"):
         cfpp.load(other, regression)
     with h5netcdf.File(path, "a") as file:
-        file.attrs["cfpp_format"] = 2
-    with pytest.raises(StorageError, match=r"format 2.*Upgrade"):
+        file.attrs["cfpp_format"] = 3
+    with pytest.raises(StorageError, match=r"format 3.*Upgrade"):
         cfpp.load(path, regression)
 
 

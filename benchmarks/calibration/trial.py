@@ -1,21 +1,11 @@
-"""Do 90% intervals cover 90% of the time?
-
-Each replicate draws parameters from the prior, simulates a trial with NumPy alone, and fits it by
-NUTS. The true values are computed from the parameters by quadrature. Run it with `make
-calibration`.
-"""
-
-import argparse
-import os
-import warnings
-from concurrent.futures import ProcessPoolExecutor
+"""A trial with non-compliance and a mediator. The true values come from quadrature."""
 
 import numpy as np
 import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
-from scipy import special, stats
+from scipy import special
 
 import cfpp
 
@@ -92,12 +82,9 @@ def simulate(rng):
     }
 
 
-def replicate(seed):
-    """Whether each interval covers the truth, and whether the fit drew a warning."""
-    torch.set_num_threads(1)
-    table, truths = simulate(np.random.default_rng(seed))
-    with warnings.catch_warnings(action="ignore", category=cfpp.errors.FitWarning):
-        fit = cfpp.SCM(model).fit(table, draws=800, chains=1, warmup=200, seed=seed, progress=False)
+def trial(rng, fitted):
+    table, truths = simulate(rng)
+    fit = fitted(model, table)
     world = fit.abduct()
     answers = [
         cfpp.effect(world, "d", "y"),
@@ -108,27 +95,4 @@ def replicate(seed):
         cfpp.principal_strata(world, "z", "d", "y")["effect"].sel(stratum="complier"),
         world.do(d=~table["d"]).unit(0, "y"),
     ]
-    ranks = (float((a < truth).mean()) for a, truth in zip(answers, truths.values(), strict=True))
-    covered = {name: 0.05 <= rank <= 0.95 for name, rank in zip(truths, ranks, strict=True)}
-    return covered, bool(fit.diagnostics.problems)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicates", type=int, default=200)
-    count = parser.parse_args().replicates
-    with ProcessPoolExecutor(os.cpu_count()) as pool:
-        covered, warned = zip(*pool.map(replicate, range(count)), strict=True)
-    low, high = np.array(stats.binom.interval(0.99, count, 0.9)) / count
-    shares = pd.DataFrame(covered).mean()
-    print("| Quantity | Coverage |\n|---|---|")
-    print("\n".join(f"| {name} | {share:.1%} |" for name, share in shares.items()))
-    print(
-        f"\nBinomial error allows {low:.1%} to {high:.1%}. {sum(warned)} of {count} fits drew a "
-        "warning."
-    )
-    raise SystemExit(int(not shares.between(low, high).all()))
-
-
-if __name__ == "__main__":
-    main()
+    return dict(zip(truths, zip(answers, truths.values(), strict=True), strict=True))
