@@ -25,7 +25,8 @@ from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
 from cfpp.worlds import conditioning
 from cfpp.worlds.abduction import Abduction
-from cfpp.worlds.simulation import for_other_units, replicates_of_selected, simulated
+from cfpp.worlds.selection import replicates_of_selected
+from cfpp.worlds.simulation import for_other_units, simulated
 from cfpp.worlds.world import World
 
 

@@ -326,7 +326,9 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
         for v in variables.values()
         if v.is_site and (v.name in (*evidence.values, *evidence.bounds) or v.kind == "factor")
     }
-    if not seen - {evidence.design.selected}:
+    if evidence.design.selected:
+        seen -= {evidence.selection_site(program).name}
+    if not seen:
         raise observes_nothing(program, table)
     if program.loose_weights:
         raise ModelError(
@@ -339,7 +341,7 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
             f"NUTS cannot learn the point parameters {listing(program.params)}. Give them priors "
             "with `pyro.sample`, freeze them, or use `method='svi'`."
         )
-    informed = program.ancestors(seen)
+    informed = program.ancestors({*seen, *evidence.values})
     for v in (v for v in sites if v.kind == "sample" and v.name not in informed):
         idle = [
             k

@@ -83,7 +83,7 @@ def _convergence(fit: Fit) -> Section:
 
 def _overlap(question: Question) -> Section:
     fit, treatment, values = question.fit, question.treatment, question.values
-    abduction, group = fit._abduction, question.group
+    abduction, group = fit._abduction, question.among
     if abduction.levels(abduction.program.target(treatment)) is not None:
         return _section(propensity.overlap(fit, treatment, values, among=group))
     # A dose has no two arms to overlap, so this shows the worse of its two values.
@@ -96,7 +96,7 @@ def _overlap(question: Question) -> Section:
 
 def _balance(question: Question) -> Section:
     report = propensity.balance(
-        question.fit, question.treatment, question.values, among=question.group
+        question.fit, question.treatment, question.values, among=question.among
     )
     return _section(report, report.sort_values("before", ascending=False))
 
@@ -113,7 +113,7 @@ def _simulated_units(question: Question) -> Section:
 def _hidden_confounding(question: Question) -> Section:
     options = {k: question.options[k] for k in ("event", "hold", "among", "weights", "target")}
     if question.subgroup:
-        options |= {"among": question.group.kind, "weights": question.group.weights}
+        options |= {"among": question.among.kind, "weights": question.among.weights}
     report = confounding.tipping_point(
         question.fit, question.treatment, question.outcome, question.values, **options
     )

@@ -10,8 +10,8 @@ from scipy import special, stats
 from cfpp.checks.bases import legendre, orthogonal, residual
 from cfpp.checks.columns import exact_values
 from cfpp.checks.report import MIN_ROWS
+from cfpp.structure.evidence import is_nested
 from cfpp.worlds.abduction import Abduction
-from cfpp.worlds.clusters import is_nested
 
 _LEVELS_OF_NUMBERS = 10  # with fewer, whole numbers are more likely a score than a group's label
 _TREND_DEGREE = 3
@@ -29,7 +29,7 @@ def groupings_to_test(abduction: Abduction, site: str) -> Iterator[tuple[str, pd
     evidence, values = abduction.evidence, exact_values(abduction)
     after = (values[name] for name in abduction.program.descendants([site]) if name in values)
     consequences = [cells.cpu().numpy() for cells in after if cells.dim() == 1]
-    for name, levels in evidence.groupings.items():
+    for name, levels in evidence.unused_labels.items():
         is_score = (
             levels.categories.dtype.kind in "iuf" and len(levels.categories) < _LEVELS_OF_NUMBERS
         )

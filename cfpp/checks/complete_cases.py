@@ -10,9 +10,10 @@ import pandas as pd
 import torch
 import xarray as xr
 
+from cfpp.checks.among import Among
 from cfpp.checks.columns import data_column, is_censored, observed_table
 from cfpp.checks.report import abduction_of, counted
-from cfpp.checks.sample import Group, Sample
+from cfpp.checks.sample import Sample
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.treatments import levels_of
 from cfpp.fit import Fit
@@ -76,8 +77,8 @@ def outcome_column(abduction: Abduction, outcome: str, event: Any) -> np.ndarray
 class CompleteCases:
     """Two arms: the rows that have one of two treatments, any outcome, and all of `required`.
 
-    `rows` marks them in the table. `t` (Boolean), `y` and the `sample` run over just them. A
-    `group` leaves out the rows that are not in it, and weights the others.
+    `rows` marks them in the table. `t` (Boolean), `y` and the `sample` run over just them.
+    `among` leaves out the rows that are not in it, and weights the others.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class CompleteCases:
         values: Sequence[Any] | None,
         event: Any,
         required: pd.DataFrame,
-        group: Group | None = None,
+        among: Among | None = None,
     ) -> None:
         self.abduction = abduction = abduction_of(fit)
         self.world, self.treatment, self.outcome = fit.abduct(), treatment, outcome
@@ -106,9 +107,9 @@ class CompleteCases:
                 )
             y = outcome_column(abduction, outcome, event)
             missing[outcome] = np.isnan(y)
-        self.group, sample = group or Group(), Sample.of(abduction)
-        if self.group.weights is not None:
-            sample = replace(sample, weights=sample.weights_of(len(t)) * self.group.weights)
+        self.among, sample = among or Among(), Sample.of(abduction)
+        if self.among.weights is not None:
+            sample = replace(sample, weights=sample.weights_of(len(t)) * self.among.weights)
         self.asked = asked = sample.weights_of(len(t)) > 0
         either = np.isin(t, self.codes.cpu().numpy())
         comparable = asked & (either | np.isnan(t))

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from cfpp.checks.among import read_among
 from cfpp.checks.bases import design, orthogonal, residual
 from cfpp.checks.columns import amounts, data_column, is_censored, observed_table
 from cfpp.checks.complete_cases import covariates_of, groups_with_both_arms, outcome_column
 from cfpp.checks.report import Report, abduction_of, outcome_in_words, report
-from cfpp.checks.sample import Sample, group_of
+from cfpp.checks.sample import Sample
 from cfpp.errors import QueryError
 from cfpp.estimands.effects import effect
 from cfpp.estimands.treatments import levels_of
@@ -98,16 +99,16 @@ def _bias_scale(
     groupings = observed_table(abduction, groups_with_both_arms(abduction, treatment))
     covariates = covariates_of(abduction, treatment, outcome).join(groupings)
     rows = ~(np.isnan(dose) | np.isnan(y[:, 0]) | covariates.isna().any(axis=1).to_numpy())
-    of_group = group_of(world, treatment, values, among, weights).weights
-    counts = Sample.of(abduction).weights_of(len(rows)) * (1 if of_group is None else of_group)
-    rows &= counts > 0
+    of_group = read_among(world, treatment, values, among, weights).weights
+    masses = Sample.of(abduction).weights_of(len(rows)) * (1 if of_group is None else of_group)
+    rows &= masses > 0
     x = design(covariates[rows]) if rows.any() else np.zeros((0, 0))
     if len(x) <= x.shape[1] + 1:
         raise QueryError(
             f"Too few rows have {treatment!r}, {outcome!r} and every covariate to leave any "
             "residual variance for a hidden confounder to explain."
         )
-    root = np.sqrt(counts[rows] / counts[rows].mean())
+    root = np.sqrt(masses[rows] / masses[rows].mean())
     x = orthogonal(x * root[:, None])
     t_left, y_left = residual(dose[rows] * root, x), residual(y[rows] * root[:, None], x)
     t_spread = np.sqrt(np.square(t_left).mean())

@@ -12,6 +12,7 @@ import xarray as xr
 from scipy import spatial, special, stats
 
 from cfpp.checks.bases import legendre, orthogonal
+from cfpp.checks.sample import is_evenly_sampled
 from cfpp.checks.study import Study
 from cfpp.errors import QueryError
 from cfpp.fit import Fit
@@ -186,9 +187,9 @@ def matched(
         As for `ipw`.
     """
     study = Study(fit, treatment, outcome, values, event, among)
-    if (kind := study.group.kind) == "overlap":
+    if (kind := study.among.kind) == "overlap":
         raise QueryError("For matching, `among` cannot be 'overlap'. Use `checks.ipw`.")
-    if study.abduction.evidence.weights is not None or study.abduction.is_selected:
+    if not is_evenly_sampled(study.abduction):
         raise QueryError(
             "Matching would pick the oversampled units as neighbours too often. Use `checks.ipw` "
             "or `checks.doubly_robust`, which allow for how the rows were sampled."
@@ -235,8 +236,8 @@ def doubly_robust(
     study.judge_overlap()
     weights = study.bootstrap * study.weights(study.refitted)
     residuals, gap = _regressions(study, study.design, study.bootstrap)
-    if study.group.kind in ("treated", "untreated"):
-        counts = study.t == (study.group.kind == "treated")
+    if study.among.kind in ("treated", "untreated"):
+        counts = study.t == (study.among.kind == "treated")
     else:
         counts = study.tilt(study.refitted)
     estimates = _mean(gap, study.bootstrap * counts) + _difference(study, residuals, weights)

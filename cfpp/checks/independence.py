@@ -10,16 +10,15 @@ from scipy import stats
 from cfpp.checks.bases import MAX_LEVELS, chi_square, functions_of, orthogonal, residual
 from cfpp.checks.columns import MAX_MISSING, observed_table
 from cfpp.checks.report import LEVEL, MIN_ROWS, Report, abduction_of, alarms, counted, report
-from cfpp.checks.sample import NoWeightsForSelection, Sample
+from cfpp.checks.sample import Sample
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
 from cfpp.graph.graph import Graph
 from cfpp.plots.style import axes, colour, text
 from cfpp.worlds.abduction import Abduction
 
-Claim = tuple[
-    str, str, tuple[str, ...]
-]  # two variables, and those given which they are independent
+# Two variables, and those given which they are independent.
+Claim = tuple[str, str, tuple[str, ...]]
 
 
 def _step(x: np.ndarray, residuals: np.ndarray) -> np.ndarray:
@@ -89,17 +88,13 @@ def _as_sampled(abduction: Abduction, graph: Graph) -> tuple[Sample, list[Claim]
         column for name in program.spec.groups for column in (name, *program.carried[name].columns)
     }
     claims = [(a, b, given) for a, b, given in claims if groups.isdisjoint((a, b))]
-    if not abduction.is_selected:
-        return Sample.of(abduction), claims
-    selected = program.target(abduction.evidence.design.selected or "").variable.name
-    claims = [(a, b, given) for a, b, given in claims if selected not in (a, b, *given)]
-    try:
-        return Sample.of(abduction), claims
-    except NoWeightsForSelection:
-        kept = [
-            (a, b, given) for a, b, given in claims if graph.separated(a, b, (*given, selected))
-        ]
-        return Sample.of(abduction, selection=False), kept
+    sample, is_still_selected = Sample.at_best(abduction, groups=True)
+    if abduction.is_selected:
+        selected = abduction.evidence.selection_site(program).name
+        claims = [(a, b, given) for a, b, given in claims if selected not in (a, b, *given)]
+        if is_still_selected:
+            claims = [(a, b, w) for a, b, w in claims if graph.separated(a, b, (*w, selected))]
+    return sample, claims
 
 
 def independences(

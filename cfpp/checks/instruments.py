@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from cfpp.checks.among import read_among
 from cfpp.checks.bases import design, residual
 from cfpp.checks.columns import amounts, observed_table
 from cfpp.checks.complete_cases import CompleteCases
 from cfpp.checks.report import abduction_of
-from cfpp.checks.sample import group_of
 from cfpp.errors import QueryError
 from cfpp.estimands.treatments import levels_of, names_in
 from cfpp.fit import Fit
@@ -75,7 +75,7 @@ def wald(
     covariates, taken = _given_table(abduction, given), amounts(abduction, treatment)
     required = covariates.assign(**{treatment: taken})
     world = fit.abduct()
-    group = group_of(world, instrument, levels_of(world, instrument, values), among)
+    group = read_among(world, instrument, levels_of(world, instrument, values), among)
     if group.kind:
         raise QueryError(
             f"A Wald ratio is about those whom its instrument moves, not the {group.kind}."

@@ -7,11 +7,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from cfpp.checks.among import Among
 from cfpp.checks.bases import design, residual
 from cfpp.checks.columns import observed_table
 from cfpp.checks.logistic import logistic
 from cfpp.checks.report import MIN_ROWS, Report, report
-from cfpp.checks.sample import Group
 from cfpp.checks.study import EXTREME, TOLERATED
 from cfpp.errors import QueryError, listing
 from cfpp.noise.families import Distribution, unwrap
@@ -77,11 +77,10 @@ def _has_range(world: World, intervention: Intervention) -> bool:
 
 
 def _weights_among(world: World, among: Any) -> np.ndarray:
-    """What each unit counts for. A `Group` gives the weights outright, but for the table's own."""
-    given = {"weights": among.weights} if isinstance(among, Group) else {"among": among}
+    """What each unit counts for. A `Among` gives the weights outright, but for the table's own."""
+    given = {"weights": among.weights} if isinstance(among, Among) else {"among": among}
     population = world.state.population(target="sample", **given)
-    some = slice(0, min(20, world.state.abduction.size[0])), slice(0, len(world.state.units))
-    weights = population.fixed_weights(*some).mean(0).cpu().numpy()
+    weights = population.typical_weights().mean(0).cpu().numpy()
     if not weights.any():
         raise QueryError("The group is empty. Check `among`.")
     return weights

@@ -44,7 +44,7 @@ def overlap(
         too few, or there is no covariate in which the arms could differ.
     """
     study = Study(fit, treatment, values=values, among=among)
-    e, base, kind, rows = study.propensity, study.base_weights, study.group.kind, {}
+    e, base, kind, rows = study.propensity, study.base_weights, study.among.kind, {}
     weights, extreme = base * study.weights(e), study.alone(e)
     for value, arm in zip(study.values, (~study.t, study.t), strict=True):
         rows[f"{treatment} = {value}"] = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from cfpp.checks.sample import Group, group_of, refuse_affected
+from cfpp.checks.among import Among, read_among, refuse_affected
 from cfpp.estimands.effects import effect
 from cfpp.fit import Fit
 from cfpp.worlds.world import World
@@ -34,9 +34,9 @@ class Question:
         return self.options["event"]
 
     @cached_property
-    def group(self) -> Group:
+    def among(self) -> Among:
         among, weights = self.options["among"], self.options["weights"]
-        group = group_of(self.world, self.treatment, self.values, among, weights)
+        group = read_among(self.world, self.treatment, self.values, among, weights)
         return group.within(self.subgroup[1]) if self.subgroup else group
 
     def estimate(self, **changes: Any) -> xr.DataArray:

@@ -24,7 +24,7 @@ from cfpp.structure.variables import Program, Target
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.population import Population
 from cfpp.worlds.scoring import own_scale
-from cfpp.worlds.simulation import replicates_of_selected
+from cfpp.worlds.selection import replicates_of_selected
 from cfpp.worlds.soundness.missingness import masked_cells
 from cfpp.worlds.world import World
 
@@ -223,8 +223,9 @@ def _unmasked(program: Program, evidence: Evidence, variable: str) -> np.ndarray
 def _with_fresh_noise(abduction: Abduction, target: Target) -> World:
     """The fitted units, in which one mechanism acts again on its parents as they were."""
     program, name = abduction.program, target.variable.name
-    selected = abduction.evidence.design.selected
-    if selected and name in program.ancestors([program.target(selected).variable.name]):
+    if abduction.is_selected and name in program.ancestors(
+        [abduction.evidence.selection_site(program).name]
+    ):
         kept = program.variables.keys() - program.descendants([name])
         return World(replicates_of_selected(abduction, kept))
     return World(replace(abduction, redrawn=abduction.sites_to_redraw({name})))

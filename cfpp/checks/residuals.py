@@ -13,7 +13,7 @@ from cfpp.checks.bases import functions_of, legendre, orthogonal
 from cfpp.checks.clustering import clustering_test, groupings_to_test
 from cfpp.checks.columns import exact_values, observed_rows, observed_table
 from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, counted, report, too_few_rows
-from cfpp.checks.sample import NoWeightsForSelection, Sample
+from cfpp.checks.sample import Sample
 from cfpp.checks.serial import Ordering, Steps, orderings, serial_test
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
@@ -138,14 +138,11 @@ def _as_sampled(abduction: Abduction, sites: list[str]) -> tuple[Sample, list[st
 
     The model's own groups need no allowance, as the noise is what is left after their effects.
     """
+    sample, is_still_selected = Sample.at_best(abduction, groups=False)
     if not abduction.is_selected:
-        return Sample.of(abduction, groups=False), sites
-    selected = abduction.program.target(abduction.evidence.design.selected or "").variable.name
-    try:
-        sample, biased = Sample.of(abduction, groups=False), {selected}
-    except NoWeightsForSelection:
-        sample = Sample.of(abduction, groups=False, selection=False)
-        biased = abduction.program.ancestors([selected])
+        return sample, sites
+    selected = abduction.evidence.selection_site(abduction.program).name
+    biased = abduction.program.ancestors([selected]) if is_still_selected else {selected}
     if biased.issuperset(sites):
         raise QueryError(
             f"The noise of {listing(sites)} decided which units {selected!r} selected, so among "
@@ -252,7 +249,7 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
             (key for key in table.index if key[0] == table.index[0][0] and key[2]), table.index[0]
         )
         if test == "clustering":
-            levels = pd.Series(abduction.evidence.groupings[other].codes)
+            levels = pd.Series(abduction.evidence.unused_labels[other].codes)
             return _picture(ax, by_label[name], name, levels, f"level of {other}", len(levels))
         if test == "serial":
             site = next(site for site, label in noises if label == name)

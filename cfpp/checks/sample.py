@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,17 +9,14 @@ from scipy import sparse, stats
 from torch import Tensor
 
 from cfpp.checks.bases import chi_square, orthogonal
-from cfpp.errors import QueryError, listing
-from cfpp.estimands.treatments import treatment_group
+from cfpp.errors import QueryError
 from cfpp.noise.families import Distribution
 from cfpp.structure import validity
 from cfpp.worlds import clusters
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.plan import Output
-from cfpp.worlds.population import Population
 from cfpp.worlds.world import World
 
-KINDS = ("treated", "untreated", "overlap")
 _NO_CHANCE = 1e-9  # of selection. Torch gives a probability of 0 as about 1e-16.
 
 
@@ -30,21 +26,30 @@ class NoWeightsForSelection(QueryError):
 
 def _weights_against_selection(abduction: Abduction) -> np.ndarray:
     """One over each row's chance of selection given its own values (Horvitz and Thompson 1952)."""
-    name = abduction.evidence.design.selected or ""
-    v, world = abduction.program.target(name).variable, World(abduction)
+    v, world = abduction.evidence.selection_site(abduction.program), World(abduction)
 
     def chance(dist: Distribution, value: Tensor) -> Tensor:
         return validity.log_density(dist, torch.ones_like(value)).exp()
 
-    if v.kind == "sample":
-        output = [Output(v.name, chance)]
-        (in_population,) = world.to_average().state.compute(output, slice(5))
-        if in_population.min() > _NO_CHANCE:
-            return (1 / world.state.compute(output, slice(50))[0]).mean(0).cpu().numpy()
-    raise NoWeightsForSelection(
-        f"Some units have no chance of being selected by {name!r}, so no weighting of the rows "
-        "stands for the population. Only the model speaks for those units."
-    )
+    if v.kind != "sample":
+        raise NoWeightsForSelection(
+            f"{v.name!r} is a condition, which a unit meets or fails for certain, so no weighting "
+            "of the rows stands for those that failed it. If every unit has some chance, write it "
+            "as a `Bernoulli` site."
+        )
+    output = [Output(v.name, chance)]
+    (in_population,) = world.population_world().state.compute(output, slice(5))
+    if in_population.min() <= _NO_CHANCE:
+        raise NoWeightsForSelection(
+            f"Some units have no chance of being selected by {v.name!r}, so no weighting of the "
+            "rows stands for the population. Only the model speaks for those units."
+        )
+    return (1 / world.state.compute(output, slice(50))[0]).mean(0).cpu().numpy()
+
+
+def is_evenly_sampled(abduction: Abduction) -> bool:
+    """Whether every unit of the population had the same chance of being in the table."""
+    return abduction.evidence.weights is None and not abduction.is_selected
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,9 @@ class Sample:
 
     @staticmethod
     def of(abduction: Abduction, *, groups: bool = True, selection: bool = True) -> "Sample":
-        """`groups` count as clusters, and the weights undo any `selection`, unless those are false.
+        """With `groups`, the model's groups are clusters too: if they cross, the fewest are taken.
 
-        Of groupings that cross, it takes the one with the fewest levels.
+        With `selection`, the weights undo any selection, or else `NoWeightsForSelection` is raised.
         """
         evidence = abduction.evidence
         weights = None if evidence.weights is None else evidence.weights.cpu().numpy()
@@ -70,6 +75,14 @@ class Sample:
             min(declared, key=lambda c: int(c.max()), default=None) if groups else evidence.clusters
         )
         return Sample(weights, None if codes is None else codes.cpu().numpy())
+
+    @staticmethod
+    def at_best(abduction: Abduction, *, groups: bool) -> tuple["Sample", bool]:
+        """With weights against any selection if there are some, and whether selection is left."""
+        try:
+            return Sample.of(abduction, groups=groups), False
+        except NoWeightsForSelection:
+            return Sample.of(abduction, groups=groups, selection=False), True
 
     @property
     def is_simple(self) -> bool:
@@ -108,50 +121,3 @@ class Sample:
         if not self.is_simple:
             return self.p_value_of_zero(np.stack(scores, 1))
         return stats.chi2.sf(sum(s.sum() ** 2 for s in scores) / len(scores[0]), len(scores))
-
-
-class Group(NamedTuple):
-    """Who a comparison is about: one of the `KINDS` or everyone, and a further weight for each."""
-
-    kind: str | None = None
-    weights: np.ndarray | None = None  # over all the table's units, with 0 for those left out
-
-    def within(self, members: np.ndarray) -> "Group":
-        return self._replace(weights=members * (1.0 if self.weights is None else self.weights))
-
-
-def refuse_affected(world: World, treatment: str, population: Population) -> None:
-    """Refuse a group that is chosen by something that the treatment affects."""
-    name = world.state.target(treatment).variable.name
-    if caused := sorted(population.named & (world.state.program.descendants([name]) - {name})):
-        raise QueryError(
-            f"The group is chosen by {listing(caused)}, which {treatment!r} affects, so its two "
-            "arms cannot be compared. Only the model speaks for it."
-        )
-
-
-def group_of(
-    world: World, treatment: str, values: Sequence[Any], among: Any, weights: Any = None
-) -> Group:
-    """From `among` and `weights`, as `cfpp.effect` takes them."""
-    if isinstance(among, Group):
-        return among
-    kind = None
-    if isinstance(among, dict) and list(values).count(among.get(treatment)) == 1:
-        kind = "treated" if among[treatment] == values[1] else "untreated"
-        among = {name: value for name, value in among.items() if name != treatment} or None
-    elif isinstance(among, str):
-        if among not in KINDS:
-            raise QueryError(f"`among` is a mask, a dict, or one of {listing(KINDS)}.")
-        kind, among = among, None
-    if among is None and weights is None:
-        return Group(kind)
-    unweighted = World(world.state.abduction.as_if_simple_random())
-    population = treatment_group(unweighted, treatment, values, among, weights=weights)
-    drawn = population.fixed_weights(
-        slice(0, min(20, world.state.abduction.size[0])), slice(0, len(world.state.units))
-    )
-    if (drawn != drawn[0]).any():
-        raise QueryError("The group is not known in every row, so the data alone cannot find it.")
-    refuse_affected(world, treatment, population)
-    return Group(kind, drawn[0].cpu().numpy())

@@ -12,6 +12,7 @@ from cfpp.checks.complete_cases import groups_with_both_arms
 from cfpp.checks.html_page import Section
 from cfpp.checks.question import Question
 from cfpp.checks.report import counted, too_few_rows
+from cfpp.checks.sample import is_evenly_sampled
 from cfpp.checks.study import Study
 from cfpp.errors import CfppError, listing
 from cfpp.estimands.potential import ignorability
@@ -22,13 +23,10 @@ from cfpp.plots.style import png, pooled
 def _allowed_estimators(question: Question, study: Study) -> dict[str, Callable[[], xr.DataArray]]:
     """The second opinions that the model's graph allows."""
     fit, treatment, outcome = question.fit, question.treatment, question.outcome
-    options = {"among": study.group, "event": study.event}
+    options = {"among": study.among, "event": study.event}
     if not study.confounded:
         methods: list[Callable[..., xr.DataArray]] = [estimators.ipw, estimators.doubly_robust]
-        evenly_sampled = (
-            study.abduction.evidence.weights is None and not study.abduction.is_selected
-        )
-        if evenly_sampled and study.group.kind != "overlap":
+        if is_evenly_sampled(study.abduction) and study.among.kind != "overlap":
             methods.append(estimators.matched)
         return {
             method.__name__.replace("_", " "): partial(
@@ -52,8 +50,8 @@ def _comparable_estimate(question: Question, study: Study) -> xr.DataArray:
     changes: dict[str, object] = {"scale": "difference", "target": "population"}
     is_whole = study.confounded or (study.rows == study.asked).all()
     if not (is_whole or study.abduction.is_selected):
-        further = study.group.within(study.rows).weights
-        changes |= {"among": study.group.kind, "weights": further, "by": None}
+        further = study.among.within(study.rows).weights
+        changes |= {"among": study.among.kind, "weights": further, "by": None}
     return question.estimate(**changes)
 
 
@@ -84,7 +82,7 @@ def second_opinions(question: Question) -> Section:
     treatment, outcome = question.treatment, question.outcome
     if not ignorability(question.world, treatment, outcome, question.options["hold"]):
         return Section(None, "A mediator is held, and weighting and matching give a total effect.")
-    study = Study(question.fit, treatment, outcome, question.values, question.event, question.group)
+    study = Study(question.fit, treatment, outcome, question.values, question.event, question.among)
     if study.biased_by_selection:
         return Section(None, f"Weighting and matching need complete rows. {study.note}")
     if shortage := too_few_rows(len(study.t), "the effect by other estimators"):

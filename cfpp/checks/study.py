@@ -9,11 +9,11 @@ import pandas as pd
 from scipy import special
 from torch import Tensor
 
+from cfpp.checks.among import read_among
 from cfpp.checks.bases import design
 from cfpp.checks.complete_cases import CompleteCases, covariates_of
 from cfpp.checks.logistic import logistic, refit_mechanism
 from cfpp.checks.report import abduction_of
-from cfpp.checks.sample import group_of
 from cfpp.errors import QueryError
 from cfpp.estimands.treatments import levels_of
 from cfpp.fit import Fit
@@ -66,7 +66,7 @@ class Study(CompleteCases):
         regresses = outcome is not None or not self.has_mechanism
         required = covariates if regresses else covariates[[]]
         world = fit.abduct()
-        group = group_of(world, treatment, levels_of(world, treatment, values), among)
+        group = read_among(world, treatment, levels_of(world, treatment, values), among)
         super().__init__(fit, treatment, outcome, values, event, required, group)
         self.covariates = covariates[self.rows].reset_index(drop=True)
         self.confounded = False
@@ -138,23 +138,25 @@ class Study(CompleteCases):
 
     def alone(self, propensity: np.ndarray, chance: float = EXTREME) -> np.ndarray:
         """The rows that have under this `chance` of an arm which their counterparts must be in."""
-        lacks_treated = (propensity < chance) & (self.group.kind != "treated")
-        return lacks_treated | ((propensity > 1 - chance) & (self.group.kind != "untreated"))
+        lacks_treated = (propensity < chance) & (self.among.kind != "treated")
+        return lacks_treated | ((propensity > 1 - chance) & (self.among.kind != "untreated"))
 
     def share_alone(
         self, propensity: np.ndarray, chance: float = EXTREME, trim: float = 0
     ) -> float:
         """The share of the units that are asked about, after trimming, that are `alone`."""
         kept = np.minimum(propensity, 1 - propensity) >= trim
-        counts = self.base_weights * self.tilt(propensity) * kept
+        weights = self.base_weights * self.tilt(propensity) * kept
         return (
-            float(np.average(self.alone(propensity, chance), weights=counts)) if counts.any() else 0
+            float(np.average(self.alone(propensity, chance), weights=weights))
+            if weights.any()
+            else 0
         )
 
     def judge_overlap(self, trim: float = 0.0) -> None:
         """Note if too many of the units that are asked about have no counterpart to stand for."""
         share = self.share_alone(self.refitted[0], trim=trim)
-        if share > TOLERATED and self.group.kind != "overlap":
+        if share > TOLERATED and self.among.kind != "overlap":
             self.notes.append(
                 f"{share:.0%} of these units have next to no counterpart in the other arm, so this "
                 "may be biased and too narrow. `checks.ipw` with `among='overlap'` leaves them out."
@@ -162,11 +164,11 @@ class Study(CompleteCases):
 
     def tilt(self, propensity: np.ndarray) -> np.ndarray:
         """How much each unit counts in the population that is asked about."""
-        if self.group.kind == "treated":
+        if self.among.kind == "treated":
             return propensity
-        if self.group.kind == "untreated":
+        if self.among.kind == "untreated":
             return 1 - propensity
-        if self.group.kind == "overlap":
+        if self.among.kind == "overlap":
             return propensity * (1 - propensity)
         return np.ones_like(propensity)
 

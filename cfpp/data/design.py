@@ -21,6 +21,8 @@ class Design:
                     f"`{keyword}` is the name of one column or variable, not a "
                     f"{type(name).__name__}. Add the values to the table, and pass their name."
                 )
+            if not name:
+                raise DataError(f"`{keyword}` is empty. Give a name, or leave it out.")
         if self.counts is not None and self.counts == self.weights:
             raise DataError(
                 f"{self.counts!r} is given as both `counts` and `weights`. Pass it as `counts` if "

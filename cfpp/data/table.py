@@ -150,7 +150,7 @@ class Table:
                     keys.append(codes)
         return keys
 
-    def groupings(self, used: Collection[str]) -> dict[str, pd.Categorical]:
+    def unused_labels(self, used: Collection[str]) -> dict[str, pd.Categorical]:
         """The levels of the index, and the columns not `used`, that could put rows into groups."""
         index = self.units.index
         candidates: dict[str, Any] = {}

@@ -24,7 +24,7 @@ class Repeats:
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
     @cached_property
-    def runs(self) -> tuple[np.ndarray, np.ndarray]:
+    def filled(self) -> tuple[np.ndarray, np.ndarray]:
         """For each row that has any units: the position of the first, and their number."""
         sizes = self.counts[self.counts > 0]
         return sizes.cumsum() - sizes, sizes
@@ -41,14 +41,20 @@ class Units:
     def __len__(self) -> int:
         return len(self.index)
 
-    def repeated(self, counts: np.ndarray) -> "Units":
-        return Units(self.index.repeat(counts), repeats=Repeats(self, counts))
+    def repeated(self, counts: np.ndarray | int) -> "Units":
+        """Each unit by its own count. Units that are repeats already can take only one for all."""
+        table, earlier = (
+            (self.repeats.table, self.repeats.counts)
+            if self.repeats
+            else (self, np.ones(len(self), int))
+        )
+        return Units(self.index.repeat(counts), repeats=Repeats(table, earlier * counts))
 
     def is_by_row(self, values: np.ndarray) -> bool:
         """Whether rows were repeated, and values over (units or 1, ...) are equal within each."""
         if self.repeats is None:
             return False
-        starts, sizes = self.repeats.runs
+        starts, sizes = self.repeats.filled
         return len(values) == 1 or np.array_equal(values, values[starts].repeat(sizes, axis=0))
 
     @property

@@ -10,7 +10,7 @@ import xarray as xr
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.one_unit import means_over_noise, row_asked, unit_outcomes
-from cfpp.estimands.outcomes import binary, differs, outcome_scores, scalar_scoring, to_average
+from cfpp.estimands.outcomes import averaged_world, binary, differs, outcome_scores, scalar_scoring
 from cfpp.estimands.treatments import arms, doses, levels_of
 from cfpp.worlds.arrays import by_unit
 from cfpp.worlds.lazy import tiled_outputs
@@ -52,7 +52,7 @@ def causation(
         One with nobody to ask about is NaN.
     """
     values = levels_of(world, cause, values)
-    world = to_average(world, group) if unit is None else world
+    world = averaged_world(world, group) if unit is None else world
     abduction = world.state.abduction
     worlds = [world, *arms(world, cause, outcome, values)]
     absent, present = codes_of(abduction.program.target(cause), values, "`values`")
@@ -253,7 +253,7 @@ def fairness(
         before, after = (tiled_outputs.kept(w.state.abduction, scores(w)) for w in worlds)
         return worlds, after.map(torch.sub, before), after.map(differs, before)
 
-    averaged = to_average(world, group)
+    averaged = averaged_world(world, group)
     worlds, gap, changed = gaps(averaged)
     population = averaged.state.population(**group)
     means = population.means_of("gap", gap, gap.map(torch.abs), changed)

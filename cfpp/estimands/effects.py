@@ -8,7 +8,7 @@ import xarray as xr
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.one_unit import row_asked, unit_outcomes
-from cfpp.estimands.outcomes import outcome_means, same_units, to_average
+from cfpp.estimands.outcomes import averaged_world, outcome_means, same_units
 from cfpp.estimands.potential import ignorability
 from cfpp.estimands.treatments import arms, as_grid, doses, levels_of, treatment_group
 from cfpp.worlds.population import Population
@@ -86,7 +86,7 @@ def contrast(
         the answer rests on.
     """
     same_units(world_a, world_b)
-    world_a, world_b = world_a.to_average(target), world_b.to_average(target)
+    world_a, world_b = world_a.population_world(target), world_b.population_world(target)
     population = Population(world_a.state.abduction, among, by, weights, target, cluster)
     result = _contrast([world_a, world_b], outcome, population, scale, event).rename("contrast")
     return finish(result, [world_a, world_b], outcome, population, event=event)
@@ -121,7 +121,7 @@ def effect(
         `"overlap"` (weighted towards the units that could have had either).
     """
     values = levels_of(world, treatment, values, several=True)
-    world = world.to_average(target)
+    world = world.population_world(target)
     others = values[1] if len(values) == 2 else as_grid(treatment, values[1:])
     reference, treated = arms(world, treatment, outcome, (values[0], others), hold)
     options = {"by": by, "weights": weights, "target": target, "cluster": cluster}
@@ -165,7 +165,7 @@ def response(
         Posterior draws over `(chain, draw, ..., treatment)`.
     """
     values = doses(world, treatment) if values is None else values
-    world = to_average(world, group) if unit is None else world
+    world = averaged_world(world, group) if unit is None else world
     worlds = arms(world, treatment, outcome, [as_grid(treatment, values)], hold)
     about: dict[str, Any] = {"event": event, "outcome": outcome, "treatment": treatment}
 

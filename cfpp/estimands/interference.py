@@ -8,7 +8,7 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError
-from cfpp.estimands.outcomes import to_average
+from cfpp.estimands.outcomes import averaged_world
 from cfpp.estimands.treatments import levels_of, names_in
 from cfpp.noise import keyed
 from cfpp.runtime.tiles import allocate, check_size
@@ -101,7 +101,7 @@ def spillover(
         - `total`: Y(1, high) - Y(0, low).
         - `overall`: the mean outcome when everyone has the high coverage, less that under the low.
     """
-    world = to_average(world, group)
+    world = averaged_world(world, group)
     world.state.refuse_grid()
     if len(coverage) != 2 or not 0 <= coverage[0] < coverage[1] <= 1:
         raise QueryError("`coverage` is two probabilities, the lower first.")

@@ -47,7 +47,7 @@ def row_asked(abduction: Abduction, unit: Any, group: Mapping[str, Any]) -> int 
     if unit is None and (len(abduction.units) > 1 or abduction.simulated or chosen):
         return None
     # The other options mean nothing for one unit, but they must exist.
-    Population(abduction, **{"target": "sample", **group}, of_data=True)
+    Population(abduction, **{"target": "sample", **group}, uses_parameters=False)
     return abduction.units.position(unit)
 
 

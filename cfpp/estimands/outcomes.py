@@ -36,10 +36,10 @@ def same_units(*worlds: World) -> None:
         )
 
 
-def to_average(world: World, group: Mapping[str, Any]) -> World:
+def averaged_world(world: World, group: Mapping[str, Any]) -> World:
     """The world to average over, for a question with these options of `World.mean`."""
     same_units(world)
-    return world.to_average(group.get("target", "population"))
+    return world.population_world(group.get("target", "population"))
 
 
 def scalar_scoring(world: World, outcome: str, event: Any) -> Scoring:

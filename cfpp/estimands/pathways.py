@@ -9,7 +9,7 @@ import xarray as xr
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.effects import compare
-from cfpp.estimands.outcomes import outcome_means, to_average
+from cfpp.estimands.outcomes import averaged_world, outcome_means
 from cfpp.estimands.treatments import arms, doses, levels_of, names_in, treatment_group
 from cfpp.worlds.intervention import Factual, Intervention
 from cfpp.worlds.results import dataset, finish
@@ -92,7 +92,7 @@ def mediation(
         - `interventional_indirect`: Y(1, G(1)) against Y(1, G(0)).
     """
     values, mediators = levels_of(world, treatment, values), names_in(mediator)
-    world = to_average(world, group)
+    world = averaged_world(world, group)
     abduction, program = world.state.abduction, world.state.program
     t, y, *ms = (program.target(name).variable.name for name in (treatment, outcome, *mediators))
     if not ms or set(ms) & (program.ancestors([t]) | program.descendants([y])):

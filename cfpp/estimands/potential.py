@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.one_unit import means_over_noise, row_asked, unit_scores
-from cfpp.estimands.outcomes import differs, outcome_scores, to_average
+from cfpp.estimands.outcomes import averaged_world, differs, outcome_scores
 from cfpp.estimands.summary import Summary, notes_of
 from cfpp.estimands.treatments import arms, levels_of, names_in, treatment_group
 from cfpp.worlds.arrays import labelled
@@ -126,7 +126,7 @@ def shares(
         raise QueryError(f"`better` is 'higher' or 'lower', not {better!r}.")
     if not margin >= 0:
         raise QueryError("`margin` cannot be negative.")
-    values, world = levels_of(world, treatment, values), to_average(world, group)
+    values, world = levels_of(world, treatment, values), averaged_world(world, group)
     worlds, signs = arms(world, treatment, outcome, values, hold), (1, -1, 0)
 
     def sign_of_gain(a: Tensor, b: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ def quantile_effect(
     values, target = levels_of(world, treatment, values), world.state.target(outcome)
     if target.labels and not (target.labels.ordered or target.labels.numbers):
         raise QueryError(f"{outcome!r} has labels with no order, so it has no quantiles.")
-    world = to_average(world, group)
+    world = averaged_world(world, group)
     worlds = arms(world, treatment, outcome, values, hold)
     population = treatment_group(world, treatment, values, among, **group)
     reference, treated = (w.state.scores(outcome) for w in worlds)

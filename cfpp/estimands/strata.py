@@ -8,7 +8,7 @@ import torch
 import xarray as xr
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.outcomes import binary, outcome_means, outcome_scores, to_average
+from cfpp.estimands.outcomes import averaged_world, binary, outcome_means, outcome_scores
 from cfpp.estimands.treatments import arms, levels_of, treatment_group
 from cfpp.worlds.arrays import by_unit
 from cfpp.worlds.lazy import tiled_outputs
@@ -77,12 +77,12 @@ def principal_strata(
     if kind not in _NAMES:
         raise QueryError(f"`kind` is one of {listing(_NAMES)}, not {kind!r}.")
     values, names = levels_of(world, assignment, values), _NAMES[kind]
-    own_world, world = world, to_average(world, group)
-    abduction, worlds = world.state.abduction, arms(world, assignment, outcome, values)
+    averaged = averaged_world(world, group)
+    abduction, worlds = averaged.state.abduction, arms(averaged, assignment, outcome, values)
     codes = _strata(worlds, intermediate, taken)
     members = _members(codes)
 
-    population = treatment_group(world, assignment, values, among, **group)
+    population = treatment_group(averaged, assignment, values, among, **group)
     shares = population.means_of("share", *members)
     within = population.split("stratum", names, codes, depends_on=intermediate)
     if kind == "survival":
@@ -98,12 +98,11 @@ def principal_strata(
         "mean": xr.concat(means, arm).transpose(..., "arm"),
     }
     assumed = couplings_in_words(abduction, coupled_sites(worlds, [intermediate], None))
-    if own_world is not world:  # membership is of the table's own units
-        members = _members(
-            _strata(arms(own_world, assignment, outcome, values), intermediate, taken)
-        )
-    own_units = own_world.state.abduction
-    membership = torch.stack(tiled_outputs.unit_means(own_units, *members), 1)
+    own_codes = codes  # membership is of the table's own units, even if others are averaged over
+    if averaged is not world:
+        own_codes = _strata(arms(world, assignment, outcome, values), intermediate, taken)
+    own_units = world.state.abduction
+    membership = torch.stack(tiled_outputs.unit_means(own_units, *_members(own_codes)), 1)
     return finish(
         dataset(arrays).assign(membership=by_unit(own_units, membership, "stratum")),
         worlds,

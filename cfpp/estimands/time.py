@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.effects import effect
-from cfpp.estimands.outcomes import outcome_means, to_average
+from cfpp.estimands.outcomes import averaged_world, outcome_means
 from cfpp.estimands.treatments import levels_of
 from cfpp.worlds.results import finish
 from cfpp.worlds.world import World
@@ -24,7 +24,7 @@ def trajectory(
     `outcomes` names a variable for each step, or maps each time to one. For variables that say who
     is still alive, this is the survival curve. Other options are those of `World.mean`.
     """
-    world = to_average(world, group)
+    world = averaged_world(world, group)
     steps = dict(outcomes if isinstance(outcomes, Mapping) else enumerate(outcomes))
     if isinstance(outcomes, str) or not steps or len(set(steps.values())) < len(steps):
         raise QueryError("`outcomes` is a list with a different variable for each step.")
@@ -80,7 +80,7 @@ def _of_time(
     function: Callable[[Tensor, Tensor], Tensor],
     group: Any,
 ) -> xr.DataArray:
-    world = to_average(world, group)
+    world = averaged_world(world, group)
     target, points = (
         world.state.target(time),
         torch.tensor(np.atleast_1d(at), dtype=torch.float64),

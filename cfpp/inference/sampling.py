@@ -10,8 +10,9 @@ from torch import Tensor
 
 from cfpp.errors import FitError
 from cfpp.inference import sandwich
+from cfpp.inference.density.as_sampled import unknowns_as_sampled
 from cfpp.inference.density.log_density import LogDensity
-from cfpp.inference.density.revision import few, guesses, planned, refuse_rough, replanned
+from cfpp.inference.density.revision import Drawn, few, guesses, settled
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.diagnostics import Diagnostics, of_chains
 from cfpp.inference.mcmc import nuts
@@ -100,7 +101,7 @@ def _with_design_width(
         log_density = LogDensity(
             log_density.unknowns, log_density.params, bool(log_density.transforms)
         )
-    x, doubts = sandwich.adjusted(log_density, x, options.seed)
+    x, doubts = sandwich.adjusted(log_density, x)
     shared = log_density.shared_values(log_density.state(torch.from_numpy(x)), len(x), options.seed)
     problems = (*posterior.diagnostics.problems, *doubts)
     return replace(
@@ -122,20 +123,17 @@ def fit(program: Program, evidence: Evidence, learn: str, options: SamplerOption
     """Sample, probe the model again at the posterior, and resample if that changes the plan."""
     params = program.initial_params()
     probed, integrate = guesses(program, evidence), evidence.design.needs_sandwich
-    unknowns = planned(program, evidence, learn, probed, params, integrate)
+    unknowns = unknowns_as_sampled(program, evidence, learn, probed, params, integrate)
     if unknowns.are_integrated and isinstance(options.guide, str):
         raise FitError(
             f"With {evidence.design}, the units' latents are integrated out, so there is nothing "
             "for the amortised guide to learn. Leave `guide` out."
         )
-    for _ in range(6):
-        refuse_rough(unknowns)
+
+    def sample(unknowns: Unknowns) -> tuple[Posterior, Drawn]:
         log_density = minibatches.chosen(unknowns, params, learn == "all", options)
         posterior = _sample(log_density or LogDensity(unknowns, params, learn == "all"), options)
-        better = replanned(unknowns, posterior.shared, posterior.params, posterior.free)
-        if better is None:
-            return _with_free_cells(posterior, options) if unknowns.are_integrated else posterior
-        unknowns = better
-    raise FitError(
-        "The model's structure keeps changing with its parameters. Simplify its equations."
-    )
+        return posterior, (posterior.shared, posterior.params, posterior.free)
+
+    posterior = settled(unknowns, sample)
+    return _with_free_cells(posterior, options) if posterior.unknowns.are_integrated else posterior

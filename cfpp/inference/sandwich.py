@@ -6,31 +6,31 @@ outer products of their weighted scores, and P is the prior's part of H. Without
 is one. The draws are moved about their mean by the linear map that turns the one covariance into
 the other (Müller 2013; Williams and Savitsky 2021).
 
-Two corrections matter when the clusters are few. J is averaged over the draws and not taken at
-their mean, which gives back what each cluster's own pull on the fit takes from its score. A
-parameter that only one cluster informs, such as that cluster's intercept, thus keeps the model's
-own width. And the draws get the tails of Student's t, with Satterthwaite's degrees of freedom
-(Bell and McCaffrey 2002).
+Two corrections matter when the clusters are few. A fit leans towards each cluster (its leverage),
+so scores at the posterior mean are too small. Averaging J over the draws gives that part back, and
+leaves the model's own width to a parameter that only one cluster informs, such as its intercept.
+And as J is itself an estimate, the width is raised to that of Student's t, with Satterthwaite's
+degrees of freedom (Bell and McCaffrey 2002).
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
-import torch
-from scipy import linalg, sparse
+from scipy import linalg, stats
 
 from cfpp.errors import FitError, listing
+from cfpp.inference.cluster_scores import ClusterLikelihoods, Scores
 from cfpp.inference.density.log_density import LogDensity
-from cfpp.inference.density.terms import NEVER
-from cfpp.runtime.isolation import isolated
-from cfpp.runtime.tiles import spans
 
 MAX_PARAMETERS = 1000
 _FEW_CLUSTERS = 10
 _FEW_FOR_ONE = 3  # effective clusters behind one parameter
-_LEAST_DEGREES = 3  # of freedom, below which a t has no variance
-_STEP = 0.1  # posterior standard deviations, which is long enough to see across a kink
+_LEAST_DEGREES = 3  # of freedom
+_MATCHED = (
+    0.9625  # the quantile of Student's t that is matched, between those of 90% and 95% intervals
+)
+# Noise can leave a matrix with eigenvalues at or below zero, where about 1 is expected.
+_LEAST_CURVATURE, _LEAST_VARIANCE = 0.02, 1e-6
 _PROBES = 8, 200  # the fewest and the most draws at which derivatives are taken
 _WORK = 4 * 10**7  # such draws times parameters times rows
 
@@ -42,6 +42,14 @@ def check_adjustable(log_density: LogDensity, draws: int) -> None:
         raise FitError(
             f"{what} the width of the posterior comes from its slopes, and the shared discrete "
             f"{listing(log_density.choices)} has none. Give it a continuous prior, or fix it."
+        )
+    program, shared = log_density.program, log_density.unknowns.roles.shared
+    if pooled := [
+        v.name for v in shared if v.kind != "deterministic" and v.name in program.rows.pooled
+    ]:
+        raise FitError(
+            f"{what} each row must have a likelihood of its own, but {listing(pooled)} has one "
+            "term for many rows. Put it inside `with cfpp.units():`, with a term for each row."
         )
     if count > MAX_PARAMETERS:
         raise FitError(
@@ -61,104 +69,21 @@ def check_adjustable(log_density: LogDensity, draws: int) -> None:
         )
 
 
-class _Moments(NamedTuple):
-    """Averages over some draws, in some basis of the parameters."""
-
-    curvature: np.ndarray  # H
-    of_prior: np.ndarray  # P
-    of_scores: np.ndarray  # J
-    scores: np.ndarray  # each cluster's, over (clusters, parameters)
-
-
-class _Clusters:
-    """The weighted log likelihood of each cluster, as a function of the shared parameters."""
-
-    def __init__(self, log_density: LogDensity, params: np.ndarray) -> None:
-        """`params` is the rest of the density's vector, which stays as it is."""
-        self.log_density, self.params = log_density, torch.from_numpy(params)
-        evidence, kind = log_density.unknowns.evidence, log_density.sample.kind.cpu().numpy()
-        weights = np.ones(len(kind)) if evidence.weights is None else evidence.weights.cpu().numpy()
-        codes = (
-            np.arange(len(kind)) if evidence.clusters is None else evidence.clusters.cpu().numpy()
-        )
-        self._members = sparse.csr_array((weights, (codes, kind)))
-        self.count = int((self._members.sum(1) > 0).sum())
-        self.work = max(log_density.sample.width, len(codes))
-
-    def _at(self, points: np.ndarray, slopes: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Values over (points, clusters); and the gradients of their total and of the prior."""
-        log_density, values, gradients = self.log_density, [], []
-        for part in spans(slice(0, len(points)), self.work):
-            with isolated(), torch.set_grad_enabled(slopes):
-                x = torch.from_numpy(points[part]).requires_grad_(slopes)
-                vectors = torch.cat([x, self.params.expand(len(x), -1)], 1)
-                evaluation = log_density.sample(log_density.state(vectors))
-                rows = evaluation.rows.expand(len(x), -1)
-                if not (rows > NEVER / 2).all():
-                    raise FitError(
-                        f"With {log_density.unknowns.evidence.design}, the likelihood must be "
-                        "smooth around the fit, but some rows are impossible near it. Use a "
-                        "family whose support does not depend on the parameters."
-                    )
-                if slopes:
-                    totals = (rows * log_density.weights).sum(), evaluation.shared.sum()
-                    gradients.append(np.stack([_gradient(total, x) for total in totals]))
-            values.append((self._members @ rows.detach().cpu().numpy().T).T)
-        return np.concatenate(values), np.concatenate(gradients or [np.zeros((2, 0, 0))], 1)
-
-    def moments(self, draws: np.ndarray, basis: np.ndarray, curvatures: bool) -> _Moments:
-        """By differences along the columns of `basis`. Without `curvatures`, those are zero."""
-        size = len(basis)
-        of_rows, of_prior, of_scores = np.zeros((3, size, size))
-        mean_scores = np.zeros((self._members.shape[0], size))
-        for i, draw in enumerate(draws):
-            step = _STEP * (-1) ** i  # so that the errors of one-sided differences cancel
-            values, gradients = self._at(np.vstack([draw, draw + step * basis.T]), curvatures)
-            scores = (values[1:] - values[0]).T / step
-            of_scores += scores.T @ scores / len(draws)
-            mean_scores += scores / len(draws)
-            if curvatures:
-                falls = (gradients[:, :1] - gradients[:, 1:]) @ basis / step / len(draws)
-                of_rows, of_prior = of_rows + falls[0], of_prior + falls[1]
-        return _Moments(
-            _symmetric(of_rows + of_prior), _symmetric(of_prior), of_scores, mean_scores
-        )
-
-    def effective_numbers(
-        self, centre: np.ndarray, directions: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Along each column: how many clusters share the information, and how much there is."""
-        steps = 0.5 * directions.T
-        at_centre, ahead, behind = (
-            self._at(points, slopes=False)[0]
-            for points in (centre[None], centre + steps, centre - steps)
-        )
-        information = ((2 * at_centre - ahead - behind) / 0.5**2).clip(min=0)
-        total = information.sum(1)
-        return total**2 / np.square(information).sum(1).clip(min=1e-300), total
-
-
-def _gradient(total: torch.Tensor, x: torch.Tensor) -> np.ndarray:
-    if not total.requires_grad:
-        return np.zeros(x.shape)
-    return torch.autograd.grad(total, x, retain_graph=True, materialize_grads=True)[0].cpu().numpy()
-
-
-def _symmetric(matrix: np.ndarray) -> np.ndarray:
-    return (matrix + matrix.T) / 2
-
-
 def _power(matrix: np.ndarray, exponent: float, floor: float) -> np.ndarray:
     """Of a symmetric matrix, whose eigenvalues are first raised to `floor`."""
     values, vectors = np.linalg.eigh(matrix)
     return vectors * values.clip(min=floor) ** exponent @ vectors.T
 
 
-def _too_few_clusters(clusters: _Clusters, centre: np.ndarray, root: np.ndarray) -> list[str]:
-    """What to say if the clusters are too few, in all or for one parameter.
+def _effective_clusters(information: np.ndarray) -> np.ndarray:
+    """Along each direction, the number of equal clusters that would share it as unevenly."""
+    return information.sum(1) ** 2 / np.square(information).sum(1).clip(min=1e-300)
 
-    `root @ root.T` is the posterior's own covariance.
-    """
+
+def _too_few_clusters(
+    clusters: ClusterLikelihoods, centre: np.ndarray, root: np.ndarray
+) -> list[str]:
+    """What to say if the clusters are too few, in all or for one parameter."""
     log_density = clusters.log_density
     name = log_density.unknowns.evidence.design.cluster
     if name is None:
@@ -169,18 +94,16 @@ def _too_few_clusters(clusters: _Clusters, centre: np.ndarray, root: np.ndarray)
             f"clusters vary: that takes about {_FEW_CLUSTERS}. Intervals are rough. Model the "
             "dependence with `cfpp.groups` and an informed prior instead."
         ]
+    # Each parameter moves by its standard deviation, and the others as they follow it. The whole
+    # curvature is then 1, so the clusters' information is their share of it.
     covariance = root @ root.T
-    numbers, shares = clusters.effective_numbers(
-        centre, covariance / np.sqrt(covariance.diagonal())
-    )
+    information = clusters.information(centre, covariance / np.sqrt(covariance.diagonal()))
+    rests_on_few = (_effective_clusters(information) < _FEW_FOR_ONE) & (information.sum(1) > 0.5)
     sizes = {site: math.prod(shape) for site, shape in log_density.shared.items()}
-    owners = np.repeat(list(sizes), list(sizes.values()))
-    # A site with a value for each cluster is meant to rest on one.
-    doubtful = [
-        str(site)
-        for site in dict.fromkeys(owners[(numbers < _FEW_FOR_ONE) & (shares > 0.5)])
-        if sizes[site] < clusters.count - 1
-    ]
+    sites = dict.fromkeys(np.repeat(list(sizes), list(sizes.values()))[rests_on_few].tolist())
+    # A site with a value for each cluster or group is meant to rest on one.
+    variables = log_density.program.variables
+    doubtful = [k for k in sites if sizes[k] < clusters.count - 1 and not variables[k].groups]
     if not doubtful:
         return []
     return [
@@ -190,45 +113,66 @@ def _too_few_clusters(clusters: _Clusters, centre: np.ndarray, root: np.ndarray)
     ]
 
 
-def adjusted(log_density: LogDensity, x: np.ndarray, seed: int) -> tuple[np.ndarray, list[str]]:
-    """Vectors of the whole table's density with the design-based width, and any doubts."""
-    size = log_density.sizes[0]
-    if not size:
-        return x, []
-    draws, clusters = x[:, :size], _Clusters(log_density, x[0, size:].copy())
-    centre, count = draws.mean(0), np.clip(_WORK // (clusters.work * size), *_PROBES)
-    chosen = np.linspace(0, len(draws) - 1, count // 2 * 2).astype(int)
-    try:
+def _whitened(
+    clusters: ClusterLikelihoods, draws: np.ndarray, probes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A root of inv(H), and P in the coordinates that the root's columns give, in which H is 1."""
+    try:  # the draws' own covariance is too noisy for H, but gives steps of the right size
         basis = linalg.cholesky(np.atleast_2d(np.cov(draws.T)), lower=True)
     except linalg.LinAlgError:
         raise FitError(
             "The draws do not vary in every parameter, so they cannot be given the width of "
-            f"{log_density.unknowns.evidence.design}. Use `method='nuts'` or the default guide."
+            f"{clusters.log_density.unknowns.evidence.design}. Use NUTS or the default guide."
         ) from None
-    first = clusters.moments(draws[chosen], basis, curvatures=True)
+    of_clusters, of_prior = clusters.curvatures(probes, basis)
+    whitening = _power(of_clusters + of_prior, -0.5, _LEAST_CURVATURE)
+    return basis @ whitening, whitening @ of_prior @ whitening
 
-    # In the coordinates z, the curvature is the identity: a draw is `centre + root @ z`.
-    whitening = _power(first.curvature, -0.5, floor=0.02)
-    root = basis @ whitening
+
+def _student_scaling(
+    clusters: ClusterLikelihoods,
+    centre: np.ndarray,
+    root: np.ndarray,
+    scores: Scores,
+    sandwich: np.ndarray,
+) -> np.ndarray:
+    """The matrix that widens whitened draws for the error in J.
+
+    Only J's part at the posterior mean is estimated from the clusters. Along each direction, that
+    share of the variance is multiplied by the squared ratio of t's quantile to the normal's.
+    """
+    estimated = scores.means.T @ scores.means
+    directions = np.linalg.eigh(scores.products - estimated)[1]  # from least leverage to most
+    degrees = _effective_clusters(clusters.information(centre, root @ directions)) - 1
+    ratios = stats.t.ppf(_MATCHED, degrees.clip(min=_LEAST_DEGREES)) / stats.norm.ppf(_MATCHED)
+    part, whole = (np.diag(directions.T @ matrix @ directions) for matrix in (estimated, sandwich))
+    shares = (part / whole.clip(min=_LEAST_VARIANCE)).clip(0, 1)
+    return directions * np.sqrt(1 + shares * (ratios**2 - 1)) @ directions.T
+
+
+def adjusted(log_density: LogDensity, x: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Vectors of the whole table's density with the design-based width, and any doubts."""
+    size = log_density.sizes[0]
+    if not size:
+        return x, []
+    draws, clusters = x[:, :size], ClusterLikelihoods(log_density, x[0, size:].copy())
+    pairs = np.clip(_WORK // (clusters.width * size), *_PROBES) // 2
+    probed = np.linspace(0, len(draws) - 1, 2 * pairs).astype(int)
+
+    # A draw is `centre + root @ z`, and the sandwich is wanted as the covariance of z.
+    centre = draws.mean(0)
+    root, prior_curvature = _whitened(clusters, draws, draws[probed])
     z = np.linalg.solve(root, (draws - centre).T).T
+    scores = clusters.scores(draws[probed], root)
 
-    def sandwich(moments: _Moments) -> np.ndarray:
-        return whitening @ (moments.of_scores + first.of_prior) @ whitening
-
-    # What a cluster's pull takes from its score grows with the true width, so it is found again.
-    widened = centre + z[chosen] @ _power(sandwich(first), 0.5, floor=1e-6) @ root.T
-    covariance = sandwich(clusters.moments(widened, basis, curvatures=False))
-    z = z @ _power(covariance, 0.5, floor=1e-6)
-
-    # The directions in which the clusters' pull is strongest are those with the fewest of them.
-    at_mean = whitening @ first.scores.T @ first.scores @ whitening
-    directions = np.linalg.eigh(whitening @ first.of_scores @ whitening - at_mean)[1]
-    numbers = clusters.effective_numbers(centre, root @ directions)[0]
-    degrees = (numbers - 1).clip(min=_LEAST_DEGREES)
-    estimated, whole = ((directions * (m @ directions)).sum(0) for m in (at_mean, covariance))
-    share = (estimated / whole.clip(min=1e-6)).clip(0, 1)  # of the variance, which is itself unsure
-    chi_squares = np.random.default_rng(seed).chisquare(degrees, z.shape)
-    z = (z @ directions * np.sqrt(1 + share * (degrees / chi_squares - 1))) @ directions.T
-
-    vectors = np.hstack([centre + z @ root.T, x[:, size:]])
-    return vectors, _too_few_clusters(clusters, centre, root)
+    # What leverage takes from the scores grows with the true width, so J is taken again at that.
+    widening = _power(scores.products + prior_curvature, 0.5, _LEAST_VARIANCE)
+    sandwich = (
+        clusters.scores(centre + z[probed] @ widening @ root.T, root).products + prior_curvature
+    )
+    z = (
+        z
+        @ _power(sandwich, 0.5, _LEAST_VARIANCE)
+        @ _student_scaling(clusters, centre, root, scores, sandwich)
+    )
+    return np.hstack([centre + z @ root.T, x[:, size:]]), _too_few_clusters(clusters, centre, root)

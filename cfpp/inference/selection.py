@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import DataError
+from cfpp.inference.density.as_sampled import unknowns_of_selection
 from cfpp.inference.density.integrals import RowIntegrals
-from cfpp.inference.density.revision import few, guesses, plan_of_selection, replanned
+from cfpp.inference.density.revision import few, guesses, settled
 from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.units.routes import SharedDraws
@@ -27,9 +28,8 @@ class SelectionChances(NamedTuple):
 def selection_chances(program: Program, evidence: Evidence, given: SharedDraws) -> SelectionChances:
     """For the units of a table that was declared with `selected=`, in each draw."""
     probed = guesses(program, evidence) | few(given.shared)
-    unknowns = plan_of_selection(program, evidence, None, probed, given.params)
-    while better := replanned(unknowns, given.shared, given.params, {}):
-        unknowns = better
+    unknowns = unknowns_of_selection(program, evidence, None, probed, given.params)
+    unknowns = settled(unknowns, lambda plan: (plan, (given.shared, given.params, {})))
     with isolated(), torch.no_grad():
         integrals = RowIntegrals(unknowns, torch.arange(len(evidence.units)))
         logs = allocate((given.draws, int(integrals.kind.max()) + 1), "The chances of selection")

@@ -19,6 +19,7 @@ from cfpp.reading.analysis import Analysis
 from cfpp.reading.arguments import CallArguments
 from cfpp.reading.axes import with_axes_labelled
 from cfpp.reading.capture import Capture, SiteRecord
+from cfpp.reading.group_axes import with_groups_read
 from cfpp.reading.labels import settle_labels
 from cfpp.reading.row_independence import with_rows_read
 from cfpp.structure import validity
@@ -81,7 +82,7 @@ def assemble(call: CallArguments, runs: list[Capture], axes: Axes, size: int | N
     )
     program = with_rows_read(program, analyses, runs)
     _check_acyclic(program)
-    return with_axes_labelled(program, analyses[0])
+    return with_axes_labelled(with_groups_read(program, analyses[0]), analyses[0])
 
 
 def _check_names(spec: Spec, capture: Capture, axes: Axes) -> None:

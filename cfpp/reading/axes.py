@@ -15,9 +15,8 @@ import torch
 from cfpp.reading.analysis import Analysis
 from cfpp.structure import rules
 from cfpp.structure.dependence import marks_of_sources
-from cfpp.structure.marks import MANY, Marks, OneOf, SetsOfSources, numbered, with_rank
+from cfpp.structure.marks import Marks, OneOf, SetsOfSources, numbered, with_rank
 from cfpp.structure.operators import Node, OperatorGraph, Source
-from cfpp.structure.rows import stays_in_place
 from cfpp.structure.variables import Program, Variable
 
 
@@ -35,7 +34,7 @@ def _variable_of(program: Program, source: Source) -> Variable | None:
     return program.variables[source.name] if source.origin == "site" else None
 
 
-def _numbered_along(
+def numbered_along(
     graph: OperatorGraph, axes: Mapping[Source, int], wanted: Collection[Node]
 ) -> dict[Node, Marks]:
     """The marks of some nodes, when these variables are numbered along these axes."""
@@ -48,7 +47,7 @@ def _numbered_along(
     return rules.Propagation(OneOf(), seed).of(graph.behind(wanted), wanted)
 
 
-def _runs_along(marks: Marks, node: Node, axis: int) -> bool:
+def runs_along(marks: Marks, node: Node, axis: int) -> bool:
     """Whether each position on a node's axis comes from that same position, and from no other."""
     return bool(torch.as_tensor(marks == numbered(node.shape, [axis % len(node.shape)])).all())
 
@@ -115,71 +114,14 @@ def _coords(program: Program, analysis: Analysis) -> dict[str, tuple[Any, ...]]:
     for source, axis, dim, length in _shared_axes(program):
         fitting = [use for use in uses if len(use.labels) == length]
         if fitting and dim not in program.spec.groups:
-            marks = _numbered_along(analysis.graph, {source: axis}, {use.node for use in fitting})
+            marks = numbered_along(analysis.graph, {source: axis}, {use.node for use in fitting})
             for use in fitting:
-                if _runs_along(marks[use.node], use.node, use.axis):
+                if runs_along(marks[use.node], use.node, use.axis):
                     candidates[dim].add(use.labels)
     return {dim: labels.pop() for dim, labels in candidates.items() if len(labels) == 1}
 
 
-def _group_axes(program: Program, grouping: str) -> dict[Source, int]:
-    shared = (v for v in program.variables.values() if grouping in v.groups)
-    return {Source("site", v.name): v.dims.index(grouping) for v in shared}
-
-
-def _with_equations_grouped(program: Program, analysis: Analysis, grouping: str) -> Program:
-    """A shared deterministic site that is computed group by group belongs to the groups too."""
-    variables, size = dict(program.variables), len(program.spec.groups[grouping].levels)
-    equations = {
-        k: node for k, node in analysis.graph.equations.items() if not variables[k].per_unit
-    }
-    marks = _numbered_along(analysis.graph, _group_axes(program, grouping), equations.values())
-    for name, node in equations.items():
-        v = variables[name]
-        for axis, length in enumerate(v.shape):
-            if length == size and _runs_along(marks[node], node, axis):
-                dims = (*v.dims[:axis], grouping, *v.dims[axis + 1 :])
-                variables[name] = replace(v, dims=dims, groups=(*v.groups, grouping))
-                break
-    return replace(program, variables=variables)
-
-
-def _groups_are_separate(program: Program, analysis: Analysis, grouping: str) -> bool:
-    """Whether, by rule, a group's sites reach only that group and the rows that look it up."""
-    axes, graph = _group_axes(program, grouping), analysis.graph
-    if any(source in axes for source in program.escaped):
-        return False
-    lookups = {
-        use.result: (use.table, use.axis)
-        for use in analysis.capture.tracer.index_uses
-        if analysis.direct_source(use) == (Source("argument", grouping), 0)
-        and use.table is not None
-        and use.axis is not None
-    }
-
-    def seed(node: Node) -> Marks | None:
-        if node.operator == "variable" and node.source in axes:
-            return numbered(node.shape, [axes[node.source]])
-        if node in lookups and (table := lookups[node][0]) in propagation.marks:
-            own = numbered(table.shape, [lookups[node][1] % len(table.shape)])
-            return 0 if stays_in_place(propagation.marks[table], own) else MANY
-        return None
-
-    mechanisms = {name: site.nodes.mechanism for name, site in analysis.capture.sites.items()}
-    propagation = rules.Propagation(OneOf(), seed)
-    marks = propagation.of(graph.behind(mechanisms.values()), mechanisms.values())
-    for name, node in mechanisms.items():
-        axis = axes.get(Source("site", name))
-        if not stays_in_place(marks[node], 0 if axis is None else numbered(node.shape, [axis])):
-            return False
-    return True
-
-
 def with_axes_labelled(program: Program, analysis: Analysis) -> Program:
-    """The program with its `coords`, and with all that there is to know of its groups."""
-    groups = program.spec.groups
-    for grouping in groups:
-        program = _with_equations_grouped(program, analysis, grouping)
-    closed = frozenset(k for k in groups if not _groups_are_separate(program, analysis, k))
-    coords = _coords(program, analysis) | {name: labels.levels for name, labels in groups.items()}
-    return replace(program, coords=coords, closed_groups=closed)
+    """The program with its `coords`."""
+    of_groups = {name: labels.levels for name, labels in program.spec.groups.items()}
+    return replace(program, coords=_coords(program, analysis) | of_groups)

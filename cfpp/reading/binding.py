@@ -183,8 +183,8 @@ def bind(
         evidence = replace(evidence, keys=table.keys(), unread=table.unread({*used, *of_design}))
     if for_fit:
         idle = (v for v in program.carried.values() if not (v.is_site or program.children[v.name]))
-        read = used.difference(*(v.columns for v in idle)).union(of_design)
-        evidence = replace(evidence, groupings=table.groupings(read))
+        in_use = used - {column for v in idle for column in v.columns}
+        evidence = replace(evidence, unused_labels=table.unused_labels({*in_use, *of_design}))
     return with_design(program, table, evidence, design, counts, sites)
 
 
@@ -195,6 +195,14 @@ def observes_nothing(program: Program, table: Table) -> DataError:
         f"values among {listing(table.entries)}.{table.misread} Rename the columns, or map them "
         f"with `SCM(model, columns={{site: column}})`.{program.advice_on_returns}"
     )
+
+
+def _ends_in_total_count(counts: np.ndarray, columns: list[np.ndarray]) -> bool:
+    """A total of counts has no values of its own, which gives it away even in a short table."""
+    if len(counts) < 3 or counts[-1] != counts[:-1].sum():
+        return False
+    has_gaps = any(np.isnan(column[-1]) for column in columns)
+    return has_gaps or bool(columns_ending_in_total([counts.astype(float)]))
 
 
 def _refuse_total_row(
@@ -208,14 +216,10 @@ def _refuse_total_row(
             owners += [name] * len(cells)
             columns += list(cells)
     for which, step in ("last", 1), ("first", -1):
-        summed = columns_ending_in_total([column[::step] for column in columns])
-        what = listing(dict.fromkeys(owners[i] for i in summed))
-        if counts is not None and len(counts) > 2 and 2 * counts[::step][-1] == counts.sum():
-            # A total of counts has no values of its own, which also shows it in a short table.
-            has_gaps = any(np.isnan(column[::step][-1]) for column in columns)
-            is_total = has_gaps or columns_ending_in_total([1.0 * counts[::step]])
-            what = "the counts" if is_total else what
-        if what:
+        ending_here = [column[::step] for column in columns]
+        totalled = list(dict.fromkeys(owners[i] for i in columns_ending_in_total(ending_here)))
+        if totalled or (counts is not None and _ends_in_total_count(counts[::step], ending_here)):
+            what = listing(totalled) or "the counts"
             (label,) = units.index[::step][-1:].tolist()
             raise DataError(
                 f"The {which} row of {what} is the sum of the other rows. If it is a total, drop "

@@ -1,6 +1,5 @@
 """Reading a table's groups: their labels, their own data, and those that a fit did not see."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -85,15 +84,17 @@ def _unseen_levels(fitted: GroupLabels, given: GroupLabels, grouping: str) -> li
     return unseen
 
 
-def _runs(program: Program) -> bool:
+def _runs_on_last_group(program: Program, grouping: str) -> bool:
     rows = program.rows.size or 2
-    values: Mapping[str, Tensor] = {
+    values = {
         name: v.filler(rows)
         for name, v in program.variables.items()
         if v.kind in ("sample", "argument")
     }
+    last = len(program.spec.groups[grouping].levels) - 1
+    values[program.carried[grouping].name] = torch.full([rows], last, dtype=torch.float64)
     with isolated(), torch.no_grad():
-        return not isinstance(attempt(mechanisms, program, dict(values), rows), ModelFailure)
+        return not isinstance(attempt(mechanisms, program, values, rows), ModelFailure)
 
 
 def with_new_groups(program: Program, table: Table) -> Program:
@@ -110,7 +111,7 @@ def with_new_groups(program: Program, table: Table) -> Program:
             variables={k: _resized(v, grouping, labels) for k, v in program.variables.items()},
             coords={**program.coords, grouping: labels.levels},
         )
-        if grouping in program.closed_groups or not _runs(program):
+        if grouping in program.closed_groups or not _runs_on_last_group(program, grouping):
             raise DataError(
                 f"{grouping!r} has the new level {listing(unseen)}, but the model ties its groups "
                 "together, as by `u - u.mean()` or by a tensor of their number, so that none can "

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from cfpp.data.labels import Labels
+from cfpp.data.labels import GroupLabels, Labels
 from cfpp.errors import DataError, listing
 from cfpp.reading.analysis import Analysis
 from cfpp.structure.dependence import CodeUses, Lookup, offset_from_variable, uses_of_codes
@@ -114,10 +114,29 @@ def _check_argument(name: str, labels: Labels, lookup: Lookup | None) -> None:
         )
 
 
+def _check_uses_of_groups(name: str, labels: GroupLabels, source: Source, uses: CodeUses) -> None:
+    """A group's code is only an index. It is not the label, and a new group gets the next one."""
+    use = ""
+    if source in uses.in_arithmetic:
+        use = f"does arithmetic with it, for site {uses.in_arithmetic[source]!r}"
+    elif compared := uses.compared.get(source):
+        numbers = Labels(labels.levels).numbers
+        if numbers and numbers != tuple(range(len(numbers))):
+            use = f"compares it with {compared[0][0]:g}, at {compared[0][1]}"
+    if use:
+        raise DataError(
+            f"Column {name!r} names groups, so the model gets the codes 0, 1, ... and not its "
+            f"values, and it {use}. Use it only as an index. For its values, copy the column under "
+            "another name, and take that as a further argument."
+        )
+
+
 def _check_uses(v: Variable, column: int | None, source: Source, uses: CodeUses) -> None:
     """Refuse a model that would take a label's code for an amount."""
     name, labels = v.columns[column or 0], v.labels[column]
     count = len(labels.levels)
+    if isinstance(labels, GroupLabels):
+        return _check_uses_of_groups(name, labels, source, uses)
     if labels.numbers:
         for number, place in uses.compared.get(source, ()):
             # Among the labels 1 to 5, the code 2 is that of 3. Which one is meant cannot be told.

@@ -79,7 +79,8 @@ def _as_unit_or_rows(spec: Spec, table: Table, for_fit: bool) -> Program:
     params = Params(stored_params(), prefer_stored=not for_fit)
     with isolated(), torch.no_grad():
         call = replace(arguments.first_arguments(spec, table, params), for_fit=for_fit)
-        if call.unreadable:  # unless the model shows that it names groups, which any labels may
+        if call.unreadable:
+            # Any labels will do for groups. If the column names them, this raises `GroupsWanted`.
             attempt(arguments.settle, call, call.probe_rows)
             raise call.unreadable
         given = [v for k, v in call.arrays.items() if k not in call.made_up]

@@ -119,15 +119,20 @@ def _clusters(program: Program, table: Table, name: str) -> Tensor:
         raise DataError(
             f"{what} has no value {table.units.where(missing)}. Give every row a cluster."
         )
-    if (codes == codes[0]).all():
-        raise DataError(
-            f"{what} puts all the rows in one cluster, so nothing shows how clusters vary. Name "
-            "the column of the units that were sampled or assigned together, or leave it out."
-        )
     return torch.from_numpy(np.unique(codes, return_inverse=True)[1])
 
 
-def selection_site(program: Program, name: str) -> Variable:
+def _refuse_one_cluster(evidence: Evidence) -> None:
+    codes, weights = evidence.clusters, evidence.weights
+    if codes is not None and len((codes if weights is None else codes[weights > 0]).unique()) == 1:
+        raise DataError(
+            f"`cluster={evidence.design.cluster!r}` puts all the units in one cluster, so nothing "
+            "shows how clusters vary. Name the column of the units that were sampled or assigned "
+            "together, or leave it out."
+        )
+
+
+def _selection_site(program: Program, name: str) -> Variable:
     """The site that `selected=` names, if the chance of selection can be worked out from it."""
     v, variables = program.target(name).variable, program.variables
     what = f"`selected={name!r}`"
@@ -160,7 +165,7 @@ def selection_site(program: Program, name: str) -> Variable:
 
 
 def _with_selection(program: Program, evidence: Evidence, name: str) -> Evidence:
-    v = selection_site(program, name)
+    v = _selection_site(program, name)
     ones = torch.ones(len(evidence.units), dtype=torch.float64)
     cells = evidence.values.get(v.name, ones)
     if (others := (cells != 1) & ~cells.isnan()).any():
@@ -185,11 +190,13 @@ def with_design(
     if design.selected and sites:
         evidence = _with_selection(program, evidence, design.selected)
     elif design.selected:
-        selection_site(program, design.selected)
+        _selection_site(program, design.selected)
     if design.weights:
         weights = _amounts(program, table, "weights", design.weights)
         weights = weights / weights.max()  # so that their sum cannot overflow
         evidence = replace(evidence, weights=torch.from_numpy(weights / weights.mean()))
     if design.cluster:
         evidence = replace(evidence, clusters=_clusters(program, table, design.cluster))
-    return evidence if counts is None else evidence.repeated(program, counts)
+    evidence = evidence if counts is None else evidence.repeated(program, counts)
+    _refuse_one_cluster(evidence)
+    return evidence

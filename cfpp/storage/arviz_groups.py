@@ -57,8 +57,8 @@ def posterior(abduction: Abduction) -> xr.Dataset:
 def _observed(abduction: Abduction) -> list[Variable]:
     """The units' variables that have any data, other than the selection, which is always 1."""
     given = {*abduction.evidence.values, *abduction.evidence.bounds}
-    if selected := abduction.evidence.design.selected:
-        given -= {abduction.program.target(selected).variable.name}
+    if abduction.is_selected:
+        given -= {abduction.evidence.selection_site(abduction.program).name}
     return [v for v in abduction.program.variables.values() if v.per_unit and v.name in given]
 
 

@@ -16,7 +16,7 @@ from cfpp.data.units import Units
 from cfpp.errors import CfppError
 from cfpp.structure import validity
 from cfpp.structure.operators import Place
-from cfpp.structure.variables import Program, Target
+from cfpp.structure.variables import Program, Target, Variable
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,16 @@ class Evidence:
     # The rest of the table, as far as it helps to find derived columns.
     keys: Sequence[np.ndarray] = ()  # see `Table.keys`
     unread: UnreadColumns = field(default_factory=UnreadColumns)
-    groupings: Mapping[str, pd.Categorical] = field(default_factory=dict)  # that the model ignores
+    unused_labels: Mapping[str, pd.Categorical] = field(default_factory=dict)  # see `Table`
     # How the rows were sampled. Counts show in `units`, and a selection site in `values`.
     design: Design = SIMPLE_RANDOM
     weights: Tensor | None = None  # with a mean of 1
     clusters: Tensor | None = None  # codes from 0, with none left out
 
-    def repeated(self, program: Program, counts: np.ndarray) -> "Evidence":
+    def repeated(self, program: Program, counts: np.ndarray | int) -> "Evidence":
         """With each row as many times as its count."""
         units = self.units.repeated(counts)
-        rows = np.repeat(np.arange(len(counts)), counts)
+        rows = np.arange(len(self.units)).repeat(counts)
 
         def taken(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
             return {k: a[rows] if program.variables[k].per_unit else a for k, a in arrays.items()}
@@ -49,8 +49,8 @@ class Evidence:
             values=taken(self.values),
             bounds=taken(self.bounds),
             keys=[key[rows] for key in self.keys],
-            unread=self.unread.repeated(counts),
-            groupings={name: levels[rows] for name, levels in self.groupings.items()},
+            unread=self.unread.repeated(np.broadcast_to(counts, len(self.units))),
+            unused_labels={name: levels[rows] for name, levels in self.unused_labels.items()},
             weights=None
             if self.weights is None
             else self.weights[rows] / self.weights[rows].mean(),
@@ -65,6 +65,19 @@ class Evidence:
         return Evidence(
             self.units, given, design=self.design, weights=self.weights, clusters=self.clusters
         )
+
+    def selection_site(self, program: Program) -> Variable:
+        """For a table whose design has `selected`."""
+        assert self.design.selected
+        return program.target(self.design.selected).variable
+
+    def group_weights(self, program: Program, v: Variable) -> Tensor:
+        """For a site with a `grouping`: the mean weight of each group's rows, or else 1."""
+        codes, ones = self.group_codes(program, v.grouping or ""), torch.ones(v.shape[0]).double()
+        if codes is None or self.weights is None:
+            return ones
+        means = ones.scatter_reduce(0, codes, self.weights, "mean", include_self=False)
+        return torch.where(means > 0, means, ones)
 
     def group_codes(self, program: Program, grouping: str) -> Tensor | None:
         """Each row's group, if the table says."""
@@ -85,6 +98,12 @@ class Evidence:
         return self is other or (
             same(self.values, other.values) and same(self.bounds, other.bounds)
         )
+
+
+def is_nested(inner: Tensor, outer: Tensor) -> bool:
+    """Whether units that share an `inner` code always share an `outer` one."""
+    some_outer = torch.zeros(int(inner.max()) + 1, dtype=outer.dtype).index_put((inner,), outer)
+    return torch.equal(some_outer[inner], outer)
 
 
 def bad_index(place: Place) -> str:

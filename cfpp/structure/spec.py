@@ -9,14 +9,14 @@ from inspect import Parameter
 from typing import Any, NoReturn
 
 import pandas as pd
-from pyro.poutine.messenger import Messenger
 
 from cfpp.data.cells import Numbers, to_numbers
 from cfpp.data.labels import GroupLabels, Labels, find_labels
 from cfpp.data.table import Table, as_cells, readings
 from cfpp.errors import DataError, ModelError, listing, nearest
 from cfpp.handlers import sites
-from cfpp.handlers.sites import Model, Site
+from cfpp.handlers.declarations import Declarations
+from cfpp.handlers.sites import Model
 from cfpp.noise import Noise
 
 # One column, or several that make up a vector.
@@ -46,22 +46,6 @@ class GroupsWanted(BaseException):
 
     def __init__(self, argument: str) -> None:
         self.argument = argument
-
-
-class _Declarations(Messenger):
-    """Sizes the plates over groups, and sets aside the scales that are read as counts."""
-
-    def __init__(self, spec: "Spec") -> None:
-        super().__init__()
-        self.spec = spec
-
-    def _pyro_group_count(self, msg: Site) -> None:
-        if labels := self.spec.groups.get(msg["args"][0]):
-            msg["value"] = len(labels.levels)
-
-    def _pyro_sample(self, msg: Site) -> None:
-        if msg["name"] in self.spec.counted:
-            msg["counts"], msg["scale"] = msg["scale"], 1.0
 
 
 class _DictOfColumns(Mapping[str, Any]):
@@ -143,7 +127,8 @@ class Spec:
         return {k: value for k, value in arguments.items() if k in self._signature} | dicts
 
     def call(self, **arguments: Any) -> Any:
-        with _Declarations(self) if self.groups or self.counted else nullcontext():
+        is_needed = self.groups or self.counted
+        with Declarations(self.groups, self.counted) if is_needed else nullcontext():
             return self.model(**self.packed(arguments))
 
     def readings(self, data: object) -> list[Table]:

@@ -68,8 +68,8 @@ class Abduction:
     source_table: Evidence | None = None
     # For simulated units whose arguments are those of selected ones: one over each one's chance.
     selection_weights: TiledArray | None = None
-    # The rows are repeated and simulated, to stand in for the population before selection.
-    stand_in: bool = False
+    # If these are simulated stand-ins for the population before selection: how many for each unit.
+    stand_ins: int = 0
     method: str = "exact"  # how the shared draws were made, which decides if R-hat means anything
     # Three ways for a site not to keep its noise in a changed world. `recoupled` is the user's
     # correlation between levels. `redrawn` sites get new noise in every unit, as mediation needs.

@@ -237,6 +237,11 @@ def align(
     elif is_labelled:
         cells = cells.take(abduction.units.positions(value.index, what), axis=0)
     elif repeats and cells.shape[:1] == (len(repeats.table),):
+        if len(repeats.table) == n and (repeats.counts != 1).any():
+            raise QueryError(
+                f"{what} may have a value for each row, or for each unit, as there are {n} of "
+                "both. Pass a Series with the table's index, or an array from a world."
+            )
         cells = cells.take(repeats.source, axis=0)
     values = np.asarray(
         cells, dtype=object if isinstance(cells.dtype, pd.api.extensions.ExtensionDtype) else None

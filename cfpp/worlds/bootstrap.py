@@ -16,9 +16,9 @@ from cfpp.noise import keyed
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.lazy.tiled_array import TiledArray
 
-FEWEST_CLUSTERS = 5  # for which the correction in `cluster_weights` is whole
+FEWEST_CLUSTERS = 5  # with fewer, `cluster_weights` can correct only as it does for this many
 _MANY_CLUSTERS = 100  # beyond which it changes a standard deviation by under 2%
-_LONG_RUN = 200  # units in the average row of counts, from which whole rows are worth taking apart
+_LARGE_COUNT = 200  # in the average row, from which it is quicker to average row by row
 
 
 class Clustering(NamedTuple):
@@ -28,6 +28,7 @@ class Clustering(NamedTuple):
     codes: TiledArray
     size: int
     purpose: tuple[str, ...] = ()  # of its keyed numbers, which crossed clusterings must not share
+    sampled: Tensor | None = None  # the units to which it applies, if not all
 
 
 def _gamma(shape: Tensor | float, uniforms: Tensor) -> Tensor:
@@ -54,12 +55,10 @@ def cluster_weights(key: int, total: int, draws: slice, codes: Tensor, count: in
     return weights.gather(1, codes.long().expand(len(weights), -1))
 
 
-def has_long_runs(abduction: Abduction) -> bool:
+def has_large_counts(abduction: Abduction) -> bool:
     """Whether the rows of a table of counts are few beside their units."""
     repeats = abduction.units.repeats
-    if repeats is None or abduction.stand_in:
-        return False
-    return len(abduction.units) >= _LONG_RUN * len(repeats.runs[0])
+    return repeats is not None and len(abduction.units) >= _LARGE_COUNT * len(repeats.filled[0])
 
 
 class Bootstrap:
@@ -71,60 +70,86 @@ class Bootstrap:
     def __init__(self, abduction: Abduction, clusterings: Sequence[Clustering]) -> None:
         self.abduction, self.clusterings = abduction, clusterings
         self._key = abduction.key("bootstrap")
+        self._copies = abduction.stand_ins or 1  # consecutive units that were sampled as one
+        self._clustered = torch.zeros(len(abduction.units), dtype=torch.bool)
+        for clustering in clusterings:
+            self._clustered |= True if clustering.sampled is None else clustering.sampled
 
     def of_units(self, draws: slice, rows: slice) -> Tensor:
         """Over (draws, rows)."""
-        abduction, repeats = self.abduction, self.abduction.units.repeats
-        if self.clusterings:
-            weights = torch.ones((), dtype=torch.float64)
-            for _, codes, count, purpose in self.clusterings:
-                key = abduction.key("bootstrap", *purpose)
-                of_tile = codes.read(draws, rows)
-                weights = weights * cluster_weights(key, abduction.size[0], draws, of_tile, count)
-            return weights
-        if has_long_runs(abduction):
-            return self._shared_out(draws, rows)
-        units = torch.arange(rows.start, rows.stop)
-        if repeats and abduction.stand_in:  # its copies of a unit were sampled as one
-            units = torch.from_numpy(repeats.source[rows])
-        positions = torch.arange(draws.start, draws.stop)[:, None]
-        return keyed.uniform(self._key, positions, units[None]).log_().neg_()
-
-    def of_run(self, draws: slice, run: int) -> Tensor:
-        """The total weight of the units in one row of counts, over (draws, 1)."""
-        starts, sizes = self._runs
-        if self.clusterings:
-            return self.of_units(draws, slice(int(starts[run]), int(starts[run]) + 1)) * sizes[run]
-        return self._totals(draws, torch.tensor([run]))
-
-    @cached_property
-    def _runs(self) -> tuple[Tensor, Tensor]:
-        assert self.abduction.units.repeats
-        starts, sizes = self.abduction.units.repeats.runs
-        return torch.from_numpy(starts), torch.from_numpy(sizes)
-
-    def _totals(self, draws: slice, runs: Tensor) -> Tensor:
-        positions = torch.arange(draws.start, draws.stop)[:, None]
-        return _gamma(self._runs[1][runs], keyed.uniform(self._key, positions, runs))
-
-    @cached_property
-    def _shares(self) -> tuple[Tensor, Tensor]:
-        """Each unit's run, and a fixed share of it: exponential quantiles, in a mixed order."""
-        starts, sizes = self._runs
-        run = torch.arange(len(sizes)).repeat_interleave(sizes)
-        units = torch.arange(len(run))
-        quantiles = -((units - starts[run] + 0.5) / sizes[run]).double().log()
-        mixed = (run + keyed.uniform(self._key, torch.tensor(-1), units)).argsort()
-        return run, quantiles[mixed] / run.bincount(quantiles)[run]
-
-    def _shared_out(self, draws: slice, rows: slice) -> Tensor:
-        """Weights that add up to `of_run`, so that averages by unit and by row vary together."""
-        (starts, sizes), (run_of, shares) = self._runs, self._shares
-        runs, place = run_of[rows].unique_consecutive(return_inverse=True)
-        positions = torch.arange(draws.start, draws.stop)[:, None]
-        turns = (
-            keyed.uniform(self.abduction.key("bootstrap", "turn"), positions, runs) * sizes[runs]
+        clustered = self._clustered[rows]
+        if clustered.all():
+            return self._of_clusters(draws, rows)
+        if has_large_counts(self.abduction):
+            own = self._shares_of_rows(draws, rows)
+        else:
+            positions, units = (
+                torch.arange(draws.start, draws.stop),
+                torch.arange(rows.start, rows.stop),
+            )
+            own = (
+                keyed.uniform(self._key, positions[:, None], units[None] // self._copies)
+                .log_()
+                .neg_()
+            )
+        return (
+            torch.where(clustered, self._of_clusters(draws, rows), own) if clustered.any() else own
         )
-        start, size = starts[runs][place], sizes[runs][place]
-        turned = start + (torch.arange(rows.start, rows.stop) + turns.long()[:, place]) % size
-        return self._totals(draws, runs)[:, place] * shares[turned]
+
+    def of_row(self, draws: slice, row: int) -> Tensor:
+        """The total weight of the units in one of the filled rows of counts, over (draws, 1)."""
+        first, count = (int(part[row]) for part in self._filled_rows)
+        if self._clustered[first]:
+            return self._of_clusters(draws, slice(first, first + 1)) * count
+        return self._totals(draws, torch.tensor([row]))
+
+    def _of_clusters(self, draws: slice, rows: slice) -> Tensor:
+        weights, total = torch.ones((), dtype=torch.float64), self.abduction.size[0]
+        for _, codes, size, purpose, sampled in self.clusterings:
+            key = self.abduction.key("bootstrap", *purpose)
+            drawn = cluster_weights(key, total, draws, codes.read(draws, rows), size)
+            weights = weights * (
+                drawn if sampled is None else torch.where(sampled[rows], drawn, 1.0)
+            )
+        return weights
+
+    @cached_property
+    def _filled_rows(self) -> tuple[Tensor, Tensor]:
+        assert self.abduction.units.repeats
+        firsts, counts = self.abduction.units.repeats.filled
+        return torch.from_numpy(firsts), torch.from_numpy(counts)
+
+    def _totals(self, draws: slice, table_rows: Tensor) -> Tensor:
+        """A sum of exponential weights has a Gamma distribution."""
+        uniforms = keyed.uniform(
+            self._key, torch.arange(draws.start, draws.stop)[:, None], table_rows
+        )
+        return _gamma(self._filled_rows[1][table_rows] // self._copies, uniforms) * self._copies
+
+    @cached_property
+    def _fixed_shares(self) -> tuple[Tensor, Tensor]:
+        """Each unit's row, and a share of that row: exponential quantiles, in a mixed order."""
+        firsts, counts = self._filled_rows
+        row = torch.arange(len(counts)).repeat_interleave(counts)
+        units = torch.arange(len(row))
+        quantiles = -((units - firsts[row]).double().add(0.5) / counts[row]).log()
+        mixed = (row + keyed.uniform(self._key, torch.tensor(-1), units)).argsort()
+        return row, quantiles[mixed] / row.bincount(quantiles)[row]
+
+    def _shares_of_rows(self, draws: slice, rows: slice) -> Tensor:
+        """Weights that add up to `of_row`, so that averages by unit and by row vary together.
+
+        Independent weights would need a sum over each whole row. Fixed shares with the same spread
+        do as well, since the units of a row are alike but for noise that is fresh in each draw. So
+        that no unit is favoured, each draw shifts the shares round the row by a random step.
+        """
+        (firsts, counts), (row_of, shares) = self._filled_rows, self._fixed_shares
+        table_rows, place = row_of[rows].unique_consecutive(return_inverse=True)
+        positions, key = (
+            torch.arange(draws.start, draws.stop),
+            self.abduction.key("bootstrap", "turn"),
+        )
+        steps = (keyed.uniform(key, positions[:, None], table_rows) * counts[table_rows]).long()
+        first, count = firsts[row_of[rows]], counts[row_of[rows]]
+        shifted = first + (torch.arange(rows.start, rows.stop) + steps[:, place]) % count
+        return self._totals(draws, table_rows)[:, place] * shares[shifted]

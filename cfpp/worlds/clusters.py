@@ -1,20 +1,12 @@
 """Which units count as sampled together, when an average is taken."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor
 
 from cfpp.errors import QueryError
+from cfpp.structure.evidence import is_nested
 from cfpp.worlds.abduction import Abduction
-from cfpp.worlds.bootstrap import Clustering
+from cfpp.worlds.bootstrap import FEWEST_CLUSTERS, Clustering
 from cfpp.worlds.lazy.tiled_array import TiledArray
-
-
-def is_nested(inner: Tensor, outer: Tensor) -> bool:
-    """Whether units that share an `inner` code always share an `outer` one."""
-    some_outer = torch.zeros(int(inner.max()) + 1, dtype=outer.dtype).index_put((inner,), outer)
-    return torch.equal(some_outer[inner], outer)
 
 
 def declared_clusters(abduction: Abduction) -> dict[str, Tensor]:
@@ -51,32 +43,55 @@ def _first_draw(abduction: Abduction, codes: TiledArray) -> Tensor:
     return codes.read(slice(0, 1), slice(0, len(abduction.units)))[0].long()
 
 
-def check_parameters_allow_for(abduction: Abduction, clustering: Clustering) -> str:
-    """Refuse a question's own clusters if the parameters were learned as if there were none.
+def chosen(abduction: Abduction, asked: Clustering) -> list[Clustering]:
+    """The clusters that a question names, unless those that it inherits hold them already."""
+    codes = _first_draw(abduction, asked.codes)
+    is_finer = any(is_nested(codes, outer) for outer in declared_clusters(abduction).values())
+    return inherited(abduction) if is_finer else [asked]
 
-    Where they were learned from other units, that cannot be told, and the result is a note.
+
+def note_on_parameters(abduction: Abduction, asked: Clustering | None) -> str:
+    """Whether the parameters allow for the clusters of a question, or else of its own table.
+
+    They do if the fit had the same clusters, or larger ones. If the units are the fitted ones and
+    it did not, that is an error. For other units it cannot be told, so the result is a note.
     """
-    if not (abduction.shared or abduction.params):
+    evidence = abduction.evidence
+    fitted = evidence if abduction.stand_ins else abduction.fitted or evidence
+    codes = evidence.clusters if asked is None else _first_draw(abduction, asked.codes)
+    if codes is None or not (abduction.shared or abduction.params):
         return ""
-    if abduction.fitted and not abduction.simulated:
-        if abduction.fitted.clusters is not None:
+    name = evidence.design.cluster if asked is None else asked.name
+    if not evidence.equals(fitted):
+        if name == fitted.design.cluster:
             return ""
-        return "The parameters' own uncertainty takes the fitted rows to be independent."
-    declared = abduction.evidence.clusters
-    if declared is None or not is_nested(_first_draw(abduction, clustering.codes), declared):
-        raise QueryError(
-            "`cluster=` in a question cannot widen the parameters, which were fitted without these "
-            "clusters, so the interval would be too narrow. Name the column when you fit, as in "
-            '`scm.fit(table, cluster="school")`. Every question then allows for it.'
-        )
-    return ""
+        return f"The parameters' own uncertainty does not allow for clusters such as {name!r}."
+    if fitted.clusters is not None and is_nested(codes, fitted.clusters):
+        return ""
+    way_round = " If the model's groups are the clusters, leave `cluster` out here."
+    raise QueryError(
+        "`cluster=` cannot widen the parameters after the fit, so the interval might be too "
+        'narrow. Name the column when you fit, as in `scm.fit(table, cluster="school")`. Every '
+        f"question then allows for it.{way_round if abduction.program.spec.groups else ''}"
+    )
 
 
-def numbers_in_subgroups(
+def as_sampled(
     abduction: Abduction, clustering: Clustering, subgroups: Tensor, members: Tensor
-) -> tuple[int, int]:
-    """The fewest and the most clusters among the `members` of any one of the units' subgroups."""
-    codes = _first_draw(abduction, clustering.codes)
-    pairs = (subgroups * clustering.size + codes)[members].unique()
-    counts: Sequence[int] = (pairs // clustering.size).unique(return_counts=True)[1].tolist()
-    return min(counts, default=clustering.size), max(counts, default=clustering.size)
+) -> tuple[Clustering, str]:
+    """The clustering as it applies to averages over some `members`, and any note on it.
+
+    An average within one cluster is about that cluster, so there its units are resampled instead.
+    """
+    pairs = (subgroups * clustering.size + _first_draw(abduction, clustering.codes))[
+        members
+    ].unique()
+    numbers = (pairs // clustering.size).bincount(minlength=int(subgroups.max()) + 1)
+    fewest, note = min(numbers[numbers > 1].tolist(), default=FEWEST_CLUSTERS), ""
+    if fewest < FEWEST_CLUSTERS:
+        note = (
+            f"An average rests on only {fewest} of the clusters in {clustering.name!r}, which is "
+            "too few to show how much others would differ."
+        )
+    is_alone = numbers[subgroups] == 1
+    return clustering._replace(sampled=~is_alone if is_alone.any() else None), note

@@ -54,6 +54,7 @@ def _for_all_groups(v: Variable, fitted: Tensor, given: Tensor | None, is_latent
     values[tuple(map(slice, fitted.shape))] = fitted
     if given is None:
         return values
+    # A fitted group's own data may be given again as it was. Any value for a latent of it is new.
     clashes = ~(given.isnan() | values[0].isnan()) & (is_latent | (given != values[0]))
     if clashes.any():
         raise DataError(

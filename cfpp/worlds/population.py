@@ -19,7 +19,7 @@ from cfpp.runtime.tiles import check_size
 from cfpp.structure.variables import padded
 from cfpp.worlds import arrays, clusters, subgroups
 from cfpp.worlds.abduction import Abduction
-from cfpp.worlds.bootstrap import FEWEST_CLUSTERS, Bootstrap, Clustering, has_long_runs
+from cfpp.worlds.bootstrap import Bootstrap, Clustering, has_large_counts
 from cfpp.worlds.lazy import chunks, tiled_outputs
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.plan import Output, Plan
@@ -41,10 +41,10 @@ class Population:
         target: str = "population",
         cluster: Any = None,
         *,
-        of_data: bool = False,
+        uses_parameters: bool = True,
         **unknown: Any,
     ) -> None:
-        """The options are those of `World.mean`. What is `of_data` owes nothing to parameters."""
+        """The options are those of `World.mean`. `uses_parameters` is false for plain data."""
         if unknown:
             raise QueryError(
                 f"This question has no option {listing(unknown)}. Those that choose who is "
@@ -70,9 +70,16 @@ class Population:
             by = None
         for key in by if isinstance(by, list | tuple) else ([by] if by is not None else []):
             self._splits.append(self._levels(key, "`by`", _MAX_LEVELS))
-        self._clusterings = clusters.inherited(abduction)
+        asked = None
         if cluster is not None and not _is_name(cluster, abduction.evidence.design.cluster):
-            self._cluster_by(cluster, of_data)
+            # Clusters do not say who is in the group, so they are read on a copy.
+            name, levels, codes = self.copy()._levels(cluster, "`cluster`", math.inf)
+            asked = Clustering(name, codes, len(levels))
+        self._clusterings = (
+            clusters.chosen(abduction, asked) if asked else clusters.inherited(abduction)
+        )
+        if uses_parameters:
+            self._notes.append(clusters.note_on_parameters(abduction, asked))
 
     def _inherit_weights(self) -> None:
         abduction = self.abduction
@@ -85,33 +92,24 @@ class Population:
             )
         if abduction.evidence.weights is not None:
             self._factors.append(self._tiled(abduction.evidence.weights[None]))
-        if abduction.selection_weights and self.target == "population":
+        if abduction.selection_weights:
             self._factors.append(abduction.selection_weights)
+        self._inherited = [*self._factors]
 
     def _further_weights(self, given: Any) -> TiledArray:
         evidence = self.abduction.evidence
-        is_repeat = _is_name(given, evidence.design.weights)
-        if not is_repeat:
-            weights = self._numbers(given, "`weights`")
-            if evidence.weights is None:
-                return weights
-            first = weights.read(slice(0, 1), slice(0, len(evidence.units)))[0]
-            if first.std() == 0 or not torch.allclose(first / first.mean(), evidence.weights):
-                return weights
-        raise QueryError(
+        counted_twice = QueryError(
             f"The weights {evidence.design.weights!r} were declared with the table, and every "
             "average has them already. Leave `weights` out, or they would count twice."
         )
-
-    def _cluster_by(self, key: Any, of_data: bool) -> None:
-        named, of_unknown_origin = set(self.named), self.of_unknown_origin
-        name, levels, codes = self._levels(key, "`cluster`", math.inf)
-        self.named, self.of_unknown_origin = named, of_unknown_origin
-        self._clusterings = [Clustering(name, codes, len(levels))]
-        if not of_data:
-            self._notes.append(
-                clusters.check_parameters_allow_for(self.abduction, *self._clusterings)
-            )
+        if _is_name(given, evidence.design.weights):
+            raise counted_twice
+        weights = self._numbers(given, "`weights`")
+        if evidence.weights is not None:
+            first = weights.read(slice(0, 1), slice(0, len(evidence.units)))[0]
+            if (first != first[0]).any() and torch.allclose(first / first.mean(), evidence.weights):
+                raise counted_twice
+        return weights
 
     def _tiled(self, values: Tensor | TiledArray) -> TiledArray:
         return TiledArray.of(values, units=self.abduction.units)
@@ -134,7 +132,7 @@ class Population:
         return tiled if chunks.is_lazy(abduction) else tiled_outputs.array_of(abduction, tiled)
 
     def _aligned(self, value: Any, what: str) -> arrays.Aligned:
-        if self.abduction.stand_in:
+        if self.abduction.stand_ins:
             raise QueryError(
                 f"{what} has a value for each selected unit, and none for those that were left "
                 "out. Name a variable of the model instead, or pass `target='sample'` to ask about "
@@ -198,7 +196,13 @@ class Population:
         if isinstance(values, TiledArray):  # its quantiles need all of it
             plan = Plan(self.abduction, (), [Output(target.variable.name)])
             values = target.select(tiled_outputs.gather(plan)[0][0])
-        return subgroups.by_bins(self.abduction, name, own_scale(target)(values), bins)
+        first = slice(0, 1), slice(0, len(self.abduction.units))
+        weights = (
+            math.prod(factor.read(*first)[0] for factor in self._inherited)
+            if self._inherited
+            else None
+        )
+        return subgroups.by_bins(self.abduction, name, own_scale(target)(values), bins, weights)
 
     def _levels(self, key: Any, what: str, limit: float) -> Split:
         """The name of a grouping, its levels, and each unit's level over (draws or 1, units)."""
@@ -230,22 +234,20 @@ class Population:
     def _bootstrap(self) -> Bootstrap | None:
         """None if the average is over just these units, or over fresh ones in every draw."""
         abduction = self.abduction
-        if self.target == "sample" or (abduction.simulated and not abduction.stand_in):
+        if self.target == "sample" or (abduction.simulated and not abduction.stand_ins):
             return None
         if not self._clusterings:
             return Bootstrap(abduction, [])
         first = slice(0, 1), slice(0, len(abduction.units))
-        members, codes, sampled = self.fixed_weights(*first)[0] > 0, self._groups(*first)[0], []
-        for clustering in self._clusterings:
-            fewest, most = clusters.numbers_in_subgroups(abduction, clustering, codes, members)
-            if most > 1:  # otherwise each average is about one chosen cluster, and its own units
-                sampled.append(clustering)
-            if most > 1 and fewest < FEWEST_CLUSTERS:
-                self._notes.append(
-                    f"An average rests on only {fewest} of the clusters in {clustering.name!r}, "
-                    "which is too few to show how much others would differ."
-                )
-        return Bootstrap(abduction, sampled)
+        members, codes = self.fixed_weights(*first)[0] > 0, self._subgroup_codes(*first)[0]
+        applied = [clusters.as_sampled(abduction, c, codes, members) for c in self._clusterings]
+        self._notes += [note for _, note in applied]
+        return Bootstrap(abduction, [clustering for clustering, _ in applied])
+
+    def typical_weights(self) -> Tensor:
+        """`fixed_weights` in the first few draws, over (draws, units)."""
+        total, n = self.abduction.size
+        return self.fixed_weights(slice(0, min(20, total)), slice(0, n))
 
     def fixed_weights(self, draws: slice, rows: slice) -> Tensor:
         """The units' weights apart from the bootstrap's, which are 0 outside the group."""
@@ -270,13 +272,13 @@ class Population:
         tiles = (codes.read(some, everyone) for _, _, codes in self._splits)
         if any((codes != codes[0]).any() for codes in tiles):
             raise QueryError("`by` must be observed for every unit here.")
-        codes = self._groups(slice(0, 1), everyone)[0].cpu().numpy()
+        codes = self._subgroup_codes(slice(0, 1), everyone)[0].cpu().numpy()
         labels = ([f"{name} = {level}" for level in levels] for name, levels, _ in self._splits)
         for place, parts in enumerate(itertools.product(*labels)):
             if parts and (codes == place).any():
                 yield ", ".join(parts), place, codes == place
 
-    def _groups(self, draws: slice, rows: slice) -> Tensor:
+    def _subgroup_codes(self, draws: slice, rows: slice) -> Tensor:
         group = torch.zeros((), dtype=torch.long)
         for _, levels, codes in self._splits:
             group = group * len(levels) + codes.read(draws, rows).long()
@@ -291,7 +293,7 @@ class Population:
             size = draws.stop - draws.start, n
             values, order = quantity.read(draws, rows).expand(size).sort(1)
             weights = self._weights(bootstrap, draws, rows).gather(1, order)
-            codes = self._groups(draws, rows).gather(1, order)
+            codes = self._subgroup_codes(draws, rows).gather(1, order)
             self._finite(
                 quantity.name,
                 torch.where(weights > 0, values, 0.0).gather(1, order.argsort(1)),
@@ -315,7 +317,7 @@ class Population:
         bootstrap, reads = self._bootstrap(), [*quantities, *self._tiled_inputs]
 
         def sums_of(draws: slice, rows: slice, weights: Tensor) -> chunks.Sums:
-            group = self._groups(draws, rows)
+            group = self._subgroup_codes(draws, rows)
             totals = [_by_group(weights, group, math.prod(sizes))]
             for quantity in quantities:
                 values = quantity.read(draws, rows)
@@ -335,16 +337,16 @@ class Population:
         def of_tile(draws: slice, rows: slice) -> chunks.Sums:
             return sums_of(draws, rows, self._weights(bootstrap, draws, rows))
 
-        def of_run(run: int, start: int, size: int) -> chunks.Sums:
+        def of_row(row: int, start: int, size: int) -> chunks.Sums:
             """A row of counts, whose first unit stands for them all."""
             draws, first = slice(0, total), slice(start, start + 1)
-            weight = bootstrap.of_run(draws, run) if bootstrap else size
+            weight = bootstrap.of_row(draws, row) if bootstrap else size
             return sums_of(draws, first, self.fixed_weights(draws, first) * weight)
 
         repeats = self.abduction.units.repeats
-        if repeats and has_long_runs(self.abduction) and all(tiled.by_row for tiled in reads):
-            runs = enumerate(zip(*(part.tolist() for part in repeats.runs), strict=True))
-            parts = chunks.added_up(of_run(i, start, size) for i, (start, size) in runs)
+        if repeats and has_large_counts(self.abduction) and all(tiled.by_row for tiled in reads):
+            rows = enumerate(zip(*(part.tolist() for part in repeats.filled), strict=True))
+            parts = chunks.added_up(of_row(i, start, size) for i, (start, size) in rows)
         else:
             parts = chunks.total(self.abduction, reads, of_tile, "Averaging")
         sums: dict[int, Tensor] = {}

@@ -29,11 +29,19 @@ def where(abduction: Abduction, bad: Tensor, rows: slice) -> str:
     return abduction.units.where(mask)
 
 
-def by_bins(abduction: Abduction, name: str, values: Tensor, bins: Any) -> Split:
-    """A number of equally full bins, or their edges."""
+def by_bins(abduction: Abduction, name: str, values: Tensor, bins: Any, weights: Any) -> Split:
+    """A number of bins that are equally full, by any `weights` of the units, or their edges."""
     edges = np.asarray(bins, dtype=float)
     if not edges.ndim:
-        edges = np.unique(np.quantile(values[:50].cpu().numpy(), np.linspace(0, 1, int(bins) + 1)))
+        some, options = values[:50], dict[str, Any]()
+        if weights is not None:
+            options = {
+                "weights": weights.expand(some.shape).cpu().numpy(),
+                "method": "inverted_cdf",
+            }
+        edges = np.unique(
+            np.quantile(some.cpu().numpy(), np.linspace(0, 1, int(bins) + 1), **options)
+        )
         edges[[0, -1]] = values.min(), values.max()
     if len(edges) < 2 or (np.diff(edges) <= 0).any():
         raise QueryError(f"The bins of {name!r} need at least two edges, in rising order.")

@@ -19,7 +19,7 @@ from cfpp.worlds.plan import Output
 from cfpp.worlds.population import Population
 from cfpp.worlds.results import finish
 from cfpp.worlds.scoring import Scoring, mean_scoring
-from cfpp.worlds.simulation import before_selection
+from cfpp.worlds.selection import before_selection
 from cfpp.worlds.state import WorldState, part_of
 
 
@@ -48,7 +48,7 @@ class World:
         state = self.state.with_abduction(**changes)
         return World(state.abduction, state.interventions, state.grid)
 
-    def to_average(self, target: str = "population") -> "World":
+    def population_world(self, target: str = "population") -> "World":
         """The world whose units an average is taken over, for writing an estimand.
 
         Parameters
@@ -223,7 +223,7 @@ class World:
         cluster
             Labels of the units that were sampled together, and so share a bootstrap weight. By
             default they are the table's declared `cluster`, or else the model's groups. It is an
-            error if the answer rests on parameters that were fitted without these clusters.
+            error if the answer rests on parameters that were fitted to these units without them.
         event
             For a name: the value or label (a list of them, or a `pandas.Interval`) whose share is
             wanted. A variable with three or more words as labels needs it.
@@ -235,14 +235,14 @@ class World:
         """
         options = among, by, weights, target, cluster
         if isinstance(x, str):
-            world, variable = self.to_average(target), self.state.target(x).variable.name
-            of_data = variable in world.state.abduction.observed - world.state.reached()
-            population = Population(world.state.abduction, *options, of_data=of_data)
+            world, variable = self.population_world(target), self.state.target(x).variable.name
+            is_data = variable in world.state.abduction.observed - world.state.reached()
+            population = Population(world.state.abduction, *options, uses_parameters=not is_data)
             source = world.state.scores(x, mean_scoring(world.state.target(x), x, event))
             mean = population.label(population.averages(source)[0], source)
             return finish(mean, [world], x, population, event=event)
-        of_data = "draw" not in getattr(x, "dims", ())
-        population = Population(self.state.abduction, *options, of_data=of_data)
+        is_data = "draw" not in getattr(x, "dims", ())
+        population = Population(self.state.abduction, *options, uses_parameters=not is_data)
         if event is not None:
             raise QueryError("`event` is for a variable's name. Compare the array itself instead.")
         source, given = tiled_outputs.of_array(self.state.abduction, x), getattr(x, "attrs", {})

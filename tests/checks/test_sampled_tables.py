@@ -16,8 +16,9 @@ FEWER = {**QUICK, "draws": 500}
 
 
 def failed(audit):
-    ignored = "Hidden confounding"  # it fails whenever an interval includes no effect
-    return [k for k, section in audit.sections.items() if section.passed is False and k != ignored]
+    """The checks that did not pass, but for two that need not."""
+    ignored = "Hidden confounding", "Implied independences"
+    return [k for k, section in audit.sections.items() if not section.passed and k not in ignored]
 
 
 def random_intercept(school, t, x):

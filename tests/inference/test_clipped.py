@@ -73,3 +73,17 @@ def test_a_vector_of_readings():
 def test_a_reading_beyond_its_limit_is_refused():
     with pytest.raises(DataError, match="cannot give 'reading' its value in row 1"):
         cfpp.SCM(gauge).abduct(pd.DataFrame({"t": 0.0, "reading": [1.0, 2.5]}))
+
+
+@pytest.mark.parametrize("decimals", [4, 7, 12])
+def test_a_limit_that_was_rounded_in_the_table(decimals):
+    def model():
+        pyro.deterministic("reading", pyro.sample("true", dist.Normal(0, 1)).clamp(max=np.log(3)))
+
+    table = pd.DataFrame({"reading": [0.2, np.log(3), np.log(3)]}).round(decimals)
+    if decimals == 4:
+        with pytest.raises(DataError, match=r"is its limit 1\.09861229 after rounding"):
+            cfpp.SCM(model).abduct(table)
+    else:
+        true = cfpp.SCM(model).abduct(table, seed=0).unit(1, "true")
+        assert_mean(true, stats.truncnorm(np.log(3), np.inf).mean(), within=0.2)

@@ -10,7 +10,7 @@ from scipy import optimize, special, stats
 import cfpp
 from cfpp import checks
 from cfpp.errors import FitError, FitWarning, ModelError, QueryError
-from tests.helpers import QUICK, assert_always, assert_moments
+from tests.helpers import QUICK, assert_always, assert_mean, assert_moments
 
 
 def line(t, x):
@@ -186,3 +186,95 @@ def test_what_cannot_be_adjusted_is_refused():
         cfpp.SCM(many_latents).fit(schools(12), cluster="school")
     with pytest.raises(FitError, match="shared discrete 'on'"):
         cfpp.SCM(switched).fit(schools(12), cluster="school")
+
+
+def of_schools(school):
+    """The treatment acts on a property of the school, which may be observed or latent."""
+    b = pyro.sample("b", dist.Normal(0, 30).expand([2]).to_event(1))
+    spread = pyro.sample("spread", dist.HalfNormal(3))
+    with cfpp.groups("school"):
+        t = pyro.sample("t", dist.Bernoulli(0.5))
+        level = pyro.sample("level", dist.Normal(b[0] + b[1] * t, spread))
+    with cfpp.units():
+        pyro.sample("y", dist.Normal(level[school], 0.1))
+
+
+def with_pupils(by_school, observed):
+    table = by_school.reset_index(drop=True).rename_axis("school").reset_index()
+    table = table.loc[table.index.repeat(2)].assign(level=lambda d: d["y"])
+    return table if observed else table.drop(columns="level")
+
+
+@pytest.mark.parametrize("observed", [True, False])
+def test_a_groups_own_sites_are_weighted(observed):
+    by_school = survey()[:120]
+    fit = cfpp.SCM(of_schools).fit(with_pupils(by_school, observed), weights="w", **QUICK)
+    exact = least_squares(by_school.assign(x=np.arange(120) // 2 % 2), by_school["w"].to_numpy())
+    assert_moments(fit.posterior["b"][..., 1], *exact, bias=0.12)
+
+
+@pytest.mark.parametrize("observed", [True, False])
+def test_a_groups_own_sites_count_with_their_cluster(observed):
+    by_school = schools(40, 4).rename(columns={"school": "district"})
+    by_school["y"] -= by_school["x"]
+    fit = cfpp.SCM(of_schools).fit(with_pupils(by_school, observed), cluster="district", **QUICK)
+    means = by_school.groupby(["t", "district"])["y"].mean().groupby("t")
+    assert_moments(
+        fit.posterior["b"][..., 1], means.mean().diff()[1], np.hypot(*means.sem()), bias=0.05
+    )
+
+
+def test_a_likelihood_of_all_the_rows_together_is_refused():
+    def pooled(t, y):
+        b = pyro.sample("b", dist.Normal(0, 1))
+        pyro.factor("all", dist.Normal(b * t, 1).log_prob(y).sum())
+        with cfpp.units():
+            pyro.sample("x", dist.Normal(0, 1))
+
+    with pytest.raises(FitError, match="'all' has one term for many rows"):
+        cfpp.SCM(pooled).fit(survey(), weights="w")
+
+
+def test_few_clusters_leave_a_mean_under_a_log_link_finite():
+    def rates(t):
+        b = pyro.sample("b", dist.Normal(0, 3).expand([2]).to_event(1))
+        with cfpp.units():
+            pyro.sample("y", dist.Poisson((b[0] + b[1] * t).exp()))
+
+    table = schools(10).assign(y=lambda d: np.random.default_rng(0).poisson(np.exp(d["y"] / 2)))
+    fit = cfpp.SCM(rates).fit(table, cluster="school", **QUICK)
+    ratio, log_sd = (
+        cfpp.effect(fit.abduct(), "t", "y", scale="ratio"),
+        fit.posterior["b"][..., 1].std(),
+    )
+    crude = table.groupby("t")["y"].mean()
+    assert_mean(ratio, float(crude[1] / crude[0] * np.exp(log_sd**2 / 2)), within=0.1, bias=0.02)
+
+
+def test_clusters_that_the_fit_did_not_have_are_never_taken_in_silence():
+    table = schools(20).assign(pair=np.arange(300) // 3)
+    fit = cfpp.SCM(line).fit(table, cluster="pair", **QUICK)
+    with pytest.raises(QueryError, match="after the fit"):
+        cfpp.effect(fit.abduct(table, cluster="school"), "t", "y")
+    others = fit.abduct(table[30:], cluster="school")
+    assert (
+        "does not allow for clusters such as 'school'"
+        in cfpp.effect(others, "t", "y").attrs["note"]
+    )
+    world = cfpp.SCM(line).fit(table, cluster="school", **QUICK).abduct()
+    assert_always(world.mean("y", cluster=table["pair"]), world.mean("y").values)
+
+
+def test_a_subgroup_of_one_cluster_beside_a_larger_one():
+    table = schools(12, 40)
+    world = cfpp.SCM(line).fit(table, cluster="school", **QUICK).abduct()
+    first, within = (table["school"] == 0).rename("first"), table["y"][:40]
+    assert_moments(
+        world.mean("y", by=first).sel(first=True), within.mean(), within.std(ddof=0) / 41**0.5
+    )
+
+
+def test_bins_are_equally_full_in_the_population():
+    table = pd.DataFrame({"t": 0, "x": np.arange(1.0, 9), "w": [5, 5, 1, 1, 1, 1, 1, 1]})
+    world = cfpp.SCM(line).simulate(table, weights="w", draws=10, seed=0)
+    assert world.mean("y", by={"x": 2})["x"].values.tolist() == ["1 to 2", "2 to 8"]

@@ -53,15 +53,19 @@ def test_case_control_gives_the_populations_risk_ratio(fit):
     assert "selected='recorded'" in str(fit)
 
 
+def share_exposed(risks):
+    recorded = np.random.default_rng(1).gamma(CELLS.sum(1)[:, None], size=risks.shape)
+    people = recorded / (KEPT[0] + np.diff(KEPT) * risks)
+    return people[1] / people.sum(0)
+
+
 def test_the_arguments_are_weighted_back_to_the_population(fit):
-    risks, sizes = exact_risks(), CELLS.sum(1)[:, None]
-    people = np.random.default_rng(1).gamma(sizes, size=risks.shape) / (
-        KEPT[0] + np.diff(KEPT) * risks
-    )
-    share = people[1] / people.sum(0)
+    risks = exact_risks()
+    share = share_exposed(risks)
     assert_moments(fit.abduct().mean("exposed"), share.mean(), share.std())
-    assert_mean(fit.simulate(seed=0).mean("exposed"), share.mean(), within=0.02)
-    assert_mean(fit.abduct().mean("ill"), ((people * risks).sum(0) / people.sum(0)).mean(), 0.002)
+    for target in ("population", "sample"):
+        assert_mean(fit.simulate(seed=0).mean("exposed", target=target), share.mean(), within=0.01)
+    assert_mean(fit.abduct().mean("ill"), (share * risks[1] + (1 - share) * risks[0]).mean(), 0.002)
     assert_always(fit.abduct().mean("ill", target="sample"), 300 / 690)
 
 
@@ -103,8 +107,10 @@ def test_the_checks_allow_for_selection(fit):
 @pytest.mark.parametrize("method", ["nuts", "svi"])
 def test_selection_with_counts(method):
     fit = cfpp.SCM(case_control).fit(STUDY, method, counts="n", selected="recorded", **FEWER)
-    risk = exact_risks()[1]
-    assert_moments(fit.posterior["risk"][..., 1], risk.mean(), risk.std(), bias=0.05)
+    risks = exact_risks()
+    assert_moments(fit.posterior["risk"][..., 1], risks[1].mean(), risks[1].std(), bias=0.05)
+    share = share_exposed(risks)
+    assert_moments(fit.abduct().mean("exposed"), share.mean(), share.std(), bias=0.05)
 
 
 def test_selection_on_a_continuous_site_is_integrated():

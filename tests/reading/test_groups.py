@@ -225,3 +225,23 @@ def test_misplaced_groups_are_refused():
     for model, message in (inside, "Close that plate"), (misspelt, "Did you mean 'school'"):
         with pytest.raises(CfppError, match=message):
             cfpp.SCM(model).fit(table())
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (lambda year: 0.1 * year, "does arithmetic with it"),
+        (lambda year: 1.0 * (year == 2001), "compares it with 2001"),
+        (lambda year: torch.tensor([0.0, 1.0])[year], "ties its groups together"),
+    ],
+)
+def test_a_groups_code_is_no_amount(extra, message):
+    def model(year):
+        with cfpp.groups("year"):
+            u = pyro.sample("u", dist.Normal(0, 1))
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(u[year] + extra(year), 1))
+
+    with pytest.raises(DataError, match=message):
+        fit = cfpp.SCM(model).fit(pd.DataFrame({"year": [2000, 2001], "y": 0.0}), **QUICK)
+        fit.simulate(pd.DataFrame({"year": [2002]}))

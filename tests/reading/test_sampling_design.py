@@ -66,6 +66,8 @@ def test_a_column_as_people_keep_it(table, keyword):
         (["a", " ", "b", "b"], {"cluster": "n"}, "no value in row 'q'"),
         (["a", "A", "b", "b"], {"cluster": "n"}, "both 'a' and 'A'"),
         ([1, 1, 1, 1], {"cluster": "n"}, "one cluster"),
+        ([3, 0, 2, 0], {"cluster": "ward", "counts": "n"}, "one cluster"),
+        ([3, 1, 2, 7], {"weights": ""}, "is empty"),
         ([3, 1, 2, 7], {"cluster": "wrd"}, "no column.*Did you mean 'ward'"),
         ([3, 1, 2, 7], {"weights": TABLE["n"]}, "name of one column"),
         ([3, 1, 2, 7], {"weights": "n", "counts": "n"}, "both"),

@@ -156,3 +156,11 @@ def test_counts_in_abduct_and_simulate():
     assert_moments(scm.simulate(table, counts="n", seed=0).mean("y"), 0.36, np.sqrt(19.2) / 100)
     necessity = cfpp.causation(scm.abduct(table, counts="n", seed=0), "t", "y", target="sample")
     assert_moments(necessity["necessity"], 2 / 3, np.sqrt(2 / 9 / 30))
+
+
+def test_an_array_is_ambiguous_if_the_counts_add_up_to_the_number_of_rows():
+    table = four_cells(0, 1, 0, 3)
+    world = cfpp.SCM(two_arms).simulate(table, counts="n", draws=5, seed=0)
+    with pytest.raises(QueryError, match="for each row, or for each unit"):
+        world.mean(np.arange(4))
+    assert_always(world.mean(pd.Series(np.arange(4))), 2.5)

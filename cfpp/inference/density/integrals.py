@@ -25,7 +25,7 @@ MAX_NODES = 2_000_000  # over all the distinct rows
 
 def _cannot_integrate(unknowns: Unknowns, why: str) -> ModelError:
     names = listing(unknowns.free)
-    if unknowns.sampling.factors:
+    if not unknowns.plan.is_selection:
         return ModelError(
             f"Each row's likelihood is needed here, with its unobserved {names} integrated out, "
             f"but {why}. Observe more of them, or sum them into fewer sites. For clusters you can "
@@ -101,7 +101,7 @@ class RowIntegrals:
 
     def _nodes(self, rows: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Each row once for every node, and the nodes' scores in its free `cells`."""
-        counts, fineness = cells.sum(1), self.unknowns.sampling.fineness or 0
+        counts, fineness = cells.sum(1), self.unknowns.plan.fineness
         if counts.max() > MAX_CELLS:
             why = f"a row has {int(counts.max())} such cells, and the limit is {MAX_CELLS}"
             raise _cannot_integrate(self.unknowns, why)

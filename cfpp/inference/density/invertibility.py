@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
+from cfpp.errors import DataError
 from cfpp.inference.density.equations import By, Readout
 from cfpp.inference.density.roles import Roles, in_cells, in_rows
 from cfpp.inference.density.terms import KINK, Key, Passes, Request, free_shape
@@ -231,10 +232,27 @@ class EquationProbe:
                 far = end.clamp(-_FAR, _FAR).expand(unit[u.name].shape)
                 moved = torch.where(roles.hidden[u.name], far, unit[u.name])
                 limit = self.run(passes, unit | {u.name: moved}, [y.name])[Key("computed", y.name)]
-                # A table may hold the limit in single precision.
-                is_at_limit = (limit == seen) | (limit.float().double() == seen)
-                on_plateau |= is_at_limit.all(0) & roles.hidden[u.name]
-        return on_plateau & exact
+                candidate = exact & roles.hidden[u.name] & (limit == limit[0]).all(0)
+                gap = (limit[0] - seen[0]).abs()
+                is_at_limit = candidate & (gap <= (1e-6 * seen[0].abs()).clamp(max=0.25))
+                if not is_at_limit.any():
+                    self._refuse_rounded_limit(
+                        y, seen[0], torch.where(candidate, limit[0], torch.nan)
+                    )
+                on_plateau |= is_at_limit
+        return on_plateau
+
+    def _refuse_rounded_limit(self, y: Variable, seen: Tensor, limit: Tensor) -> None:
+        """Clipped readings that were then rounded would pass for exact ones, or be impossible."""
+        is_rounded = torch.stack([limit.round(decimals=d) == seen for d in range(7)]).any(0)
+        if is_rounded.sum() > 1:
+            raise DataError(
+                f"{y.name!r} is {float(seen[is_rounded][0]):g} "
+                f"{self.roles.evidence.units.where(is_rounded)}, which is its limit "
+                f"{float(limit[is_rounded][0]):.9g} after rounding. If those readings were "
+                "clipped, give the model the limit as the table has it. If not, give them as "
+                "intervals."
+            )
 
     def find_domains(self, wanted: Mapping[str, Tensor]) -> None:
         """Pin those of the `wanted` deterministic sites that take only a few values."""
@@ -284,18 +302,19 @@ class EquationProbe:
             readouts, lines = curves.thresholds(kinks=False)
             if not lines or not _explained(curves.values, lines):
                 return no_thresholds
+            first_readout = lines[0]
         elif by == "plateau":
             readouts, bends = curves.thresholds(kinks=True)
             if not bends or not _monotone(bends, together=False):
                 return Inverse(
                     problem=f"it levels off in {u.name!r} without a `clamp` to say where"
                 )
-            lines = [curves.values]
+            lines, first_readout = [curves.values], bends[0]
         elif problem := curves.flatness(cells if by == "value" else torch.zeros_like(cells)):
             return Inverse(problem=problem)
         else:
             readouts = [Readout(by, y.name, i) for i in range(2 if by == "bound" else 1)]
-            lines = [curves.values]
+            lines, first_readout = [curves.values], curves.values
         if not is_proven:
             close_ups = [] if by == "comparison" else curves.close_ups(at_evidence=by == "value")
             if not _monotone([*lines, *close_ups], together=by != "comparison"):
@@ -308,8 +327,7 @@ class EquationProbe:
                 )
         if form is not Form.CONSTANT and not curves.has_true_slopes(readouts):
             return Inverse(problem=f"its slope in {u.name!r} is lost, as by `detach` or `no_grad`")
-        first = bends[0] if by == "plateau" else lines[0]
-        rising = bool((first.diff(dim=0).nan_to_num().sign().sum()) >= 0)
+        rising = bool((first_readout.diff(dim=0).nan_to_num().sign().sum()) >= 0)
         return Inverse(tuple(readouts), form is Form.AFFINE, rising, scale=curves.scale)
 
     def spills(self, u: Variable, sites: Collection[str]) -> bool:

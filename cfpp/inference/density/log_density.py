@@ -79,7 +79,7 @@ class LogDensity:
 
     @property
     def likelihood(self) -> RowLikelihood:
-        return self.sample.parts[0].likelihood
+        return self.sample.evidence.likelihood
 
     def _choices(self, variables: Sequence[Any]) -> dict[str, Tensor]:
         """Every joint value of the discrete shared latents, over (choices, ...)."""
@@ -211,7 +211,7 @@ class LogDensity:
         with isolated(), torch.no_grad():
             total, evaluation = self.evaluate(torch.tensor(best))
             try:
-                self.sample.parts[0].check(evaluation, in_every_draw=True)
+                self.sample.evidence.check(evaluation, in_every_draw=True)
             except CfppError as error:
                 searched = " No parameters were found that allow it." if self.dim else ""
                 raise type(error)(f"{error}{searched}") from None
@@ -247,10 +247,9 @@ class LogDensity:
 
     def _first_roots(self) -> dict[Any, Tensor]:
         choices = max(map(len, self.choices.values()), default=1)
-        rows = [len(part.likelihood.passes.source) for part in self.sample.parts]
         return {
-            key: torch.zeros(choices, rows[key[0]], *link.u.shape, dtype=torch.float64)
-            for key, link in self._searches.items()
+            key: torch.zeros(choices, rows, *link.u.shape, dtype=torch.float64)
+            for key, (link, rows) in self._searches.items()
         }
 
     def _compiled(self, compiled: Compiled, otherwise: Density) -> Density:
@@ -267,9 +266,11 @@ class LogDensity:
             try:
                 if not roots:
                     return _finite(*graph(position, *self._inputs))
-                for stage in sorted({link.stage for link in self._searches.values()}):
-                    searches = self._searches.items()
-                    reach = {k: travel_limit(link) for k, link in searches if link.stage == stage}
+                links = {key: link for key, (link, _) in self._searches.items()}
+                for stage in sorted({link.stage for link in links.values()}):
+                    reach = {
+                        k: travel_limit(link) for k, link in links.items() if link.stage == stage
+                    }
                     result = newton(evaluate, roots, reach)
             except RuntimeError:  # such as a matrix that is not positive definite
                 return otherwise(x)

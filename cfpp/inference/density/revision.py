@@ -1,23 +1,27 @@
-"""Making a plan for the unknowns, and checking it against draws that were made with it."""
+"""Checking a plan for the unknowns against draws that were made with it."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributions import transform_to
 
-from cfpp.errors import DataError
+from cfpp.errors import DataError, FitError
 from cfpp.inference.density.integrals import RowIntegrals
 from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.terms import NEVER
-from cfpp.inference.density.unknowns import MAX_COUNT, Sampling, Unknowns
+from cfpp.inference.density.unknowns import MAX_COUNT, Unknowns
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.tiles import cut
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
 
+T = TypeVar("T")
+Drawn = tuple[Mapping[str, Tensor], Mapping[str, Tensor], Mapping[str, Tensor]]  # see `replanned`
+_MAX_PLANS = 8
 _FEW = 6
 _ROW_ERROR = 0.02  # of an integral, in one row's log likelihood
 _TOTAL_ERROR = 0.05  # by which that of the whole table may differ between draws
@@ -53,57 +57,18 @@ def refuse_rough(unknowns: Unknowns) -> None:
         )
 
 
-def plan_of_selection(
-    program: Program,
-    evidence: Evidence,
-    learn: str | None,
-    shared: Mapping[str, Tensor],
-    params: Mapping[str, Tensor],
-) -> Unknowns:
-    """For the chance that a unit with each row's arguments is selected, whatever its sites."""
-    site = program.target(evidence.design.selected or "").variable
-    variables = program.variables
-    values = {
-        name: cells
-        for name, cells in evidence.values.items()
-        if not (variables[name].is_site and variables[name].per_unit)
-    }
-    values[site.name] = torch.ones(len(evidence.units), dtype=torch.float64)
-    sampling = Sampling(fineness=0, factors=False)
-    only_selected = Evidence(evidence.units, values, weights=evidence.weights)
-    unknowns = Unknowns(program, only_selected, learn, shared, params, sampling=sampling)
-    refuse_rough(unknowns)
-    return unknowns
-
-
-def planned(
-    program: Program,
-    evidence: Evidence,
-    learn: str | None,
-    shared: Mapping[str, Tensor],
-    params: Mapping[str, Tensor],
-    integrate: bool,
-) -> Unknowns:
-    """A first plan for the likelihood of a table as it was sampled, probed at these `shared`."""
-    selection = None
-    if evidence.design.selected:
-        selection = plan_of_selection(program, evidence, learn, shared, params)
-    sampling = Sampling(0 if integrate else None, selection)
-    return Unknowns(program, evidence, learn, shared, params, sampling=sampling)
-
-
-def _fineness(unknowns: Unknowns, state: State) -> int | None:
+def _fineness(unknowns: Unknowns, state: State) -> int:
     """The first fineness, from the present one, whose integrals the next one does not change."""
-    fineness = unknowns.sampling.fineness
-    if fineness is None or not unknowns.free:
+    fineness = unknowns.plan.fineness
+    if not unknowns.are_integrated:
         return fineness
     rows, weights = torch.arange(unknowns.roles.n), unknowns.evidence.weights
 
     def log_likelihoods(fineness: int) -> Tensor:
-        plan = copy.copy(unknowns)
-        plan.sampling = unknowns.sampling._replace(fineness=fineness)
+        finer = copy.copy(unknowns)
+        finer.plan = unknowns.plan._replace(fineness=fineness)
         with isolated(), torch.no_grad():
-            integrals, by_draw = RowIntegrals(plan, rows), []
+            integrals, by_draw = RowIntegrals(finer, rows), []
             for at in range(_FEW):
                 shared = {k: cut(a, slice(at, at + 1)) for k, a in state.shared.items()}
                 by_draw.append(integrals(replace(state, shared=shared)).rows[:, integrals.kind])
@@ -153,14 +118,14 @@ def replanned(
     program, evidence = unknowns.program, unknowns.evidence
     state = State(few(shared), params, {} if unknowns.are_integrated else few(free))
     tops = _tops(unknowns, state) if unknowns.tops else {}
-    sampling = unknowns.sampling._replace(fineness=_fineness(unknowns, state))
-    if sampling.selection and (selection := replanned(sampling.selection, shared, params, {})):
-        sampling = sampling._replace(selection=selection)
+    plan = unknowns.plan._replace(fineness=_fineness(unknowns, state))
+    if plan.selection and (selection := replanned(plan.selection, shared, params, {})):
+        plan = plan._replace(selection=selection)
     probed = any(
         v.kind == "deterministic" and unknowns.roles.relevant[v.name].any()
         for v in unknowns.roles.sites
     )
-    is_same = tops == unknowns.tops and sampling == unknowns.sampling
+    is_same = tops == unknowns.tops and plan == unknowns.plan
     if is_same and not (probed and unknowns.roles.learn):
         return None
     better = Unknowns(
@@ -170,10 +135,24 @@ def replanned(
         guesses(program, evidence) | few(shared),
         params,
         tops,
-        sampling,
+        plan,
     )
-    if better.signature != unknowns.signature or sampling != unknowns.sampling:
+    if better.signature != unknowns.signature or plan != unknowns.plan:
         return better
     pairs = zip(unknowns.links, better.links, strict=True)
     is_finer = any(new.scale < 1e-3 * old.scale and not new.affine for old, new in pairs)
     return better if is_finer else None
+
+
+def settled(unknowns: Unknowns, run: Callable[[Unknowns], tuple[T, Drawn]]) -> T:
+    """What `run` gives under the first plan that its own draws show to be right."""
+    for _ in range(_MAX_PLANS):
+        refuse_rough(unknowns)
+        result, drawn = run(unknowns)
+        better = replanned(unknowns, *drawn)
+        if better is None:
+            return result
+        unknowns = better
+    raise FitError(
+        "The model's structure keeps changing with its parameters. Simplify its equations."
+    )

@@ -86,6 +86,11 @@ class RowLikelihood:
         self._summed, self._unit = summed, self._arrays(self.passes.source, summed)
         for name, of_rows in (scores or {}).items():
             self._unit[Key("free", name)] = of_rows[:, self.first[self._repeats]]
+        self._group_weights: dict[Hashable, Tensor] = {
+            Key("group_weights", v.name): unknowns.evidence.group_weights(self.program, v)[None]
+            for v in roles.shared
+            if v.grouping and v.kind == "sample" and unknowns.evidence.design.needs_sandwich
+        }
         self._once = Passes(self.program, rows, roles.n)
 
     @property
@@ -156,7 +161,7 @@ class RowLikelihood:
         seen: dict[Hashable, Tensor] = {
             k: a[None] for k, a in values.items() if not variables[k].per_unit
         }
-        return seen | dict(state.shared)
+        return seen | self._group_weights | dict(state.shared)
 
     def _run(
         self,

@@ -1,8 +1,9 @@
 """The likelihood of a row, given that it came to be in the table."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,13 @@ from cfpp.inference.density.row_likelihood import Evaluation, State
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import Unknowns
 
-Search = tuple[int, int, int]  # a root that is searched for: its part, link and readout
+
+class Search(NamedTuple):
+    """A root that takes Newton's method: of which readout of which link, and in which part."""
+
+    in_selection: bool
+    link: int
+    readout: int
 
 
 class SampleLikelihood:
@@ -21,35 +28,45 @@ class SampleLikelihood:
 
     Attributes
     ----------
-    parts
-        The likelihood of the rows' evidence, and then any of their selection alone.
+    evidence, selection
+        The likelihood of the rows' evidence, and any of their selection alone.
     kind
-        For each of the rows, its place among the distinct ones.
+        For each of the rows, its place among the distinct ones, as in `RowLikelihood`.
     """
 
     def __init__(self, unknowns: Unknowns, rows: Tensor, merge: bool = True) -> None:
-        self.parts = [RowIntegrals(unknowns, rows, merge)]
-        self.kind = self.parts[0].kind
-        if selection := unknowns.sampling.selection:
-            self.parts.append(RowIntegrals(selection, rows, merge))
+        self.evidence = RowIntegrals(unknowns, rows, merge)
+        self.kind, self.selection = self.evidence.kind, None
+        if unknowns.plan.selection:
+            self.selection = RowIntegrals(unknowns.plan.selection, rows, merge)
             # Rows with the same evidence have the same arguments, and so the same chance.
             places = torch.zeros(int(self.kind.max()) + 1, dtype=torch.long)
-            self._chance_of_kind = places.index_put((self.kind,), self.parts[1].kind)
+            self._chance_of_kind = places.index_put((self.kind,), self.selection.kind)
+
+    @property
+    def _parts(self) -> list[RowIntegrals]:
+        return [self.evidence, self.selection] if self.selection else [self.evidence]
 
     @property
     def width(self) -> int:
-        return sum(part.likelihood.width for part in self.parts)
+        return sum(part.likelihood.width for part in self._parts)
 
     @property
-    def searches(self) -> dict[Search, Link]:
-        """The roots that take Newton's method, each with its link."""
+    def searches(self) -> dict[Search, tuple[Link, int]]:
+        """Each one's link, and the number of rows that it is solved in."""
         return {
-            (at, i, j): link
-            for at, part in enumerate(self.parts)
+            Search(part is self.selection, i, j): (link, len(part.likelihood.passes.source))
+            for part in self._parts
             for i, link in enumerate(part.unknowns.links)
             for j in range(len(link.readouts))
             if not link.affine
         }
+
+    def with_cells(self, cells: Mapping[Hashable, Tensor]) -> "SampleLikelihood":
+        """For a minibatch, as in `RowLikelihood`. There is then no selection or integral."""
+        other, evidence = copy.copy(self), copy.copy(self.evidence)
+        other.evidence, evidence.likelihood = evidence, evidence.likelihood.with_cells(cells)
+        return other
 
     def __call__(
         self,
@@ -59,15 +76,20 @@ class SampleLikelihood:
     ) -> Evaluation:
         """As for `RowLikelihood`, with `roots` and `steps` by `Search`."""
 
-        def roots_of(at: int) -> Any:
-            return None if roots is None else {k[1:]: a for k, a in roots.items() if k[0] == at}
+        def evaluated(part: RowIntegrals, state: State, values: tuple[str, ...]) -> Evaluation:
+            in_selection, starts = part is self.selection, None
+            if roots is not None:
+                starts = {
+                    k[1:]: root for k, root in roots.items() if k.in_selection == in_selection
+                }
+            result = part(state, starts, values)
+            steps = {Search(in_selection, *key): step for key, step in result.steps.items()}
+            return replace(result, steps=steps)
 
-        evaluation = self.parts[0](state, roots_of(0), values)
-        steps = {(0, *key): step for key, step in evaluation.steps.items()}
-        if len(self.parts) == 1:
-            return replace(evaluation, steps=steps)
-        selection = self.parts[1](replace(state, free={}), roots_of(1))
-        steps |= {(1, *key): step for key, step in selection.steps.items()}
+        evidence = evaluated(self.evidence, state, values)
+        if self.selection is None:
+            return evidence
+        selection = evaluated(self.selection, replace(state, free={}), ())
         log_chance = selection.rows[:, self._chance_of_kind]
-        rows = torch.where(log_chance > NEVER / 2, evaluation.rows - log_chance, NEVER)
-        return replace(evaluation, rows=rows, steps=steps)
+        rows = torch.where(log_chance > NEVER / 2, evidence.rows - log_chance, NEVER)
+        return replace(evidence, rows=rows, steps={**evidence.steps, **selection.steps})

@@ -38,10 +38,12 @@ Input = Literal[
     "cut",  # they are under the `i`th restriction
     "edges",  # not a mask: the ends of that restriction's segments, on a last axis
     "inside",  # which of those segments are allowed
+    "group_weights",  # not a mask: of a site of groups, the weight of each group's term
 ]
 # What comes out of a pass, beside "free" coordinates that were drawn forward.
 Result = Literal[
     "term",  # a site's log density in each row
+    "group_terms",  # with "group_weights", each group's weighted part of that
     "computed",  # what a deterministic site's expression came to
     "comparison",  # `a - b` for the `i`th `a < b` of the run; or if its name is KINK, for a bend
     "far_quantile",  # a value that a count all but never passes
@@ -142,7 +144,17 @@ class _Pass:
         return None if array is None else v.to_model(array)
 
     def _score(self, v: Variable, terms: list[Tensor]) -> None:
-        if self.request.scored and terms:
+        weights = self.arrays.get(Key("group_weights", v.name))
+        if self.request.scored and terms and weights is not None:
+            count = len(weights)
+            parts = [
+                t.reshape(count, -1).sum(1) if t.shape[:1] == (count,) else t.sum() / count
+                for t in terms
+            ]
+            weighted = weights * sum(parts[1:], parts[0])
+            self.results.shared[Key("group_terms", v.name)] = weighted
+            self.results.shared[Key("term", v.name)] = weighted.sum()
+        elif self.request.scored and terms:
             rows = [v.by_row(t, self.draw.n) for t in terms]
             sums = [t[:, 0] if t.shape[1] == 1 else t.sum(1) for t in rows]
             total = sum(sums[1:], sums[0])

@@ -29,12 +29,13 @@ class _Task(NamedTuple):
     by: By
 
 
-class Sampling(NamedTuple):
-    """What the way that a table was sampled asks of its likelihood. See `SampleLikelihood`."""
+class LikelihoodPlan(NamedTuple):
+    """What a table's design asks of each row's likelihood. See `SampleLikelihood`."""
 
-    fineness: int | None = None  # if set, free cells are integrated out, on a grid this fine
+    integrates: bool = False  # free cells are integrated out, and not left to a sampler
+    fineness: int = 0  # of the grid for that, from the coarsest
     selection: "Unknowns | None" = None  # of a unit of which nothing is known but its selection
-    factors: bool = True  # see `Roles`
+    is_selection: bool = False  # these are the unknowns of such a unit
 
 
 def domain(v: Variable, top: int) -> Tensor:
@@ -62,7 +63,7 @@ class Unknowns:
       standard normal quantile within their interval or cuts.
     - `tested`: the evidence on them is simply checked.
 
-    `sampling` says what else the likelihood of a row must allow for.
+    `plan` says what else the likelihood of a row must allow for.
     """
 
     def __init__(
@@ -73,10 +74,10 @@ class Unknowns:
         shared: Mapping[str, Tensor],
         params: Mapping[str, Tensor],
         tops: Mapping[str, int] | None = None,
-        sampling: Sampling | None = None,
+        plan: LikelihoodPlan | None = None,
     ) -> None:
-        self.program, self.evidence, self.sampling = program, evidence, sampling or Sampling()
-        self.roles = roles = Roles(program, evidence, learn, self.sampling.factors)
+        self.program, self.evidence, self.plan = program, evidence, plan or LikelihoodPlan()
+        self.roles = roles = Roles(program, evidence, learn, factors=not self.plan.is_selection)
         self.summed: dict[str, Tensor] = {}
         self.domains: dict[str, Tensor] = {}
         self.tops: dict[str, int] = {}  # for the counts whose domain is cut off
@@ -99,7 +100,7 @@ class Unknowns:
     @property
     def are_integrated(self) -> bool:
         """Whether there are free cells, and they are integrated out instead of being sampled."""
-        return bool(self.free) and self.sampling.fineness is not None
+        return bool(self.free) and self.plan.integrates
 
     @property
     def signature(self) -> list[object]:

@@ -40,9 +40,9 @@ def _dealt(unknowns: Unknowns, size: int, seed: int) -> tuple[Tensor, Tensor]:
         ]
     ).T
     weights = 1 / rows.flatten().bincount().double()[rows]
-    return rows, weights if roles.evidence.weights is None else weights * roles.evidence.weights[
-        rows
-    ]
+    if roles.evidence.weights is not None:
+        weights = weights * roles.evidence.weights[rows]
+    return rows, weights
 
 
 class Minibatches(LogDensity):
@@ -73,10 +73,8 @@ class Minibatches(LogDensity):
 
     def _with_gradient(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         roots, (weights, *cells) = inputs[: -len(self._inputs)], inputs[-len(self._inputs) :]
-        batch, part = copy.copy(self), copy.copy(self.sample.parts[0])
-        part.likelihood = self.likelihood.with_cells(dict(zip(self._keys, cells, strict=True)))
-        batch.sample = copy.copy(self.sample)
-        batch.sample.parts = [part]
+        batch = copy.copy(self)
+        batch.sample = self.sample.with_cells(dict(zip(self._keys, cells, strict=True)))
         batch.weights = weights
         return LogDensity._with_gradient(batch, x, *roots)
 
@@ -146,7 +144,7 @@ def chosen(
     if roles.n <= (options.batch_size or _LONG):
         return None
     problem = ""
-    if unknowns.sampling.selection or unknowns.are_integrated:
+    if unknowns.plan.selection or unknowns.are_integrated:
         problem = (
             f"each row takes an integral of its own with {unknowns.evidence.design}. Leave it out"
         )

@@ -1,6 +1,5 @@
 """The sites of groups that a fit did not see, within each draw of what is shared."""
 
-import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
@@ -10,10 +9,12 @@ from torch import Tensor
 
 from cfpp.errors import DataError, FitError, listing
 from cfpp.handlers.sites import Site
-from cfpp.inference.density.revision import few, guesses, planned, refuse_rough, replanned
+from cfpp.inference.density.as_sampled import unknowns_as_sampled
+from cfpp.inference.density.revision import Drawn, few, guesses, settled
 from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.sample_likelihood import SampleLikelihood
 from cfpp.inference.density.terms import NEVER
+from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.units import laplace, tempering
 from cfpp.inference.units.routes import SharedDraws
 from cfpp.inference.units.unit_posterior import BlockPosterior
@@ -25,17 +26,19 @@ from cfpp.structure import validity
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program, Variable, padded
 
+_ARRAYS_FOR_GRADIENT = 8  # about how many a run of the model keeps, for each slot
+
 
 class _Layout:
     """The new groups, in blocks that no row and no site ties to each other.
 
     Attributes
     ----------
-    of_rows
+    row_blocks
         Each row's block, or -1 if all its groups were fitted.
-    of_cells
+    cell_blocks
         For each site of new groups, the block of each of its cells, or -1.
-    of_noise
+    noise_blocks
         The same over the site's noise, but -1 also where the site is observed.
     """
 
@@ -59,21 +62,21 @@ class _Layout:
             nx.add_path(ties, [group for group in zip(codes, row, strict=True) if group in ties])
         for v in (v for v in sites if len(v.groups) > 1):
             nx.add_path(ties, [(name, code) for name in v.groups for code in new[name]])
-        of_groups = {name: torch.full([size], -1) for name, size in sizes.items()}
+        group_blocks = {name: torch.full([size], -1) for name, size in sizes.items()}
         components = list(nx.connected_components(ties))
         for block, groups in enumerate(components):
             for name, code in groups:
-                of_groups[name][code] = block
+                group_blocks[name][code] = block
         self.count = len(components)
-        self.of_rows = torch.stack([of_groups[k][codes[k]] for k in codes]).amax(0)
-        self.of_cells, self.of_noise = dict[str, Tensor](), dict[str, Tensor]()
+        self.row_blocks = torch.stack([group_blocks[k][codes[k]] for k in codes]).amax(0)
+        self.cell_blocks, self.noise_blocks = dict[str, Tensor](), dict[str, Tensor]()
         for v in sites:
             blocks = torch.full(v.shape, -1)
             for name in v.groups:
-                along = padded(of_groups[name], len(v.shape) - v.dims.index(name))
+                along = padded(group_blocks[name], len(v.shape) - v.dims.index(name))
                 blocks = torch.maximum(blocks, along)
-            self.of_cells[v.name] = blocks
-            self.of_noise[v.name] = _over_noise(
+            self.cell_blocks[v.name] = blocks
+            self.noise_blocks[v.name] = _over_noise(
                 v, torch.where(known[v.name][0].isnan(), blocks, -1)
             )
 
@@ -100,10 +103,10 @@ class _GroupPosterior(BlockPosterior):
     def sites_at(self, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The groups' sites over (particles, ...), and by block the log density of those given."""
         layout, program = self.layout, self.program
-        counts = [int((blocks >= 0).sum()) for blocks in layout.of_noise.values()]
+        counts = [int((blocks >= 0).sum()) for blocks in layout.noise_blocks.values()]
         scores = x.flatten(1)[:, self.places].split(counts, 1)
         shared: dict[Hashable, Tensor] = dict(self.shared.items())
-        for (name, blocks), part in zip(layout.of_noise.items(), scores, strict=True):
+        for (name, blocks), part in zip(layout.noise_blocks.items(), scores, strict=True):
             cells = (blocks >= 0).flatten().nonzero()[:, 0]
             noise = x.new_zeros(len(x), blocks.numel()).index_copy(1, cells, part)
             shared["noise", name] = noise.reshape(len(x), *blocks.shape)
@@ -119,7 +122,7 @@ class _GroupPosterior(BlockPosterior):
                 return value
 
             values = {k: a for k, a in draw.arrays.items() if isinstance(k, str)}
-            ModelRun(draw, self.params, values, layout.of_noise, choose).execute()
+            ModelRun(draw, self.params, values, layout.noise_blocks, choose).execute()
             return results
 
         rows = torch.arange(1 if program.rows.can_split() else len(self.evidence.units))
@@ -128,12 +131,12 @@ class _GroupPosterior(BlockPosterior):
         tile = Tile(torch.arange(len(x)), rows[None], unit, shared)
         results = DrawBatcher(program, run)(tile).shared
         density = x.new_zeros(x.shape[:2])
-        for name, blocks in layout.of_cells.items():
+        for name, blocks in layout.cell_blocks.items():
             terms = results["density", name]
             observed = torch.where(self.shared[name][0].isnan(), -1, blocks)
             observed = observed.reshape(*terms.shape[1:], -1).amax(-1)
             density = density.index_add(1, observed[observed >= 0], terms[:, observed >= 0])
-        return {name: results[name] for name in layout.of_noise}, density
+        return {name: results[name] for name in layout.noise_blocks}, density
 
     def prior(self, particles: int) -> Tensor:
         return torch.randn(particles, *self.used.shape)
@@ -143,7 +146,7 @@ class _GroupPosterior(BlockPosterior):
         sites, value = self.sites_at(x)
         by_row = self.likelihood(State({**self.shared, **sites}, self.params, {})).rows
         by_row = by_row.expand(len(x), -1)[:, self.likelihood.kind]
-        value = value.index_add(1, self.layout.of_rows[self.rows], by_row)
+        value = value.index_add(1, self.layout.row_blocks[self.rows], by_row)
         value = value - 0.5 * x.square().sum(2)
         return torch.where((value > NEVER / 2) & (value < torch.inf), value, -torch.inf)
 
@@ -157,9 +160,9 @@ def _draws_from(target: _GroupPosterior, draws: int) -> Tensor:
         x, done = torch.where(done[:, None], x, corrected), done | (single & error.isfinite())
     if done.all():
         return x
-    tempered, names = tempering.sample(target, draws), listing(target.layout.of_noise)
+    tempered, names = tempering.sample(target, draws), listing(target.layout.noise_blocks)
     failed = (~done & ~tempered.passed).nonzero()[:, 0]
-    where = target.evidence.units.where(torch.isin(target.layout.of_rows, failed))
+    where = target.evidence.units.where(torch.isin(target.layout.row_blocks, failed))
     if not tempered.possible.all():
         raise DataError(
             f"The evidence is impossible {where}, or too rare to find: no values of {names} for "
@@ -175,9 +178,9 @@ def _draws_from(target: _GroupPosterior, draws: int) -> Tensor:
 
 def _bears_on(program: Program, evidence: Evidence, layout: _Layout, given: SharedDraws) -> bool:
     """Whether anything that is observed of the new groups follows from what is not."""
-    unknown = [name for name, blocks in layout.of_noise.items() if (blocks >= 0).any()]
+    unknown = [name for name, blocks in layout.noise_blocks.items() if (blocks >= 0).any()]
     observed = {k for k in (*evidence.values, *evidence.bounds) if program.variables[k].per_unit}
-    for name, blocks in layout.of_cells.items():
+    for name, blocks in layout.cell_blocks.items():
         if ((blocks >= 0) & ~given.shared[name][0].isnan()).any():
             observed.add(name)
     children = (child for name in unknown for child in program.children[name])
@@ -197,38 +200,40 @@ def draw(
     of each grouping's levels that are not new.
     """
     layout = _Layout(program, evidence, fitted_sizes, given.shared)
-    if not layout.of_noise:
+    if not layout.noise_blocks:
         return {}
-    if unknown := [k for k in layout.of_noise if program.variables[k].noise_problem]:
+    if unknown := [k for k in layout.noise_blocks if program.variables[k].noise_problem]:
         raise DataError(
             f"The table has new groups, but the noise of {listing(unknown)} is not known, so it "
             "cannot be drawn for them. Give it a coupling with `SCM(model, noise=...)`."
         )
-    blocks = torch.cat([of_site[of_site >= 0] for of_site in layout.of_noise.values()])
+    blocks = torch.cat([of_site[of_site >= 0] for of_site in layout.noise_blocks.values()])
     sizes = blocks.bincount(minlength=layout.count)
     used = torch.arange(max(int(sizes.max()), 1)) < sizes[:, None]
-    places = used.flatten().nonzero()[:, 0][blocks.argsort(stable=True).argsort()]
-    rows = (layout.of_rows >= 0).nonzero()[:, 0]
+    # A point holds the scores block by block, and `blocks` lists them site by site.
+    rank_by_block = blocks.argsort(stable=True).argsort()
+    places = used.flatten().nonzero()[:, 0][rank_by_block]
+    rows = (layout.row_blocks >= 0).nonzero()[:, 0]
     target = _GroupPosterior(
         given.shared, given.params, used, program, evidence, layout, places, rows
     )
+
+    def conditioned(unknowns: Unknowns) -> tuple[dict[str, Tensor], Drawn]:
+        likelihood = SampleLikelihood(unknowns, rows)
+        check_size(
+            given.draws * likelihood.width * used.shape[1] * _ARRAYS_FOR_GRADIENT,
+            "Abducting the new groups",
+            "Take fewer groups at a time, or use fewer draws.",
+        )
+        sites = target.sites_at(_draws_from(replace(target, likelihood=likelihood), given.draws))[0]
+        return sites, ({**given.shared, **sites}, given.params, {})
+
     with isolated(seed), torch.no_grad():
-        sites = target.sites_at(target.prior(given.draws))[0]
+        from_prior = target.sites_at(target.prior(given.draws))[0]
         if not (len(rows) and _bears_on(program, evidence, layout, given)):
-            return sites
-        probed = guesses(program, evidence) | few({**given.shared, **sites})
-        unknowns = planned(program, evidence, None, probed, given.params, integrate=True)
-        while True:
-            refuse_rough(unknowns)
-            likelihood = SampleLikelihood(unknowns, rows)
-            check_size(
-                given.draws * likelihood.width * math.prod(used.shape[1:]) * 8,
-                "Abducting the new groups",
-                "Take fewer groups at a time, or use fewer draws.",
-            )
-            target = replace(target, likelihood=likelihood)
-            sites = target.sites_at(_draws_from(target, given.draws))[0]
-            better = replanned(unknowns, {**given.shared, **sites}, given.params, {})
-            if better is None:
-                return sites
-            unknowns = better
+            return from_prior
+        probed = guesses(program, evidence) | few({**given.shared, **from_prior})
+        unknowns = unknowns_as_sampled(
+            program, evidence, None, probed, given.params, integrate=True
+        )
+        return settled(unknowns, conditioned)
