@@ -153,6 +153,7 @@ class Fit:
             return World(replace(self._abduction, seed=seed, chunks=chunks, fitted_units=True))
         tables = self._abduction.program.spec.readings(evidence)
         abduction = self._for(*self._bind(tables, design, sites=True), seed, chunks)
+        abduction = replace(abduction, undeclared=self._undeclared(tables[0], design))
         return World(conditioning.abduct(abduction, method, progress, self._posterior.guide))
 
     @autograd_enabled()
@@ -187,11 +188,19 @@ class Fit:
         if data is None:
             _refuse_without_table(design)
             evidence = self._abduction.evidence.of_arguments(program)
-        else:
-            table = units_to_simulate(data, program.spec.readings)
-            tables = program.spec.readings(data) if table.entries else [table]
-            program, evidence = self._bind(tables, design, sites=False)
-        return World(simulated(self._for(program, evidence, seed, chunks)))
+            return World(simulated(self._for(program, evidence, seed, chunks)))
+        table = units_to_simulate(data, program.spec.readings)
+        tables = program.spec.readings(data) if table.entries else [table]
+        abduction = self._for(*self._bind(tables, design, sites=False), seed, chunks)
+        return World(simulated(replace(abduction, undeclared=self._undeclared(table, design))))
+
+    def _undeclared(self, table: Table, design: Design) -> str:
+        """The fit's keywords that would change another table's averages, and that it lacks."""
+        fitted, keywords = self._abduction.evidence.design.declared, {}
+        for keyword in fitted.keys() & {"counts", "weights", "selected"} - design.declared.keys():
+            if fitted[keyword] in table or (keyword == "selected" and table.entries):
+                keywords[keyword] = fitted[keyword]
+        return str(Design(**keywords))
 
     def _replicates(self) -> World:
         """Tables that the model might have given in place of the fitted one."""

@@ -29,6 +29,7 @@ from cfpp.estimands.summary import summary
 from cfpp.estimands.treatments import arms, levels_of
 from cfpp.fit import Fit
 from cfpp.plots.style import band, png, pooled
+from cfpp.structure.causal_graph import observed_in
 from cfpp.worlds.soundness.missingness import missingness_graph
 
 _SEVERITY = {True: 0, None: 1, False: 2}
@@ -44,6 +45,12 @@ def _section(report: Report, table: pd.DataFrame | None = None) -> Section:
 
 def _graph(fit: Fit, treatment: str, outcome: str) -> Section:
     graph = missingness_graph(fit._abduction.program, fit._abduction.evidence)
+    abduction = fit._abduction
+    observed = observed_in(abduction.program, abduction.evidence)
+    if unseen := [
+        k for k in (treatment, outcome) if abduction.program.target(k).variable.name not in observed
+    ]:
+        return Section(None, f"{listing(unseen)} has no column, so only the model speaks of it.")
     identification = graph.identify(treatment, outcome)
     if identification:
         notes = [f"Identified ({identification.method}), if the graph is right."]
@@ -128,7 +135,7 @@ def _attempted(check: Callable[..., Section], *arguments: Any) -> Section:
 
 
 def _in_each_subgroup(check: Callable[[Question], Section], question: Question) -> Section:
-    """The worst of a check's results in the subgroups of `by`, and which subgroups share it."""
+    """A check's verdict in each subgroup of `by`, with the result and picture of the worst."""
     if question.options["by"] is None:
         return check(question)
     subgroups = dict(itertools.islice(question.subgroups(), _MAX_SUBGROUPS + 1))
@@ -137,13 +144,9 @@ def _in_each_subgroup(check: Callable[[Question], Section], question: Question) 
             None, f"`by` makes over {_MAX_SUBGROUPS} subgroups. Audit one at a time, with `among`."
         )
     sections = {name: _attempted(check, subgroup) for name, subgroup in subgroups.items()}
-    worst, shown = max(sections.items(), key=lambda item: _SEVERITY[item[1].passed])
-    verdict = f"For {worst}: {shown.verdict}"
-    if alike := [
-        k for k, section in sections.items() if section.passed is shown.passed and k != worst
-    ]:
-        verdict += f" The same verdict holds for {'; '.join(alike)}."
-    return replace(shown, verdict=verdict)
+    worst_first = sorted(sections.items(), key=lambda item: -_SEVERITY[item[1].passed])
+    verdict = " ".join(f"For {name}: {section.verdict}" for name, section in worst_first)
+    return replace(worst_first[0][1], verdict=verdict)
 
 
 def _headline(question: Question, estimate: xr.DataArray) -> str:

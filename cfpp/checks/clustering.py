@@ -12,6 +12,8 @@ from cfpp.checks.columns import exact_values
 from cfpp.checks.report import MIN_ROWS
 from cfpp.structure.evidence import is_nested
 from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.plan import Output
+from cfpp.worlds.world import World
 
 _LEVELS_OF_NUMBERS = 10  # with fewer, whole numbers are more likely a score than a group's label
 _TREND_DEGREE = 3
@@ -39,6 +41,24 @@ def groupings_to_test(abduction: Abduction, site: str) -> Iterator[tuple[str, pd
         codes = torch.from_numpy(levels.codes.astype(int) + 1)
         if evidence.clusters is None or is_nested(evidence.clusters, codes):
             yield name, levels
+
+
+def tests_of_groups(world: World, draw: int) -> Iterator[tuple[str, str, np.ndarray, float]]:
+    """For each site of groups and larger grouping: their names, each row's noise, and a p-value."""
+    abduction = world.state.abduction
+    program, evidence = abduction.program, abduction.evidence
+    for v in program.variables.values():
+        groups = evidence.lookups_of(program, v) if v.grouping else None
+        if groups is None or v.discrete or v.noise_problem or v.noise_shape != v.shape[:1]:
+            continue
+        for name, levels in groupings_to_test(abduction, v.name):
+            if is_nested(groups, torch.from_numpy(levels.codes.astype(int))):
+                (noise,) = world.state.compute([Output(v.name, "noise")], slice(draw, draw + 1))
+                by_row, everyone = noise[0][groups].cpu().numpy(), np.ones(len(groups), dtype=bool)
+                together = (
+                    (groups if evidence.clusters is None else evidence.clusters).cpu().numpy()
+                )
+                yield v.name, name, by_row, clustering_test(by_row, levels, everyone, together)
 
 
 def clustering_test(

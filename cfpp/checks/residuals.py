@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import special
 
 from cfpp.checks.bases import functions_of, legendre, orthogonal
-from cfpp.checks.clustering import clustering_test, groupings_to_test
+from cfpp.checks.clustering import clustering_test, groupings_to_test, tests_of_groups
 from cfpp.checks.columns import exact_values, observed_rows, observed_table
 from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, counted, report, too_few_rows
 from cfpp.checks.sample import Sample
@@ -236,6 +236,9 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
             for name, levels in groupings.get(site, {}).items():
                 p = clustering_test(z, levels, informed[site], sample.clusters)
                 p_values[label, "clustering", name].append(p)
+        for site, name, z, p in tests_of_groups(world, at) if variable is None else ():
+            noises[site, site] = z
+            p_values[site, "clustering", name].append(p)
     index = pd.MultiIndex.from_tuples(list(p_values), names=["noise", "test", "against"])
     table = pd.DataFrame({"p_value": [min(2 * np.median(p), 1) for p in p_values.values()]}, index)
     table = table.dropna().sort_values("p_value", kind="stable")

@@ -79,6 +79,8 @@ def simulated_effect(
         f"{table['abducted'].iloc[worst]:.3g} in the {who} units, and "
         f"{table['simulated'].iloc[worst]:.3g} in simulated ones"
     )
+    if len(names) > 1:
+        both += f" (for {names[worst]}, where they differ most)"
     failed = table.index[alarms(table["p_value"], level)]
     passed: bool | None
     if len(failed) and not all(
@@ -89,7 +91,7 @@ def simulated_effect(
             f"The effect is {both}. The group is an array, and may follow the units' own noise."
         )
     elif len(failed):
-        where = f" ({listing(failed)})" if len(names) > 1 else ""
+        where = f". They differ for {listing(failed)}" if len(failed) > 1 else ""
         passed = False
         verdict = (
             f"The effect is {both}{where}. Under a model that fits they would agree, so look at "

@@ -26,12 +26,20 @@ class Scores(NamedTuple):
     products: np.ndarray  # the mean, over the draws, of the sum of their outer products
 
 
+class Curvatures(NamedTuple):
+    """Minus the Hessians of parts of the log density."""
+
+    whole: np.ndarray  # at each of some draws; the others are means over those
+    squared_weights: np.ndarray  # of the clusters' total, had each row the square of its weight
+    prior: np.ndarray
+
+
 def _clusters_of_groups(
     program: Program, evidence: Evidence, v: Variable, unused: int
 ) -> np.ndarray:
     """The cluster of each of a site's groups, or for each a code of its own from `unused` on."""
     codes = np.arange(unused, unused + v.shape[0])
-    groups = evidence.group_codes(program, v.grouping or "")
+    groups = evidence.lookups_of(program, v)
     if (
         groups is not None
         and evidence.clusters is not None
@@ -44,13 +52,16 @@ def _clusters_of_groups(
 class ClusterLikelihoods:
     """Functions of the shared parameters, at points over (points, parameters).
 
-    The log density is made of the rows' terms, the groups' terms, and the prior. A group's terms
-    count with the cluster that the group lies in. Without clusters, each row and group is one.
+    The log density is made of the rows' terms, the groups' terms, and the prior. A group here is
+    any part of a site that rows look up, such as a random effect. Its terms count with the cluster
+    that its rows lie in. Otherwise it is a cluster of its own, and so is each row.
 
     Attributes
     ----------
     count
         The number of clusters that have any weight.
+    declared
+        Which clusters are the table's own, and not just a group's terms.
     width
         About how many numbers one point takes.
     """
@@ -66,17 +77,20 @@ class ClusterLikelihoods:
             len(np.unique(clusters[weights > 0])),
             max(log_density.sample.width, n),
         )
-        shared = log_density.unknowns.roles.shared
-        self._group_sites = [v for v in shared if v.grouping and v.kind == "sample"]
-        by_grouping, unused = dict[str | None, np.ndarray](), int(clusters.max()) + 1
-        for v in (v for v in self._group_sites if v.grouping not in by_grouping):
-            by_grouping[v.grouping] = _clusters_of_groups(program, evidence, v, unused)
+        self.declared, shared = slice(int(clusters.max()) + 1), log_density.unknowns.roles.shared
+        self._group_sites = [v for v in shared if evidence.lookups_of(program, v) is not None]
+        by_grouping, unused = dict[object, np.ndarray](), self.declared.stop
+        for v in (v for v in self._group_sites if (v.looked_up_by, v.shape[0]) not in by_grouping):
+            by_grouping[v.looked_up_by, v.shape[0]] = _clusters_of_groups(
+                program, evidence, v, unused
+            )
             unused += v.shape[0]
         of_groups = np.concatenate(
-            [clusters[:0], *(by_grouping[v.grouping] for v in self._group_sites)]
+            [clusters[:0], *(by_grouping[v.looked_up_by, v.shape[0]] for v in self._group_sites)]
         )
         terms = np.r_[distinct, distinct.max() + 1 + np.arange(len(of_groups))]
         entries = np.r_[weights, np.ones(len(of_groups))], (np.r_[clusters, of_groups], terms)
+        self._squared_weights = np.bincount(terms, np.r_[weights**2, np.ones(len(of_groups))])
         self._sums = sparse.csr_array(entries)  # over (clusters, terms)
 
     def _terms(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,31 +120,33 @@ class ClusterLikelihoods:
             )
 
     def _gradients(self, points: np.ndarray) -> np.ndarray:
-        """Of the clusters' total and of the prior, over (2, points, parameters)."""
-        weights, parts = torch.from_numpy(self._sums.sum(0)), []
+        """Of the three totals of `Curvatures`, over (3, points, parameters)."""
+        weights, parts = (
+            torch.from_numpy(np.stack([self._sums.sum(0), self._squared_weights], 1)),
+            [],
+        )
         for part in spans(slice(0, len(points)), self.width):
             with isolated(), torch.enable_grad():
                 x = torch.from_numpy(points[part]).requires_grad_()
                 terms, prior = self._terms(x)
-                # The zeros give a gradient even to a total that no parameter reaches.
-                totals = (total + 0 * x.sum() for total in ((terms @ weights).sum(), prior.sum()))
+                # The zero gives a gradient even to a total that no parameter reaches.
+                totals = torch.cat([(terms @ weights).sum(0), prior.sum()[None]]) + 0 * x.sum()
                 parts.append(
                     [torch.autograd.grad(t, x, retain_graph=True)[0].cpu().numpy() for t in totals]
                 )
         return np.concatenate(parts, 1)
 
-    def curvatures(self, draws: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Minus the Hessians of the clusters' total and of the prior, averaged over the draws.
-
-        Like `scores`, they are in the coordinates of the columns of `basis`.
-        """
-        falls = np.zeros((2, len(basis), len(basis)))
+    def curvatures(self, draws: np.ndarray, basis: np.ndarray) -> Curvatures:
+        """In the coordinates of the columns of `basis`, as are `scores`."""
+        wholes, means = [], np.zeros((3, *basis.shape))
         for i, draw in enumerate(draws):
             step = _SLOPE_STEP * (-1) ** i  # so that the errors of one-sided differences cancel
             gradients = self._gradients(np.vstack([draw, draw + step * basis.T]))
-            falls += (gradients[:, :1] - gradients[:, 1:]) @ basis / step / len(draws)
-        of_clusters, of_prior = (falls + falls.swapaxes(1, 2)) / 2
-        return of_clusters, of_prior
+            falls = (gradients[:, :1] - gradients[:, 1:]) @ basis / step
+            falls = (falls + falls.swapaxes(1, 2)) / 2
+            wholes.append(falls[0] + falls[2])
+            means += falls / len(draws)
+        return Curvatures(np.array(wholes), squared_weights=means[1], prior=means[2])
 
     def scores(self, draws: np.ndarray, basis: np.ndarray) -> Scores:
         means, products = np.zeros((self._sums.shape[0], len(basis))), np.zeros(basis.shape)

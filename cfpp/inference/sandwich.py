@@ -19,7 +19,7 @@ import numpy as np
 from scipy import linalg, stats
 
 from cfpp.errors import FitError, listing
-from cfpp.inference.cluster_scores import ClusterLikelihoods, Scores
+from cfpp.inference.cluster_scores import ClusterLikelihoods, Curvatures, Scores
 from cfpp.inference.density.log_density import LogDensity
 
 MAX_PARAMETERS = 1000
@@ -98,6 +98,7 @@ def _too_few_clusters(
     # curvature is then 1, so the clusters' information is their share of it.
     covariance = root @ root.T
     information = clusters.information(centre, covariance / np.sqrt(covariance.diagonal()))
+    information = information[:, clusters.declared]
     rests_on_few = (_effective_clusters(information) < _FEW_FOR_ONE) & (information.sum(1) > 0.5)
     sizes = {site: math.prod(shape) for site, shape in log_density.shared.items()}
     sites = dict.fromkeys(np.repeat(list(sizes), list(sizes.values()))[rests_on_few].tolist())
@@ -115,8 +116,8 @@ def _too_few_clusters(
 
 def _whitened(
     clusters: ClusterLikelihoods, draws: np.ndarray, probes: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """A root of inv(H), and P in the coordinates that the root's columns give, in which H is 1."""
+) -> tuple[np.ndarray, Curvatures]:
+    """A root of inv(H), and the curvatures in the coordinates of its columns, in which H is 1."""
     try:  # the draws' own covariance is too noisy for H, but gives steps of the right size
         basis = linalg.cholesky(np.atleast_2d(np.cov(draws.T)), lower=True)
     except linalg.LinAlgError:
@@ -124,9 +125,24 @@ def _whitened(
             "The draws do not vary in every parameter, so they cannot be given the width of "
             f"{clusters.log_density.unknowns.evidence.design}. Use NUTS or the default guide."
         ) from None
-    of_clusters, of_prior = clusters.curvatures(probes, basis)
-    whitening = _power(of_clusters + of_prior, -0.5, _LEAST_CURVATURE)
-    return basis @ whitening, whitening @ of_prior @ whitening
+    curvatures = clusters.curvatures(probes, basis)
+    whitening = _power(curvatures.whole.mean(0), -0.5, _LEAST_CURVATURE)
+    return basis @ whitening, Curvatures(*(whitening @ part @ whitening for part in curvatures))
+
+
+def _at_least_the_models(sandwich: np.ndarray, curvatures: Curvatures) -> np.ndarray:
+    """The sandwich, kept from falling below the model's own variance where it cannot be trusted.
+
+    It takes the log density to be quadratic. With next to no events in an arm that is far from so,
+    and the scores are all but zero. The curvature then varies between draws by as much as its mean,
+    whereas with k events its variance is 1 / k. The floor is twice that variance, up to 1, as a
+    share of what the model itself implies under these weights.
+    """
+    deviations = curvatures.whole - curvatures.whole.mean(0)
+    variances, directions = np.linalg.eigh((deviations @ deviations).mean(0))
+    share_root = directions * np.sqrt((2 * variances).clip(0, 1)) @ directions.T
+    floor = share_root @ (curvatures.squared_weights + curvatures.prior) @ share_root
+    return sandwich + _power(floor - sandwich, 1, 0)
 
 
 def _student_scaling(
@@ -161,15 +177,16 @@ def adjusted(log_density: LogDensity, x: np.ndarray) -> tuple[np.ndarray, list[s
 
     # A draw is `centre + root @ z`, and the sandwich is wanted as the covariance of z.
     centre = draws.mean(0)
-    root, prior_curvature = _whitened(clusters, draws, draws[probed])
+    root, curvatures = _whitened(clusters, draws, draws[probed])
     z = np.linalg.solve(root, (draws - centre).T).T
     scores = clusters.scores(draws[probed], root)
 
     # What leverage takes from the scores grows with the true width, so J is taken again at that.
-    widening = _power(scores.products + prior_curvature, 0.5, _LEAST_VARIANCE)
+    widening = _power(scores.products + curvatures.prior, 0.5, _LEAST_VARIANCE)
     sandwich = (
-        clusters.scores(centre + z[probed] @ widening @ root.T, root).products + prior_curvature
+        clusters.scores(centre + z[probed] @ widening @ root.T, root).products + curvatures.prior
     )
+    sandwich = _at_least_the_models(sandwich, curvatures)
     z = (
         z
         @ _power(sandwich, 0.5, _LEAST_VARIANCE)

@@ -20,6 +20,11 @@ from cfpp.structure.spec import KeyWanted, Spec, each, labels_in, numbers_in
 
 def missing_argument(spec: Spec, table: Table, name: str) -> DataError:
     column = each(spec.columns.get(name, name))[0]
+    if not table.entries:
+        return DataError(
+            f"The model's argument {name!r} has no column {column!r}, as the data has none at all. "
+            "Pass a table of the arguments, or give the argument a default."
+        )
     return DataError(
         f"The model's argument {name!r} has no column {column!r} in the data. "
         f"{nearest(column, list(table.entries))}{table.misread} Rename the column, map it with "

@@ -5,6 +5,7 @@ from dataclasses import replace
 from cfpp.reading.analysis import Analysis
 from cfpp.reading.axes import numbered_along, runs_along
 from cfpp.structure import rules
+from cfpp.structure.dependence import offset_from_variable
 from cfpp.structure.marks import MANY, Marks, OneOf, numbered
 from cfpp.structure.operators import Node, Source
 from cfpp.structure.rows import stays_in_place
@@ -33,26 +34,35 @@ def _with_equations_grouped(program: Program, analysis: Analysis, grouping: str)
     return replace(program, variables=variables)
 
 
+def _axis_looked_up(node: Node, grouping: str) -> int | None:
+    """If a node takes each row's own group from a table, the table's axis that it does so on."""
+    if node.operator not in rules.GATHERS:
+        return None
+    keys = node.arguments.get("indices") if node.operator == "index" else rules.indices_of(node)
+    for place, key in enumerate(keys or ()):
+        if key and key.sources == {Source("argument", grouping)} and offset_from_variable(key) == 0:
+            dim = node.arguments.get("dim")
+            return place if dim is None else dim % len(node.arguments["self"].shape)
+    return None
+
+
 def _groups_are_separate(program: Program, analysis: Analysis, grouping: str) -> bool:
     """Whether, by rule, a group's sites reach only that group and the rows that look it up."""
     axes, graph = _group_axes(program, grouping), analysis.graph
     if any(source in axes for source in program.escaped):
         return False
-    lookups = {
-        use.result: (use.table, use.axis)
-        for use in analysis.capture.tracer.index_uses
-        if analysis.direct_source(use) == (Source("argument", grouping), 0)
-        and use.table is not None
-        and use.axis is not None
-    }
 
     def seed(node: Node) -> Marks | None:
         if node.operator == "variable" and node.source in axes:
             return numbered(node.shape, [axes[node.source]])
         # A row's own lookup uses the marks up, if the table that it reads has them in place.
-        if node in lookups and (table := lookups[node][0]) in propagation.marks:
-            own = numbered(table.shape, [lookups[node][1] % len(table.shape)])
-            return 0 if stays_in_place(propagation.marks[table], own) else MANY
+        if (axis := _axis_looked_up(node, grouping)) is not None:
+            table = node.arguments.get("self") or node.arguments["weight"]
+            return (
+                0
+                if stays_in_place(propagation.marks[table], numbered(table.shape, [axis]))
+                else MANY
+            )
         return None
 
     mechanisms = {name: site.nodes.mechanism for name, site in analysis.capture.sites.items()}
@@ -65,10 +75,38 @@ def _groups_are_separate(program: Program, analysis: Analysis, grouping: str) ->
     return True
 
 
+def _with_lookups(program: Program, analysis: Analysis) -> Program:
+    """Random effects need not be in `cfpp.groups`, so any site that rows look up is noted."""
+    uses = [
+        (use.table, use.axis, use.size, direct[0].name, direct[1])
+        for use in analysis.capture.tracer.index_uses
+        if (direct := analysis.direct_source(use)) and use.table and use.axis is not None
+        if direct[0].origin == "argument" and not program.carried[direct[0].name].shape
+    ]
+    variables = dict(program.variables)
+    for name, v in program.variables.items():
+        has_a_term_for_each = v.elementwise or v.event_dim < len(v.shape)
+        if v.kind != "sample" or v.per_unit or not (v.shape and has_a_term_for_each):
+            continue
+        keys = {(v.grouping, 0)} if v.grouping else set()
+        if not keys and (fitting := [use for use in uses if use[2] == v.shape[0]]):
+            marks = numbered_along(
+                analysis.graph, {Source("site", name): 0}, [u[0] for u in fitting]
+            )
+            keys = {
+                (k, offset)
+                for table, axis, _, k, offset in fitting
+                if runs_along(marks[table], table, axis)
+            }
+        if len(keys) == 1:
+            variables[name] = replace(v, looked_up_by=keys.pop())
+    return replace(program, variables=variables)
+
+
 def with_groups_read(program: Program, analysis: Analysis) -> Program:
-    """The program with its groups' deterministic sites, and its `closed_groups`."""
+    """The program with its groups' deterministic sites, its lookups and its `closed_groups`."""
     groups = program.spec.groups
     for grouping in groups:
         program = _with_equations_grouped(program, analysis, grouping)
     closed = frozenset(k for k in groups if not _groups_are_separate(program, analysis, k))
-    return replace(program, closed_groups=closed)
+    return replace(_with_lookups(program, analysis), closed_groups=closed)

@@ -15,7 +15,7 @@ from cfpp.reading.probe import mechanisms
 from cfpp.runtime.execution import ModelFailure, attempt
 from cfpp.runtime.isolation import isolated
 from cfpp.structure.dependence import Lookup
-from cfpp.structure.spec import Spec
+from cfpp.structure.spec import KeyWanted, Spec
 from cfpp.structure.variables import Program, Variable
 
 
@@ -30,6 +30,11 @@ def _levels_in(spec: Spec, table: Table, argument: str) -> GroupLabels | None:
 
 def with_grouping(spec: Spec, table: Table, argument: str) -> Spec:
     """The spec, once the model has shown that this argument groups the rows."""
+    if argument not in spec.parameters and argument in table:
+        # It may be a key of a dict of columns, which the model has yet to look up.
+        required = (k for k, p in spec.parameters.items() if p.default is p.empty)
+        dicts = [*spec.dicts, *(name for name in required if not spec.locate(table, name))]
+        spec = spec.with_key(KeyWanted(dicts[0], argument)) if dicts else spec
     if argument not in spec.parameters:
         raise ModelError(
             f"`cfpp.groups({argument!r})` names no argument of the model. Add the argument "
@@ -73,12 +78,16 @@ def _resized(v: Variable, grouping: str, labels: GroupLabels) -> Variable:
 
 def _unseen_levels(fitted: GroupLabels, given: GroupLabels, grouping: str) -> list[object]:
     unseen = [level for level in given.levels if fitted.code(level) is None]
-    spellings = {loosely(level): level for level in fitted.levels}
+
+    def spelling(level: object) -> str:
+        return loosely(level).removesuffix(" 00:00:00")  # a day may be kept as a time, or as text
+
+    spellings = {spelling(level): level for level in fitted.levels}
     for level in unseen:
-        if loosely(level) in spellings:
+        if spelling(level) in spellings:
             raise DataError(
                 f"{grouping!r} has the level {level!r}, and the fit had "
-                f"{spellings[loosely(level)]!r}. If they are one group, spell them alike. If not, "
+                f"{spellings[spelling(level)]!r}. If they are one group, spell them alike. If not, "
                 "give the new one another name."
             )
     return unseen

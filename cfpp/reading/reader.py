@@ -70,8 +70,6 @@ def _with_what_it_asks_for(spec: Spec, table: Table, for_fit: bool) -> Program:
                 ) from None
             spec = spec.with_key(wanted)
         except GroupsWanted as grouping:
-            if spec.dicts and grouping.argument not in spec.parameters:
-                spec = spec.with_key(KeyWanted(next(iter(spec.dicts)), grouping.argument))
             spec = with_grouping(spec, table, grouping.argument)
 
 

@@ -93,6 +93,13 @@ def read_counts(
         what = "The `poutine.scale`, which is read as each row's count,"
         way_round = "remove the scale, and name their column in `weights=`"
         counts = _whole_counts(_checked_amounts(scales, table, what), table, what, way_round)
+        if design.weights and (counts != 1).any():
+            weights = _amounts(program, table, "weights", design.weights)
+            if np.allclose(weights / weights.max(), counts / counts.max()):
+                raise DataError(
+                    f"The model's `poutine.scale` holds the weights {design.weights!r} too, so "
+                    "they would count twice. Remove the scale."
+                )
     if design.counts:
         amounts = _amounts(program, table, "counts", design.counts)
         what, way_round = f"`counts={design.counts!r}`", "pass `weights=` in place of `counts=`"

@@ -71,10 +71,21 @@ class Evidence:
         assert self.design.selected
         return program.target(self.design.selected).variable
 
-    def group_weights(self, program: Program, v: Variable) -> Tensor:
-        """For a site with a `grouping`: the mean weight of each group's rows, or else 1."""
-        codes, ones = self.group_codes(program, v.grouping or ""), torch.ones(v.shape[0]).double()
-        if codes is None or self.weights is None:
+    def lookups_of(self, program: Program, v: Variable) -> Tensor | None:
+        """The part of a shared site that each row looks up, if the table says that of every row."""
+        if v.looked_up_by is None:
+            return None
+        argument, offset = v.looked_up_by
+        cells = self.values.get(program.carried[argument].name)
+        return None if cells is None or cells.isnan().any() else cells.long() - offset
+
+    def group_weights(self, program: Program, v: Variable) -> Tensor | None:
+        """For each part of a site that rows look up: the mean weight of those rows, or else 1."""
+        codes = self.lookups_of(program, v)
+        if codes is None or not self.design.needs_sandwich:
+            return None
+        ones = torch.ones(v.shape[0], dtype=torch.float64)
+        if self.weights is None:
             return ones
         means = ones.scatter_reduce(0, codes, self.weights, "mean", include_self=False)
         return torch.where(means > 0, means, ones)

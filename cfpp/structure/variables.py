@@ -30,6 +30,8 @@ class Variable:
     axis: int | None = None  # where the model keeps its rows; None if it sees a single unit
     dims: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()  # those of its `dims` that run over groups, by their argument
+    # For a shared site: the argument that, less an offset, picks each row's part of its first axis.
+    looked_up_by: tuple[str, int] | None = None
     parents: frozenset[str] = frozenset()
     reads: Sources = NOTHING  # the parents that it was seen to read, and by which route
     early_reads: frozenset[str] = frozenset()  # arguments that it takes as they were passed

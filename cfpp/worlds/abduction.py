@@ -70,6 +70,7 @@ class Abduction:
     selection_weights: TiledArray | None = None
     # If these are simulated stand-ins for the population before selection: how many for each unit.
     stand_ins: int = 0
+    undeclared: str = ""  # keywords of the fit's design that this other table may need too
     method: str = "exact"  # how the shared draws were made, which decides if R-hat means anything
     # Three ways for a site not to keep its noise in a changed world. `recoupled` is the user's
     # correlation between levels. `redrawn` sites get new noise in every unit, as mediation needs.

@@ -231,9 +231,11 @@ def align(
     value = pd.Series(value) if isinstance(value, Mapping) else value
     cells, n = as_cells(value), len(abduction.units)
     is_labelled, repeats = isinstance(value, pd.Series | pd.DataFrame), abduction.units.repeats
-    if shape and cells.shape == shape:
-        if is_labelled and (labels := abduction.program.coords.get(value_dims[0])):
-            cells = cells.take(_places(value.index, labels, what), axis=0)
+    labels = abduction.program.coords.get(value_dims[0], ()) if value_dims else ()
+    if is_labelled and labels and cells.ndim == len(shape):
+        cells = cells.take(_places(value.index, labels, what), axis=0)
+    elif shape and cells.shape == shape:
+        pass  # one value for all units
     elif is_labelled:
         cells = cells.take(abduction.units.positions(value.index, what), axis=0)
     elif repeats and cells.shape[:1] == (len(repeats.table),):

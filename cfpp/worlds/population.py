@@ -60,6 +60,11 @@ class Population:
         self._factors: list[TiledArray] = []
         self._splits: list[Split] = []
         self._notes: list[str] = []
+        if abduction.undeclared and self.target == "population":
+            self._notes.append(
+                "This table is taken for a simple random sample. If it was sampled as the fitted "
+                f"one was, pass `{abduction.undeclared}` with it."
+            )
         self._inherit_weights()
         if among is not None:
             self.restrict(among)

@@ -213,10 +213,21 @@ class WorldState:
     def table(self, draws: slice) -> pd.DataFrame:
         """Some draws, one after another, each with a row for every unit."""
         self.refuse_grid()
-        of_units = (v for v in self.program.variables.values() if v.per_unit and v.kind != "factor")
+        program, evidence = self.program, self.abduction.evidence
+        of_units = (v for v in program.variables.values() if v.per_unit and v.kind != "factor")
         chosen = [v for v in of_units if v.is_site or self._is_current(v.name)]
+        of_groups = (v for v in program.variables.values() if v.grouping)
+        codes = {
+            v: c
+            for v in of_groups
+            if (c := evidence.group_codes(program, v.grouping or "")) is not None
+        }
+        chosen += codes
         computed = self.compute([Output(v.name) for v in chosen], draws)
-        parts = (arrays.columns(v, values) for v, values in zip(chosen, computed, strict=True))
+        parts = (
+            arrays.columns(v.as_rows_see_it(), values[:, codes[v]] if v in codes else values)
+            for v, values in zip(chosen, computed, strict=True)
+        )
         return pd.DataFrame({name: column for part in parts for name, column in part.items()})
 
 

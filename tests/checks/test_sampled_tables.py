@@ -76,6 +76,14 @@ def test_clusters_of_the_declared_clusters_are_found():
     assert "alike within each level of 'district'" in report.verdict
 
 
+def test_groups_that_are_alike_within_a_larger_grouping_are_found():
+    table = schools(80, 6).assign(district=lambda d: d["school"] // 8)
+    table["y"] += 2 * np.random.default_rng(1).normal(size=10)[table["district"]]
+    report = checks.noise(cfpp.SCM(random_intercept).fit(table, **QUICK))
+    assert "The noise of 'u' is alike within each level of 'district'" in report.verdict
+    report.plot()
+
+
 def test_a_weighted_survey_passes_only_with_its_weights():
     table = survey()
     fit = cfpp.SCM(line).fit(table, weights="w", **FEWER)
@@ -118,6 +126,7 @@ def test_the_audit_takes_the_other_options(few_treated):
     by_high = cfpp.audit(few_treated, "t", "y", by="high").sections
     assert by_high["Overlap"].passed is False
     assert by_high["Overlap"].verdict.startswith("For high = 0:")
+    assert "For high = 1: 0.0% of units" in by_high["Overlap"].verdict
     assert len(by_high["Estimate"].table) == 2
     above = pd.Interval(0.5, np.inf)
     ratio = cfpp.audit(few_treated, "t", "y", among="treated", event=above, scale="ratio").sections

@@ -87,3 +87,28 @@ def test_a_limit_that_was_rounded_in_the_table(decimals):
     else:
         true = cfpp.SCM(model).abduct(table, seed=0).unit(1, "true")
         assert_mean(true, stats.truncnorm(np.log(3), np.inf).mean(), within=0.2)
+
+
+def test_a_limit_that_is_unknown_is_refused():
+    def race():
+        event, censoring = (pyro.sample(name, dist.Exponential(1.0)) for name in ("event", "end"))
+        pyro.deterministic("y", torch.minimum(event, censoring))
+
+    def ceiling():
+        limit = pyro.sample("limit", dist.Normal(1, 1))
+        with cfpp.units():
+            pyro.deterministic("y", pyro.sample("true", dist.Normal(0, 1)).clamp(max=limit))
+
+    for model in (race, ceiling):
+        with pytest.raises(DataError, match="a limit that is itself unknown"):
+            cfpp.SCM(model).abduct(pd.DataFrame({"y": [0.8, 0.8, 0.3]}))
+
+
+def test_a_clipped_term_beside_other_noise_is_solved_for_that_noise():
+    def model():
+        noise = pyro.sample("noise", dist.Normal(0, 1))
+        pyro.deterministic("y", pyro.sample("gain", dist.Normal(0, 1)).relu() + noise)
+
+    grid = np.linspace(-7, 7, 4001)
+    exact = grid_moments(grid, stats.norm.logpdf(grid) + stats.norm.logpdf(1 - grid.clip(min=0)))
+    assert_moments(cfpp.SCM(model).abduct({"y": 1.0}, seed=0)["gain"], *exact)

@@ -5,6 +5,7 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
+import torch
 from scipy import optimize, special, stats
 
 import cfpp
@@ -278,3 +279,42 @@ def test_bins_are_equally_full_in_the_population():
     table = pd.DataFrame({"t": 0, "x": np.arange(1.0, 9), "w": [5, 5, 1, 1, 1, 1, 1, 1]})
     world = cfpp.SCM(line).simulate(table, weights="w", draws=10, seed=0)
     assert world.mean("y", by={"x": 2})["x"].values.tolist() == ["1 to 2", "2 to 8"]
+
+
+def in_a_plain_plate(school, t):
+    b = pyro.sample("b", dist.Normal(0, 30).expand([2]).to_event(1))
+    spread = pyro.sample("spread", dist.HalfNormal(3))
+    with pyro.plate("schools", 160):
+        z = pyro.sample("z", dist.Normal(0, 1))
+    with cfpp.units():
+        pyro.sample("y", dist.Normal(b[0] + b[1] * t + (spread * z)[school], 0.7))
+
+
+def test_random_effects_in_a_plain_plate_count_with_their_cluster():
+    by_school = schools(40, 4).rename(columns={"school": "district"})
+    by_school["y"] -= by_school["x"]
+    fit = cfpp.SCM(in_a_plain_plate).fit(with_pupils(by_school, False), cluster="district", **QUICK)
+    means = by_school.groupby(["t", "district"])["y"].mean().groupby("t")
+    exact = means.mean().diff()[1], np.hypot(*means.sem())
+    assert_moments(fit.posterior["b"][..., 1], *exact, bias=0.08)
+
+
+@pytest.mark.parametrize("design", [{"weights": "w"}, {"cluster": "ward"}])
+def test_an_arm_with_no_events_keeps_its_width(design):
+    def arms(t):
+        risk = pyro.sample("risk", dist.Beta(1, 1).expand([2]).to_event(1))
+        with cfpp.units():
+            pyro.sample("y", dist.Bernoulli(torch.where(t == 1, risk[1], risk[0])))
+
+    row = np.arange(200)
+    table = pd.DataFrame({"t": row % 2, "y": (row % 10 == 0) * 1, "w": 1.0, "ward": row // 4})
+    risk = cfpp.SCM(arms).fit(table, **design, **QUICK).posterior["risk"][..., 1]
+    assert_mean(risk < stats.beta(1, 101).ppf(0.9), 0.9, within=0.06, bias=0.02)
+
+
+def test_the_fitted_table_given_again_without_its_weights_has_a_note():
+    table = survey()
+    fit = cfpp.SCM(line).fit(table, "svi", weights="w", **QUICK)
+    assert "pass `weights='w'` with it" in fit.abduct(table).mean("y").attrs["note"]
+    assert "note" not in fit.abduct(table, weights="w").mean("y").attrs
+    assert "note" not in fit.simulate(table[["t", "x"]]).mean("y").attrs

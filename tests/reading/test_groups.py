@@ -245,3 +245,29 @@ def test_a_groups_code_is_no_amount(extra, message):
     with pytest.raises(DataError, match=message):
         fit = cfpp.SCM(model).fit(pd.DataFrame({"year": [2000, 2001], "y": 0.0}), **QUICK)
         fit.simulate(pd.DataFrame({"year": [2002]}))
+
+
+def test_a_dict_of_columns_with_random_slopes():
+    def model(data):
+        with cfpp.groups("school"):
+            z = pyro.sample("z", dist.Normal(0, 1).expand([2]).to_event(1))
+        with cfpp.units():
+            mean = z[data["school"], 0] + z[data["school"], 1] * data["t"]
+            pyro.sample("y", dist.Normal(mean, 1), obs=data["y"])
+
+    fit = cfpp.SCM(model).fit(table(), "svi", **QUICK)
+    world = fit.abduct(pd.DataFrame({"school": ["New"], "t": 1, "y": 3.0}), seed=0)
+    assert_moments(world["z"].sel(school="New")[..., 1], 1, (2 / 3) ** 0.5)
+
+
+def test_a_frame_has_its_groups_sites_and_a_value_must_name_every_group(fit):
+    assert fit.abduct().to_frame()["t"].tolist() == table()["t"].tolist()
+    with pytest.raises(CfppError, match="one value for each of 'Ash'"):
+        fit.abduct().do(t={"Oak": 1})
+
+
+def test_a_fitted_day_in_another_form_is_no_new_group():
+    fit = cfpp.SCM(trial).fit(table(pd.date_range("2020", periods=6)), "svi", **QUICK)
+    for day in ("2020-01-03", pd.Timestamp("2020-01-03").date()):
+        with pytest.raises(DataError, match="spell them alike"):
+            fit.simulate(pd.DataFrame({"school": [day]}))

@@ -131,3 +131,8 @@ def test_a_model_of_a_fixed_size_cannot_repeat_its_rows():
 
     with pytest.raises(CfppError, match="written for 4 rows"):
         cfpp.SCM(four_rows).fit(TABLE, counts="n")
+
+
+def test_weights_that_are_also_the_scale_are_refused():
+    with pytest.raises(CfppError, match="count twice"):
+        cfpp.SCM(scaled_model(lambda n: n, lambda n, p: n)).fit(TABLE, weights="n")

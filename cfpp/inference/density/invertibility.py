@@ -310,6 +310,11 @@ class EquationProbe:
                     problem=f"it levels off in {u.name!r} without a `clamp` to say where"
                 )
             lines, first_readout = [curves.values], bends[0]
+        elif by == "value" and form is not Form.AFFINE and curves.has_unknown_limit():
+            return Inverse(
+                problem=f"{u.name!r} is clipped at a limit that is itself unknown, so that either "
+                "may have given the value"
+            )
         elif problem := curves.flatness(cells if by == "value" else torch.zeros_like(cells)):
             return Inverse(problem=problem)
         else:
@@ -405,6 +410,17 @@ class _Curves:
                     readouts.append(Readout("comparison", key.name, key.i, element))
                     lines.append(part)
         return readouts, lines
+
+    def has_unknown_limit(self) -> bool:
+        """Whether `y` bends in `u`, and levels off at a value that other unknowns decide."""
+        for last, before_last in (
+            (self.values[0], self.values[1]),
+            (self.values[-1], self.values[-2]),
+        ):
+            is_level = ((last == before_last) & last.isfinite()).all(0)
+            if (is_level & (last != last[0]).any(0)).any():
+                return bool(self.thresholds(kinks=True)[0])
+        return False
 
     def flatness(self, exact: Tensor) -> str:
         """Why `y` says nothing of `u`, or its `exact` cells do not pin `u` down, if that is so."""

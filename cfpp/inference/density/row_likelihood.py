@@ -87,9 +87,9 @@ class RowLikelihood:
         for name, of_rows in (scores or {}).items():
             self._unit[Key("free", name)] = of_rows[:, self.first[self._repeats]]
         self._group_weights: dict[Hashable, Tensor] = {
-            Key("group_weights", v.name): unknowns.evidence.group_weights(self.program, v)[None]
+            Key("group_weights", v.name): weights[None]
             for v in roles.shared
-            if v.grouping and v.kind == "sample" and unknowns.evidence.design.needs_sandwich
+            if (weights := unknowns.evidence.group_weights(self.program, v)) is not None
         }
         self._once = Passes(self.program, rows, roles.n)
 

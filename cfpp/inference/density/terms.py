@@ -38,12 +38,12 @@ Input = Literal[
     "cut",  # they are under the `i`th restriction
     "edges",  # not a mask: the ends of that restriction's segments, on a last axis
     "inside",  # which of those segments are allowed
-    "group_weights",  # not a mask: of a site of groups, the weight of each group's term
+    "group_weights",  # not a mask: of a site that rows look up, the weight of each part's term
 ]
 # What comes out of a pass, beside "free" coordinates that were drawn forward.
 Result = Literal[
     "term",  # a site's log density in each row
-    "group_terms",  # with "group_weights", each group's weighted part of that
+    "group_terms",  # with "group_weights", each part's weighted share of that
     "computed",  # what a deterministic site's expression came to
     "comparison",  # `a - b` for the `i`th `a < b` of the run; or if its name is KINK, for a bend
     "far_quantile",  # a value that a count all but never passes
