@@ -30,6 +30,7 @@ STUDIES = {
         designs.delayed_entry,
     )
 }
+REPLICATES = dict.fromkeys(STUDIES, 200) | {"weighted_survey": 600}
 
 
 def replicate(study, seed):
@@ -51,17 +52,18 @@ def replicate(study, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicates", type=int, default=200)
+    parser.add_argument("--replicates", type=int)
     parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
     arguments = parser.parse_args()
-    count, all_within = arguments.replicates, True
-    low, high = np.array(stats.binom.interval(0.99, count, 0.9)) / count
-    print(f"Binomial error allows {low:.1%} to {high:.1%}.")
+    all_within = True
     for study in arguments.studies:
+        count = arguments.replicates or REPLICATES[study]
+        low, high = np.array(stats.binom.interval(0.99, count, 0.9)) / count
         with ProcessPoolExecutor(os.cpu_count()) as pool:
             covered, warned = zip(*pool.map(partial(replicate, study), range(count)), strict=True)
         shares = pd.DataFrame(covered).mean()
         print(f"\n{study}: {sum(warned)} of {count} replicates drew a warning.")
+        print(f"Binomial error allows {low:.1%} to {high:.1%}.")
         print("\n".join(f"| {name} | {share:.1%} |" for name, share in shares.items()), flush=True)
         all_within &= shares.between(low, high).all()
     raise SystemExit(int(not all_within))

@@ -58,9 +58,11 @@ def what_if(
     if abduction.program.target(treatment).shape:
         raise QueryError(f"{treatment!r} has several columns, and a slider moves one. Name it.")
     values = doses(world, treatment, 41, share=1) if values is None else list(values)
-    rows = (
-        range(len(abduction.units)) if units is None else list(map(abduction.units.position, units))
-    )
+    rows: Any = range(len(abduction.units))
+    if units is not None:
+        rows = list(map(abduction.units.position, units))
+    elif abduction.units.repeats:  # one unit of each row of counts
+        rows = abduction.units.repeats.filled[0].tolist()
     if len(rows) > _MAX_LISTED:
         raise QueryError(f"A list can hold {_MAX_LISTED:,} units. Choose some, with `units=`.")
     names, stops = abduction.units.index, _shown(values)

@@ -154,7 +154,7 @@ def bind(
             continue
         columns = program.spec.locate(table, v.argument, v.name)
         if columns is None:
-            absent += [v] if v.per_unit else []
+            absent += [v] if v.per_unit or v.groups else []
             continue
         used.update(each(columns))
         if v.groups and has_rows(table, columns):

@@ -23,7 +23,7 @@ def _headers_sought(program: Program, table: Table) -> Iterator[list[str]]:
     by_variable = [
         [name for name in (v.argument, v.name) if name]
         for v in program.variables.values()
-        if v.per_unit and v.kind != "factor" and not v.observed_from
+        if (v.per_unit or v.groups) and v.kind != "factor" and not v.observed_from
     ]
     by_variable += [[name] for name in spec.parameters if name not in program.carried]
     for names in by_variable:
@@ -53,7 +53,7 @@ def tidied(program: Program, table: Table) -> Table:
     taken = {*program.variables, *spec.parameters, *_mapped_columns(spec)}
     table = table.respelled(list(_headers_sought(program, table)), taken)
     if not (program.rows.in_plate or program.rows.one_unit or table.is_mapping):
-        for site in (v for v in variables if v.kind == "sample" and not v.per_unit):
+        for site in (v for v in variables if v.kind == "sample" and not (v.per_unit or v.groups)):
             _refuse_doubtful_site(site, table, taken)
     if any(v.kind == "argument" and spec.locate(table, v.argument) for v in variables):
         return table.without_blank_rows()

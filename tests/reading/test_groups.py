@@ -271,3 +271,10 @@ def test_a_fitted_day_in_another_form_is_no_new_group():
     for day in ("2020-01-03", pd.Timestamp("2020-01-03").date()):
         with pytest.raises(DataError, match="spell them alike"):
             fit.simulate(pd.DataFrame({"school": [day]}))
+
+
+def test_the_headers_of_groups_may_differ_in_case_and_spaces(fit):
+    untidy = cfpp.SCM(trial).fit(table().rename(columns={"school": "School", "t": " T"}), **QUICK)
+    assert_always(untidy.posterior["b"], fit.posterior["b"].values)
+    with pytest.raises(DataError, match=r"the data has 't \(assigned\)'"):
+        cfpp.SCM(trial).fit(table().rename(columns={"t": "t (assigned)"}))
