@@ -163,9 +163,8 @@ class Table:
         groupings = {}
         for name, cells in itertools.islice(candidates.items(), _MAX_GROUPINGS):
             with suppress(TypeError):  # its cells are lists
-                levels = pd.Categorical(cells).remove_unused_categories()
-                if _MIN_GROUPS <= len(levels.categories) < len(levels):
-                    groupings[name] = levels
+                if _MIN_GROUPS <= cells.nunique() < len(cells):
+                    groupings[name] = pd.Categorical(cells).remove_unused_categories()
         return groupings
 
     def unread(self, used: Collection[str]) -> UnreadColumns:

@@ -12,8 +12,9 @@ from cfpp.noise.families import Distribution, unwrap
 from cfpp.noise.means import mean_of
 from cfpp.structure import validity
 from cfpp.structure.variables import Target, Variable
+from cfpp.worlds.averaging import NotFinite
 from cfpp.worlds.lazy.tiled_array import TiledArray
-from cfpp.worlds.population import NotFinite, Population
+from cfpp.worlds.population import Population
 from cfpp.worlds.scoring import Scoring, outcome_scoring
 from cfpp.worlds.world import World
 

@@ -26,9 +26,8 @@ MAX_PARAMETERS = 1000
 _FEW_CLUSTERS = 10
 _FEW_FOR_ONE = 3  # effective clusters behind one parameter
 _LEAST_DEGREES = 3  # of freedom
-_MATCHED = (
-    0.9625  # the quantile of Student's t that is matched, between those of 90% and 95% intervals
-)
+# The quantile of Student's t that is matched, between those of 90% and 95% intervals.
+_MATCHED = 0.9625
 # Noise can leave a matrix with eigenvalues at or below zero, where about 1 is expected.
 _LEAST_CURVATURE, _LEAST_VARIANCE = 0.02, 1e-6
 _PROBES = 8, 200  # the fewest and the most draws at which derivatives are taken

@@ -1,6 +1,7 @@
 """Which shared variables belong to groups, and whether the groups are separate from each other."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from cfpp.reading.analysis import Analysis
 from cfpp.reading.axes import numbered_along, runs_along
@@ -75,10 +76,20 @@ def _groups_are_separate(program: Program, analysis: Analysis, grouping: str) ->
     return True
 
 
+class _Lookup(NamedTuple):
+    """An argument's value, less `offset`, used as the index along one axis of a table."""
+
+    table: Node
+    axis: int
+    size: int
+    argument: str
+    offset: int
+
+
 def _with_lookups(program: Program, analysis: Analysis) -> Program:
     """Random effects need not be in `cfpp.groups`, so any site that rows look up is noted."""
-    uses = [
-        (use.table, use.axis, use.size, direct[0].name, direct[1])
+    lookups = [
+        _Lookup(use.table, use.axis, use.size, direct[0].name, direct[1])
         for use in analysis.capture.tracer.index_uses
         if (direct := analysis.direct_source(use)) and use.table and use.axis is not None
         if direct[0].origin == "argument" and not program.carried[direct[0].name].shape
@@ -89,14 +100,14 @@ def _with_lookups(program: Program, analysis: Analysis) -> Program:
         if v.kind != "sample" or v.per_unit or not (v.shape and has_a_term_for_each):
             continue
         keys = {(v.grouping, 0)} if v.grouping else set()
-        if not keys and (fitting := [use for use in uses if use[2] == v.shape[0]]):
-            marks = numbered_along(
-                analysis.graph, {Source("site", name): 0}, [u[0] for u in fitting]
-            )
+        of_its_size = [lookup for lookup in lookups if lookup.size == v.shape[0]]
+        if not keys and of_its_size:
+            tables = [lookup.table for lookup in of_its_size]
+            marks = numbered_along(analysis.graph, {Source("site", name): 0}, tables)
             keys = {
-                (k, offset)
-                for table, axis, _, k, offset in fitting
-                if runs_along(marks[table], table, axis)
+                (lookup.argument, lookup.offset)
+                for lookup in of_its_size
+                if runs_along(marks[lookup.table], lookup.table, lookup.axis)
             }
         if len(keys) == 1:
             variables[name] = replace(v, looked_up_by=keys.pop())

@@ -15,11 +15,10 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError, listing
-from cfpp.runtime.tiles import check_size
-from cfpp.structure.variables import padded
 from cfpp.worlds import arrays, clusters, subgroups
 from cfpp.worlds.abduction import Abduction
-from cfpp.worlds.bootstrap import Bootstrap, Clustering, has_large_counts
+from cfpp.worlds.averaging import Averager
+from cfpp.worlds.bootstrap import Bootstrap, Clustering
 from cfpp.worlds.lazy import chunks, tiled_outputs
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.plan import Output, Plan
@@ -201,12 +200,10 @@ class Population:
         if isinstance(values, TiledArray):  # its quantiles need all of it
             plan = Plan(self.abduction, (), [Output(target.variable.name)])
             values = target.select(tiled_outputs.gather(plan)[0][0])
-        first = slice(0, 1), slice(0, len(self.abduction.units))
-        weights = (
-            math.prod(factor.read(*first)[0] for factor in self._inherited)
-            if self._inherited
-            else None
-        )
+        weights = None
+        if self._inherited:
+            of_design = Averager(self.abduction, self._inherited, ())
+            weights = of_design.fixed_weights(slice(0, 1), slice(0, len(self.abduction.units)))[0]
         return subgroups.by_bins(self.abduction, name, own_scale(target)(values), bins, weights)
 
     def _levels(self, key: Any, what: str, limit: float) -> Split:
@@ -232,41 +229,36 @@ class Population:
         return subgroups.by_values(self.abduction, name, values, order, what, limit)
 
     @property
-    def _tiled_inputs(self) -> list[TiledArray]:
-        of_clusters = [clustering.codes for clustering in self._clusterings]
-        return [*self._factors, *of_clusters, *(split.codes for split in self._splits)]
+    def _without_bootstrap(self) -> Averager:
+        return Averager(self.abduction, self._factors, self._splits)
 
-    def _bootstrap(self) -> Bootstrap | None:
-        """None if the average is over just these units, or over fresh ones in every draw."""
-        abduction = self.abduction
+    def _averager(self) -> Averager:
+        """It has no bootstrap if the average is of just these units, or of fresh ones each draw."""
+        abduction, plain = self.abduction, self._without_bootstrap
         if self.target == "sample" or (abduction.simulated and not abduction.stand_ins):
-            return None
-        if not self._clusterings:
-            return Bootstrap(abduction, [])
-        first = slice(0, 1), slice(0, len(abduction.units))
-        members, codes = self.fixed_weights(*first)[0] > 0, self._subgroup_codes(*first)[0]
-        applied = [clusters.as_sampled(abduction, c, codes, members) for c in self._clusterings]
-        self._notes += [note for _, note in applied]
-        return Bootstrap(abduction, [clustering for clustering, _ in applied])
+            return plain
+        clusterings = []
+        if self._clusterings:
+            first = slice(0, 1), slice(0, len(abduction.units))
+            members, codes = plain.fixed_weights(*first)[0] > 0, plain.subgroup_codes(*first)[0]
+            for clustering in self._clusterings:
+                applied, note = clusters.as_sampled(abduction, clustering, codes, members)
+                clusterings.append(applied)
+                self._notes.append(note)
+        return replace(plain, bootstrap=Bootstrap(abduction, clusterings))
+
+    def averages(self, *quantities: TiledArray) -> list[Tensor]:
+        """See `Averager.means`."""
+        return self._averager().means(*quantities)
+
+    def quantiles(self, quantity: TiledArray, shares: Tensor) -> Tensor:
+        """See `Averager.quantiles`."""
+        return self._averager().quantiles(quantity, shares)
 
     def typical_weights(self) -> Tensor:
-        """`fixed_weights` in the first few draws, over (draws, units)."""
+        """The weights apart from the bootstrap's, in the first few draws, over (draws, units)."""
         total, n = self.abduction.size
-        return self.fixed_weights(slice(0, min(20, total)), slice(0, n))
-
-    def fixed_weights(self, draws: slice, rows: slice) -> Tensor:
-        """The units' weights apart from the bootstrap's, which are 0 outside the group."""
-        weights = torch.ones((), dtype=torch.float64)
-        for factor in self._factors:
-            weights = weights * factor.read(draws, rows)
-        return weights.expand(draws.stop - draws.start, rows.stop - rows.start)
-
-    def _weights(self, bootstrap: Bootstrap | None, draws: slice, rows: slice) -> Tensor:
-        if bootstrap and not self._factors:
-            shape = draws.stop - draws.start, rows.stop - rows.start
-            return bootstrap.of_units(draws, rows).expand(shape)
-        weights = self.fixed_weights(draws, rows)
-        return weights * bootstrap.of_units(draws, rows) if bootstrap else weights
+        return self._without_bootstrap.fixed_weights(slice(0, min(20, total)), slice(0, n))
 
     def subgroups(self) -> Iterator[tuple[str, int, np.ndarray]]:
         """Each subgroup that has any units: its name, its place among them all, and its mask."""
@@ -277,112 +269,11 @@ class Population:
         tiles = (codes.read(some, everyone) for _, _, codes in self._splits)
         if any((codes != codes[0]).any() for codes in tiles):
             raise QueryError("`by` must be observed for every unit here.")
-        codes = self._subgroup_codes(slice(0, 1), everyone)[0].cpu().numpy()
+        codes = self._without_bootstrap.subgroup_codes(slice(0, 1), everyone)[0].cpu().numpy()
         labels = ([f"{name} = {level}" for level in levels] for name, levels, _ in self._splits)
         for place, parts in enumerate(itertools.product(*labels)):
             if parts and (codes == place).any():
                 yield ", ".join(parts), place, codes == place
-
-    def _subgroup_codes(self, draws: slice, rows: slice) -> Tensor:
-        group = torch.zeros((), dtype=torch.long)
-        for _, levels, codes in self._splits:
-            group = group * len(levels) + codes.read(draws, rows).long()
-        return group.expand(draws.stop - draws.start, rows.stop - rows.start)
-
-    def quantiles(self, quantity: TiledArray, shares: Tensor) -> Tensor:
-        """Weighted quantiles over (draws, *subgroups, shares); NaN where a subgroup is empty."""
-        total, n = self.abduction.size
-        sizes, bootstrap = [len(levels) for _, levels, _ in self._splits], self._bootstrap()
-
-        def of_tile(draws: slice, rows: slice) -> chunks.Sums:
-            size = draws.stop - draws.start, n
-            values, order = quantity.read(draws, rows).expand(size).sort(1)
-            weights = self._weights(bootstrap, draws, rows).gather(1, order)
-            codes = self._subgroup_codes(draws, rows).gather(1, order)
-            self._finite(
-                quantity.name,
-                torch.where(weights > 0, values, 0.0).gather(1, order.argsort(1)),
-                rows,
-            )
-            by_draw = []
-            for group in range(math.prod(sizes)):
-                below = (weights * (codes == group)).cumsum(1)
-                place = torch.searchsorted(below, below[:, -1:] * shares).clamp(max=n - 1)
-                by_draw.append(torch.where(below[:, -1:] > 0, values.gather(1, place), torch.nan))
-            return {draws.start: torch.stack(by_draw, 1)}
-
-        reads = [replace(quantity, whole_table=True), *self._tiled_inputs]
-        parts = chunks.total(self.abduction, reads, of_tile, "Ranking")
-        whole = torch.cat([parts[start] for start in sorted(parts)])
-        return _unless_empty(whole.reshape(total, *sizes, len(shares)))
-
-    def averages(self, *quantities: TiledArray) -> list[Tensor]:
-        """Weighted means over (draws, *subgroups, *dims); NaN where a subgroup is empty."""
-        total, sizes = self.abduction.size[0], [len(levels) for _, levels, _ in self._splits]
-        bootstrap, reads = self._bootstrap(), [*quantities, *self._tiled_inputs]
-
-        def sums_of(draws: slice, rows: slice, weights: Tensor) -> chunks.Sums:
-            group = self._subgroup_codes(draws, rows)
-            totals = [_by_group(weights, group, math.prod(sizes))]
-            for quantity in quantities:
-                values = quantity.read(draws, rows)
-                cell_weights = padded(weights, values.dim())
-                sums = _by_group(cell_weights * values, group, math.prod(sizes))
-                if not sums.isfinite().all():
-                    terms = self._finite(
-                        quantity.name,
-                        torch.where(cell_weights > 0, cell_weights * values, 0.0),
-                        rows,
-                    )
-                    sums = _by_group(terms, group, math.prod(sizes))
-                check_size(total * sums[0].numel(), "The result", "Use fewer groups or draws.")
-                totals.append(sums)
-            return {(i, draws.start, draws.stop): sums for i, sums in enumerate(totals)}
-
-        def of_tile(draws: slice, rows: slice) -> chunks.Sums:
-            return sums_of(draws, rows, self._weights(bootstrap, draws, rows))
-
-        def of_row(row: int, start: int, size: int) -> chunks.Sums:
-            """A row of counts, whose first unit stands for them all."""
-            draws, first = slice(0, total), slice(start, start + 1)
-            weight = bootstrap.of_row(draws, row) if bootstrap else size
-            return sums_of(draws, first, self.fixed_weights(draws, first) * weight)
-
-        repeats = self.abduction.units.repeats
-        if repeats and has_large_counts(self.abduction) and all(tiled.by_row for tiled in reads):
-            rows = enumerate(zip(*(part.tolist() for part in repeats.filled), strict=True))
-            parts = chunks.added_up(of_row(i, start, size) for i, (start, size) in rows)
-        else:
-            parts = chunks.total(self.abduction, reads, of_tile, "Averaging")
-        sums: dict[int, Tensor] = {}
-        for (i, start, stop), part in sorted(parts.items()):
-            if i not in sums:
-                sums[i] = part.new_zeros(total, *part.shape[1:])
-            sums[i][start:stop] += part
-        mass = sums.pop(0)
-        means = (s / padded(mass, s.dim()) for s in sums.values())
-        return [_unless_empty(m.reshape(total, *sizes, *m.shape[2:])) for m in means]
-
-    def _finite(self, name: str, terms: Tensor, rows: slice) -> Tensor:
-        bad = ~terms.isfinite().transpose(0, 1).flatten(1).all(1)
-        if not bad.any():
-            return terms
-        where, program = subgroups.where(self.abduction, bad, rows), self.abduction.program
-        causes = program.variables.keys() & self.abduction.evidence.values.keys()
-        if name in program.names:
-            causes &= program.ancestors([program.target(name).variable.name])
-        masked = sorted(cause for cause in causes if program.variables[cause].masked)
-        if masked and terms.isnan().any():
-            raise QueryError(
-                f"A mask leaves {listing(masked)} out of the model {where}, so those cells may be "
-                "filler. If they are missing, leave them empty and drop the mask, so that they are "
-                "inferred. Otherwise leave those units out with `among`."
-            )
-        raise NotFinite(
-            f"{name!r} is not finite {where}, so it has no mean. Leave those units out with "
-            "`among`.",
-            name,
-        )
 
     def means_of(self, name: str, *values: Tensor | TiledArray) -> list[xr.DataArray]:
         """Average some quantities over the units, in each draw and in one pass.
@@ -416,22 +307,8 @@ class Population:
         return arrays.add_note(result, *self._notes)
 
 
-class NotFinite(QueryError):
-    """The quantity called `name` has no mean."""
-
-    def __init__(self, message: str, name: str = "") -> None:
-        super().__init__(message)
-        self.name = name
-
-
 def _is_name(given: Any, name: str | None) -> bool:
     return isinstance(given, str) and given == name
-
-
-def _unless_empty(results: Tensor) -> Tensor:
-    if results.isnan().all():
-        raise QueryError("The group is empty in every draw. Check `among` and `weights`.")
-    return results
 
 
 def _as_mask(values: Tensor) -> Tensor:
@@ -444,11 +321,3 @@ def _as_weights(values: Tensor) -> Tensor:
     if not ((values >= 0) & values.isfinite()).all():
         raise QueryError("`weights` must be finite and not negative for every unit.")
     return values
-
-
-def _by_group(terms: Tensor, group: Tensor, count: int) -> Tensor:
-    """Sums over (draws, groups, ...)."""
-    if count == 1:
-        return terms.sum(1, keepdim=True)
-    index = padded(group, terms.dim()).expand(terms.shape)
-    return terms.new_zeros(len(terms), count, *terms.shape[2:]).scatter_add_(1, index, terms)
