@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from cfpp import bounds, errors, estimands, noise
+from cfpp import bounds, errors, estimands, noise, terms
 from cfpp.estimands import causation, contrast, effect, mediation, principal_strata
 from cfpp.estimands.summary import summary
 from cfpp.fit import Fit
@@ -44,6 +44,7 @@ __all__ = [
     "plots",
     "principal_strata",
     "summary",
+    "terms",
     "to_parquet",
     "to_zarr",
     "twin_world",

@@ -247,7 +247,7 @@ class Fit:
             _sampling_in_words(abduction.evidence),
             *(f"groups: {len(labels.levels):,} of {name!r}" for name, labels in groups.items()),
             f"draws: {abduction.chains} x {abduction.draws}, seed {abduction.seed}",
-            f"parameters: {listing([*abduction.shared, *abduction.params], 12) or 'none'}",
+            f"parameters: {listing(arviz_groups.parameter_names(abduction), 12) or 'none'}",
             *str(self.diagnostics).splitlines(),
         ]
         return "\n  ".join(filter(None, [*lines, abduction.caveat]))

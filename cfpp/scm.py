@@ -1,7 +1,7 @@
 """A Pyro model, read as a structural causal model."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,10 @@ from cfpp.data.design import Design
 from cfpp.data.table import Table, blank
 from cfpp.errors import DataError, FitWarning, ModelError, listing, nearest
 from cfpp.fit import Fit
+from cfpp.formulas import building
+from cfpp.formulas import fitting as formula_fitting
+from cfpp.formulas.graphs import formulas_of
+from cfpp.formulas.model import FormulaModel
 from cfpp.graph.graph import Graph
 from cfpp.handlers.sites import Model
 from cfpp.inference import sampling
@@ -70,16 +74,101 @@ class SCM:
         listed = {k: c if np.isscalar(c) else tuple(c) for k, c in (columns or {}).items()}
         self._spec = Spec(model, listed, dict(noise or {}), interference)  # type: ignore[arg-type]
 
+    @classmethod
+    @autograd_enabled()
+    def from_formulas(
+        cls,
+        formulas: str | Sequence[str],
+        data: Any,
+        families: Mapping[str, str] | None = None,
+        priors: Mapping[str, Any] | None = None,
+        noise: Mapping[str, Noise] | None = None,
+    ) -> "SCM":
+        """A model with one formula for each outcome, whose variables are the table's own columns.
+
+        Parameters
+        ----------
+        formulas
+            Such as `"y ~ t * x + s(age) + (1 | clinic)"`, and for a spread, `"sigma(y) ~ x"`.
+        data
+            The table that fixes levels, knots, scales and default priors. A covariate that has
+            empty cells in it is imputed.
+        families
+            For an outcome, the name of its family. By default that follows from its column:
+            `"bernoulli"`, `"ordered"`, `"categorical"` or `"normal"`.
+        priors
+            Pyro distributions, by the names of parameters that `print(scm)` shows.
+        noise
+            As in `SCM`.
+
+        Returns
+        -------
+        SCM
+            Its `model` is an ordinary Pyro model, and a saved fit of it opens without one.
+
+        Examples
+        --------
+        >>> scm = cfpp.SCM.from_formulas(["t ~ age", "y ~ t + s(age)"], df)
+        >>> cfpp.effect(scm.fit(df).abduct(), "t", "y")
+        """
+        return cls(building.build(formulas, data, families or {}, priors or {}), noise=noise)
+
+    @classmethod
+    def from_graph(
+        cls,
+        graph: Graph | Iterable[tuple[str, str]],
+        data: Any,
+        treatments: str | Sequence[str] = (),
+        families: Mapping[str, str] | None = None,
+        priors: Mapping[str, Any] | None = None,
+        noise: Mapping[str, Noise] | None = None,
+    ) -> "SCM":
+        """A model in which each variable that has parents is a flexible function of them all.
+
+        Parameters
+        ----------
+        graph
+            Pairs `(cause, effect)` of columns, or a `Graph`. A hidden common cause is refused.
+        treatments
+            The parents that get an effect function of their own, so that their effect is not
+            shrunk away among many covariates. Any variable can still be set.
+        data, families, priors, noise
+            As in `from_formulas`.
+
+        Returns
+        -------
+        SCM
+            The model of the formulas that `print(scm)` shows, with a Gaussian process for each mean
+            and each spread.
+
+        Examples
+        --------
+        >>> edges = [("age", "t"), ("age", "y"), ("t", "y")]
+        >>> fit = cfpp.SCM.from_graph(edges, df, treatments=["t"]).fit(df)
+        """
+        formulas = formulas_of(graph, data, treatments, families or {})
+        return cls.from_formulas(formulas, data, families, priors, noise)
+
     @property
     def model(self) -> Model:
         return self._spec.model
 
+    def _with_model(self, model: Model) -> "SCM":
+        spec = self._spec
+        return (
+            self if model is spec.model else SCM(model, spec.columns, spec.noise, spec.interference)
+        )
+
     def __repr__(self) -> str:
         spec = self._spec
         name = getattr(spec.model, "__name__", type(spec.model).__name__)
+        model = f"{name}({', '.join(spec.parameters)})"
         given = {"noise": spec.noise, "interference": spec.interference}
         extra = "".join(f", {key}={value!r}" for key, value in given.items() if value)
-        return f"SCM({name}({', '.join(spec.parameters)}){extra})"
+        return f"SCM({repr(spec.model) if isinstance(spec.model, FormulaModel) else model}{extra})"
+
+    def __str__(self) -> str:
+        return str(self.model) if isinstance(self.model, FormulaModel) else repr(self)
 
     @autograd_enabled()
     def graph(self, data: Any = None) -> Graph:
@@ -183,10 +272,14 @@ class SCM:
             batch_size,
             optimiser,
         )
-        posterior = sampling.fit(program, evidence, "all", options)
+        if isinstance(self.model, FormulaModel):
+            posterior = formula_fitting.fit(program, table, evidence, options)
+            scm = self._with_model(posterior.unknowns.program.spec.model)
+        else:
+            posterior, scm = sampling.fit(program, evidence, "all", options), self
         _warn(posterior)
         abduction = conditioning.abduction_of(posterior, chains, draws, options.seed)
-        return Fit(self, abduction, posterior, used_part(program, table, design))
+        return Fit(scm, abduction, posterior, used_part(program, table, design))
 
     @autograd_enabled()
     def abduct(

@@ -12,6 +12,7 @@ from scipy import special
 from cfpp.checks.bases import functions_of, legendre, orthogonal
 from cfpp.checks.clustering import clustering_test, groupings_to_test, tests_of_groups
 from cfpp.checks.columns import exact_values, observed_rows, observed_table
+from cfpp.checks.remedies import remedies
 from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, counted, report, too_few_rows
 from cfpp.checks.sample import Sample
 from cfpp.checks.serial import Ordering, Steps, orderings, serial_test
@@ -204,7 +205,9 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
     abduction, world = abduction_of(fit), fit.abduct()
     variables = abduction.program.variables
     sites = [
-        k for k, v in variables.items() if v.kind == "sample" and v.per_unit and not v.noise_problem
+        k
+        for k, v in variables.items()
+        if v.kind == "sample" and v.per_unit and not (v.noise_problem or v.is_given)
     ]
     chosen = sites if variable is None else [abduction.program.target(variable).variable.name]
     if not chosen or not set(chosen) <= set(sites):
@@ -244,6 +247,9 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
     table = table.dropna().sort_values("p_value", kind="stable")
     table["alarm"] = alarms(table["p_value"], level)
     passed, notes = _verdict(abduction, chosen, table)
+    for site in (name for name in chosen if (name, name) in noises):
+        failed = [(test, other) for k, test, other in table.index[table["alarm"]] if k == site]
+        notes += remedies(abduction, site, failed, noises[site, site][informed[site]])
 
     def draw(ax: Any) -> Any:
         by_label = {label: z for (_, label), z in noises.items()}

@@ -4,6 +4,7 @@
 """
 
 from cfpp.estimands.attribution import causation, fairness, what_if
+from cfpp.estimands.conditional import conditional_effects
 from cfpp.estimands.effects import contrast, effect, response
 from cfpp.estimands.interference import spillover
 from cfpp.estimands.pathways import mediation
@@ -28,6 +29,7 @@ __all__ = [
     "WorldState",
     "blip",
     "causation",
+    "conditional_effects",
     "contrast",
     "coupling_sweep",
     "effect",

@@ -78,7 +78,7 @@ def differs(a: Tensor, b: Tensor, margin: float = 0.0) -> Tensor:
     return (a - b).abs() > margin + 1e-12 * torch.maximum(a.abs(), b.abs()).nan_to_num(0, 0)
 
 
-def _expectation(v: Variable, scoring: Scoring) -> Callable[[Distribution, Tensor], Any] | None:
+def expectation_of(v: Variable, scoring: Scoring) -> Callable[[Distribution, Tensor], Any] | None:
     """The expected score as a function of a site's distribution, if the family has a formula."""
     if v.kind != "sample" or not v.per_unit:
         return None
@@ -141,7 +141,7 @@ def outcome_means(
     same_units(*worlds)
     targets = {name: worlds[0].state.target(name) for name in outcomes}
     scorings = {name: outcome_scoring(target, name, event) for name, target in targets.items()}
-    by_outcome = (_expectation(t.variable, scorings[name]) for name, t in targets.items())
+    by_outcome = (expectation_of(t.variable, scorings[name]) for name, t in targets.items())
     expectations = [expectation for expectation in by_outcome if expectation]
     averages_out = all(_noise_averages_out(worlds, t, population) for t in targets.values())
     if not (averages_out and len(expectations) == len(targets)):

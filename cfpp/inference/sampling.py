@@ -35,6 +35,8 @@ class Posterior:
     diagnostics: Diagnostics
     stats: Mapping[str, np.ndarray] = field(default_factory=dict)
     guide: Any = None
+    # For each mechanism that was fitted alone, the little that its sites can be drawn again from.
+    approximations: Mapping[str, Any] = field(default_factory=dict)
 
 
 def _nuts(

@@ -18,7 +18,7 @@ _DEFINING = ("log_prob", "sample", "rsample")
 
 
 def _is_builtin(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in ("torch", "pyro")
+    return cls.__module__.partition(".")[0] in ("torch", "pyro", "cfpp")
 
 
 @cache

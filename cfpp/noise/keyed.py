@@ -71,12 +71,21 @@ def uniform(
     return values.reshape((*values.shape[:-1], *shape))
 
 
-def _stratified(key: int, draw: Tensor, row: Tensor, shape: Sequence[int], rows: int) -> Tensor:
+def _lattice_point(shift: Tensor, pick: Tensor, number: Tensor | int, count: int) -> Tensor:
     """A lattice rule with a random shift and a random generator, so that means are unbiased."""
+    step = 1 + (pick * (count - 1)).floor()
+    return ((number * step % count / count + shift) % 1).clamp(2.0**-53, 1 - 2.0**-53)
+
+
+def _stratified(key: int, draw: Tensor, row: Tensor, shape: Sequence[int], rows: int) -> Tensor:
     shift, pick = (uniform(key, draw, torch.full([1] * row.dim(), i), shape) for i in (0, 1))
-    step = 1 + (pick * (rows - 1)).floor()
-    place = row.reshape(row.shape + (1,) * len(shape)) * step % rows
-    return ((place / rows + shift) % 1).clamp(2.0**-53, 1 - 2.0**-53)
+    return _lattice_point(shift, pick, row.reshape(row.shape + (1,) * len(shape)), rows)
+
+
+def along_lattice(first: Tensor, other: Tensor, number: int, count: int) -> Tensor:
+    """One of `count` normals that cover their law in even steps, from two independent ones."""
+    shift, pick = torch.special.ndtr(first), torch.special.ndtr(other)
+    return torch.special.ndtri(_lattice_point(shift, pick, number, count))
 
 
 def normal(

@@ -25,6 +25,7 @@ from cfpp.noise.families import (
     widened,
     within,
 )
+from cfpp.noise.hurdle import Hurdle
 from cfpp.noise.solve import solve
 
 Map = Callable[[Tensor], Tensor]
@@ -210,8 +211,28 @@ def finite(log_masses: Tensor, values: Tensor | None = None) -> Law:
     )
 
 
-def _zero_inflated(d: Distribution) -> Law:
-    base, gate = law(d.base_dist), log_odds(d, ("gate", "gate_logits"))
+def _above_zero(count: Law, log_above: Tensor) -> Law:
+    """The law of a count, given that it is not zero, which has the log probability `log_above`."""
+    odds_of_zero = (-log_above.expm1()).log() - log_above
+
+    def score(x: Tensor) -> Tensor:
+        z = elementwise(special.deflate, count.score(x.clamp(min=1)), 1, odds_of_zero)
+        return torch.where(x >= 1, z, -torch.inf)
+
+    def quantile(z: Tensor) -> Tensor:
+        return count.quantile(elementwise(special.inflate, z, 1, odds_of_zero)).clamp(min=1)
+
+    return _whole(score, quantile)
+
+
+def _hurdle(d: Distribution) -> Law:
+    base = law(d.base_dist)
+    positive = _above_zero(base, d.log_above_zero) if base.whole else base
+    return _with_zeros(positive, d.gate_logits)
+
+
+def _with_zeros(base: Law, gate: Tensor) -> Law:
+    """A law with a further atom at zero, whose log odds are `gate`."""
 
     def score(x: Tensor) -> Tensor:
         return elementwise(special.inflate, base.score(x), torch.where(x >= 0, 1, -1), gate)
@@ -393,7 +414,10 @@ _LAWS: dict[type, Callable[[Distribution], Law]] = {
     td.NegativeBinomial: lambda d: _negative_binomial(d.total_count, log_odds(d)),
     pd.GammaPoisson: lambda d: _negative_binomial(d.concentration, -d.rate.double().log()),
     td.Geometric: lambda d: _negative_binomial(1.0, -log_odds(d)),
-    pd.ZeroInflatedDistribution: _zero_inflated,
+    pd.ZeroInflatedDistribution: lambda d: _with_zeros(
+        law(d.base_dist), log_odds(d, ("gate", "gate_logits"))
+    ),
+    Hurdle: _hurdle,
     td.MixtureSameFamily: _mixture,
     td.TransformedDistribution: _transformed,
 }

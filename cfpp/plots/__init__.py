@@ -1,6 +1,7 @@
 """Pictures of answers. Each takes an optional matplotlib `ax`, and returns its axes."""
 
 from cfpp.plots.curves import coupling, curve
+from cfpp.plots.heterogeneity import conditional_effects
 from cfpp.plots.intervals import bounds, effects, mediation, strata
 from cfpp.plots.style import panels
 from cfpp.plots.units import unit
@@ -8,6 +9,7 @@ from cfpp.plots.widget import what_if
 
 __all__ = [
     "bounds",
+    "conditional_effects",
     "coupling",
     "curve",
     "effects",

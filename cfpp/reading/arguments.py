@@ -15,7 +15,7 @@ from cfpp.handlers import sites
 from cfpp.reading.capture import Capture, Params, mixed_kinds
 from cfpp.runtime.execution import ModelFailure, attempt
 from cfpp.runtime.model_run import different_sites
-from cfpp.structure.spec import KeyWanted, Spec, each, labels_in, numbers_in
+from cfpp.structure.spec import KeyWanted, Spec, each, numbers_in
 
 
 def missing_argument(spec: Spec, table: Table, name: str) -> DataError:
@@ -97,9 +97,8 @@ def first_arguments(spec: Spec, table: Table, params: Params) -> CallArguments:
         if columns == name and not table.units.single and not table.shape(name):
             constants[name] = table.entries[name]
         elif columns is not None:
-            groups = spec.groups.get(name)
             try:
-                labels[name] = {None: groups} if groups else labels_in(table, columns)
+                labels[name] = spec.labels_of(name, table, columns)
                 values = numbers_in(table, columns, labels[name]).values
             except DataError as error:
                 unreadable, values = unreadable or error, np.zeros(len(table.units))

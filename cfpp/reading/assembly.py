@@ -25,7 +25,7 @@ from cfpp.reading.row_independence import with_rows_read
 from cfpp.structure import validity
 from cfpp.structure.operators import NOTHING, Place, Source, Sources
 from cfpp.structure.rows import RowKind, Rows
-from cfpp.structure.spec import Columns, Spec, each, has_rows, labels_in, numbers_in
+from cfpp.structure.spec import Columns, Spec, each, has_rows, numbers_in
 from cfpp.structure.variables import Program, Variable
 
 Axes = dict[str, int | None]  # for each site that belongs to units, where its rows are
@@ -208,7 +208,8 @@ def _site(
     argument = record.argument
     name, axis = record.name, axes.get(record.name)
     example = (record.value if axis is None else record.value.select(axis, 0)).clone()
-    dims = _dims(name, example.dim(), _plate_dims(spec, capture, record, axis))
+    named = {0: record.hints.dim} if record.hints.dim else _plate_dims(spec, capture, record, axis)
+    dims = _dims(name, example.dim(), named)
     groups = tuple(dim for dim in dims if dim in spec.groups)
     derived: Sources | None = None
     if record.obs is not None and argument is None:
@@ -225,7 +226,7 @@ def _site(
     if (name in axes or groups) and record.kind != "factor" and not derived:
         columns = spec.locate(call.table, argument, name)
         if columns and not labels and (name in axes or has_rows(call.table, columns)):
-            labels = labels_in(call.table, columns)
+            labels = spec.labels_of(name, call.table, columns)
         columns = spec.columns.get(argument or name, spec.columns.get(name)) or columns
         columns = each(columns or argument or name)
     base = unwrap(record.fn)
@@ -275,6 +276,7 @@ def _site(
         noise_shape=tuple(size for i, size in enumerate(record.noise_shape) if i != axis),
         coupling=record.coupling,
         noise_problem=next((s.noise_problem for s in records if s.noise_problem), ""),
+        hints=record.hints,
     )
 
 

@@ -124,4 +124,5 @@ def _coords(program: Program, analysis: Analysis) -> dict[str, tuple[Any, ...]]:
 def with_axes_labelled(program: Program, analysis: Analysis) -> Program:
     """The program with its `coords`."""
     of_groups = {name: labels.levels for name, labels in program.spec.groups.items()}
-    return replace(program, coords=_coords(program, analysis) | of_groups)
+    hinted = {v.hints.dim: v.hints.labels for v in program.variables.values() if v.hints.dim}
+    return replace(program, coords=_coords(program, analysis) | hinted | of_groups)

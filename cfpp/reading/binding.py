@@ -74,7 +74,8 @@ def _read(v: Variable, table: Table, columns: Columns) -> Numbers:
             raise DataError(
                 f"{what} has no value {units.where(column_values.isnan())}. It is an argument of "
                 "the model, so it is taken as given. Fill in or drop those rows, or make it a "
-                "`pyro.sample` site of each unit, whose missing cells are inferred."
+                "`pyro.sample` site of each unit, whose missing cells are inferred. A model from "
+                "formulas or a graph does that if it is built on a table with such empty cells."
             )
     return numbers
 
@@ -150,7 +151,7 @@ def bind(
         )
     values, bounds, used, absent = dict[str, Tensor](), {}, set[str](), []
     for v in program.variables.values():
-        if v.kind in ("constant", "factor") or v.observed_from or (v.is_site and not sites):
+        if v.kind in ("constant", "factor") or v.observed_from or not (sites or v.is_given):
             continue
         columns = program.spec.locate(table, v.argument, v.name)
         if columns is None:

@@ -16,6 +16,7 @@ from torch.distributions import constraints, transform_to
 from cfpp.errors import ModelError, NoiseError
 from cfpp.handlers import sites
 from cfpp.handlers.base import joint_shape, template
+from cfpp.handlers.hints import NO_HINTS, Hints, hints_of
 from cfpp.handlers.sites import Site
 from cfpp.noise import Default, Noise
 from cfpp.noise.couplings import describe
@@ -61,6 +62,7 @@ class SiteRecord:
     noise_shape: tuple[int, ...] = ()
     coupling: str = ""
     noise_problem: str = ""
+    hints: Hints = NO_HINTS
 
 
 class Params(dict[str, Param]):
@@ -238,6 +240,7 @@ class Capture(Execution):
             else:
                 record = self._expression(site, kind, plates)
             record.escapes_before, record.attribute = escapes_before, _kind_of_attribute()
+            record.hints = hints_of(site)
             if isinstance(site["scale"], Tensor):
                 record.scale = tracer.node(site["scale"])
             record.scaled = kind == "sample" and (record.scale is not None or site["scale"] != 1)

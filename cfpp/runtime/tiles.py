@@ -54,18 +54,23 @@ def even_size(length: int, limit: int) -> int:
     return -(-length // -(-length // limit))
 
 
-def tiles(draws: slice, rows: slice, width: int, whole: bool) -> Iterator[tuple[slice, slice]]:
+def tiles(
+    program: Program, draws: slice, rows: slice, width: int, whole: bool
+) -> Iterator[tuple[slice, slice]]:
     """Cover draws by units with tiles. `whole` keeps all the units together."""
+    # A large basis is evaluated anew for each tile's rows, which many draws should then share.
+    size, least_draws = (4 * _TILE, 4096) if program.has_large_basis else (_TILE, 32)
     across = rows.stop - rows.start
-    across = across if whole else even_size(across, max(_TILE // width // 32, 1))
+    if not whole:
+        across = even_size(across, max(size // width // least_draws, 1))
     for row in range(rows.start, rows.stop, across):
-        for span in spans(draws, across * width):
+        for span in spans(draws, across * width, size):
             yield span, slice(row, min(row + across, rows.stop))
 
 
-def spans(draws: slice, width: int) -> Iterator[slice]:
+def spans(draws: slice, width: int, size: int = _TILE) -> Iterator[slice]:
     """Cover some draws with runs that make a tile, if each draw takes `width` numbers."""
-    step = max(_TILE // width, 1)
+    step = max(size // width, 1)
     for start in range(draws.start, draws.stop, step):
         yield slice(start, min(start + step, draws.stop))
 

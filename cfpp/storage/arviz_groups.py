@@ -24,6 +24,18 @@ from cfpp.worlds.scoring import own_scale
 from cfpp.worlds.world import World
 
 
+def parameter_names(abduction: Abduction) -> list[str]:
+    """What was learned, with the sites that are made from auxiliary ones in place of those."""
+    variables = abduction.program.variables
+
+    def is_learned(v: Variable) -> bool:
+        if v.kind == "deterministic" and not v.per_unit:
+            return any(variables[parent].hints.auxiliary for parent in v.parents)
+        return v.name in abduction.shared and not v.hints.auxiliary
+
+    return [*(name for name, v in variables.items() if is_learned(v)), *abduction.params]
+
+
 def posterior(abduction: Abduction) -> xr.Dataset:
     """The shared latents, what is computed from them alone, and any `pyro.param`."""
     variables = abduction.program.variables
@@ -34,9 +46,8 @@ def posterior(abduction: Abduction) -> xr.Dataset:
         and not (v.per_unit or name in abduction.program.rows.pooled)
         and abduction.program.ancestors([name]) & abduction.shared.keys()
     ]
-    draws = World(abduction).to_dataset(
-        [k for k in variables if k in abduction.shared or k in derived]
-    )
+    shown = (k for k in variables if k in abduction.shared or k in derived)
+    draws = World(abduction).to_dataset([k for k in shown if not variables[k].hints.auxiliary])
     for name, value in abduction.params.items():
         if abduction.program.params[name].weight is None:
             dims = [f"{name}_dim_{i}" for i in range(value.dim())]

@@ -14,6 +14,9 @@ from cfpp.data.design import Design
 from cfpp.data.table import Table, as_cells
 from cfpp.data.units import Units
 from cfpp.errors import CfppError, FitWarning, StorageError, listing
+from cfpp.formulas.fitting import redrawn
+from cfpp.formulas.model import FormulaModel
+from cfpp.handlers.sites import Model
 from cfpp.inference.density.revision import few, guesses
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.diagnostics import Diagnostics
@@ -22,7 +25,7 @@ from cfpp.inference.svi.encoder import Encoder
 from cfpp.reading.binding import bind
 from cfpp.reading.reader import read
 from cfpp.reading.sampling_design import design_headers
-from cfpp.storage import arviz_groups, files, fingerprint
+from cfpp.storage import arviz_groups, files, fingerprint, formula_models
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.spec import Spec, each, has_rows
 from cfpp.structure.variables import Program
@@ -57,6 +60,10 @@ def _counts(evidence: Evidence) -> np.ndarray | None:
 
 
 def save(path: files.PathLike, abduction: Abduction, posterior: Posterior, table: Table) -> None:
+    model, approximations = abduction.program.spec.model, posterior.approximations
+    # A mechanism's shared parents are its own sites.
+    drawn_again = {k for name in approximations for k in abduction.program.variables[name].parents}
+    drawn_again = abduction.program.ancestors(drawn_again, cut=abduction.evidence.values)
     contents = {
         "options": _options(abduction.program.spec),
         "table": {
@@ -75,7 +82,9 @@ def save(path: files.PathLike, abduction: Abduction, posterior: Posterior, table
         "model": fingerprint.take(abduction),
         "sampling": {"chains": abduction.chains, "draws": abduction.draws, "seed": abduction.seed},
         "tops": posterior.unknowns.tops,
-        "shared": posterior.shared,
+        "shared": {k: a for k, a in posterior.shared.items() if k not in drawn_again},
+        "formulas": formula_models.as_data(model) if isinstance(model, FormulaModel) else None,
+        "approximations": {k: formula_models.as_data(a) for k, a in approximations.items()},
         "free": posterior.free,
         "points": posterior.params,
         "diagnostics": asdict(posterior.diagnostics),
@@ -94,6 +103,30 @@ def saved_options(contents: Mapping[str, Any]) -> dict[str, Any]:
             "Pass the `SCM` that was fitted, in place of the model."
         )
     return options | {"noise": {name: _BUILT_IN[kind]() for name, kind in options["noise"].items()}}
+
+
+def saved_model(contents: Mapping[str, Any], given: Model | None) -> Model:
+    """The file's own model if it was built from formulas, and otherwise the one `given`."""
+    if not contents.get("formulas"):
+        if given is None:
+            raise StorageError(
+                "This fit is of a hand-written model, and a file holds no code. Pass the model "
+                "too: `cfpp.load(path, model)`."
+            )
+        return given
+    model = formula_models.from_data(contents["formulas"])
+    if given is not None and _formulas(given) != _formulas(model):
+        raise StorageError(
+            f"This fit has its own model, the {model!r}, and the one given is another. Leave it "
+            "out: `cfpp.load(path)`."
+        )
+    return model
+
+
+def _formulas(model: Model) -> list[Any] | None:
+    if not isinstance(model, FormulaModel):
+        return None
+    return [(mechanism.formulas, mechanism.family) for mechanism in model.mechanisms]
 
 
 def _table(saved: Mapping[str, Any]) -> Table:
@@ -139,6 +172,11 @@ def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]
         raise
     except (CfppError, RuntimeError, TypeError, LookupError) as error:
         raise fingerprint.changed(f"it does not run on the saved data ({error})") from error
+    saved = contents.get("approximations", {})
+    approximations = {name: formula_models.from_data(data) for name, data in saved.items()}
+    if isinstance(spec.model, FormulaModel):
+        chains, draws, seed = (contents["sampling"][key] for key in ("chains", "draws", "seed"))
+        shared = redrawn(spec.model, approximations, evidence, chains * draws, seed) | shared
     probed = guesses(program, evidence) | few(shared)
     unknowns = Unknowns(program, evidence, "all", probed, params, contents["tops"])
     if unknowns.free.keys() != contents["free"].keys():
@@ -149,6 +187,7 @@ def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]
         warnings.warn(problem, FitWarning, stacklevel=4)
         if problem not in diagnostics.problems:
             diagnostics = replace(diagnostics, problems=(*diagnostics.problems, problem))
+    free, stats = contents["free"], contents["stats"]
     return Posterior(
-        unknowns, shared, contents["free"], params, diagnostics, contents["stats"], guide
+        unknowns, shared, free, params, diagnostics, stats, guide, approximations
     ), table

@@ -52,7 +52,7 @@ def graph_of(
     kept = {v.name for v in of_units if observed is None or v.name in observed}
     edges: list[tuple[str, str]] = []
     children: dict[str, list[str]] = {}
-    for v in (v for v in of_units if v.is_site and v.name in kept):
+    for v in (v for v in of_units if not v.is_given and v.name in kept):
 
         def unseen(name: str) -> list[str]:
             return [
@@ -75,7 +75,7 @@ def graph_of(
                     if (every or i in read) and n != v.name
                 ]
     shown = [v for v in of_units if v.name in kept]
-    sites = {v.name for v in shown if v.is_site}
+    sites = {v.name for v in shown if not v.is_given}
     aliases = {
         name: _nodes(v)
         for v in shown
@@ -86,7 +86,7 @@ def graph_of(
         edges,
         [group for group in children.values() if len(group) > 1],
         nodes=[n for v in shown for n in _nodes(v)],
-        given=[n for v in shown if not v.is_site for n in _nodes(v) if n not in sites],
+        given=[n for v in shown if v.is_given for n in _nodes(v) if n not in sites],
         groups=aliases,
         missing=missing,
     )

@@ -61,7 +61,7 @@ class Evidence:
 
     def of_arguments(self, program: Program) -> "Evidence":
         """The same units, sampled in the same way, with nothing known but their arguments."""
-        given = {k: a for k, a in self.values.items() if not program.variables[k].is_site}
+        given = {k: a for k, a in self.values.items() if program.variables[k].is_given}
         return Evidence(
             self.units, given, design=self.design, weights=self.weights, clusters=self.clusters
         )

@@ -80,7 +80,8 @@ class Node:
     - "lookup": a "table" at "indices" that torch read as Python numbers. Any other function
       that does so is "Tensor.<its name>".
     - "reinterpret": a "memory" read as another dtype.
-    - "one_hot", "opaque" and "call" (`compiling.unbatched`) each stand for one whole function.
+    - "one_hot", "opaque", "basis_function" (`terms.basis`) and "call" (`compiling.unbatched`) each
+      stand for one whole function.
     """
 
     operator: str

@@ -271,6 +271,10 @@ class Propagation:
     def _opaque(self, node: Node) -> Marks:
         return self._by_first_axis(node.inputs, node)
 
+    def _basis_function(self, node: Node) -> Marks:
+        by_row = self._by_first_axis(node.arguments["blocks"], node)
+        return self._join(by_row, self._everything([node.arguments["weights"]]))
+
     def _convolution(self, node: Node) -> Marks:
         given, *weights = node.inputs
         return self._join(self._by_first_axis([given], node), self._everything(weights))
@@ -401,6 +405,7 @@ _RULES: dict[str, Callable[[Propagation, Node], Marks]] = {
     "linalg_solve_triangular": Propagation._solve_triangular,
     "_linalg_solve_ex": Propagation._solve,
     "convolution": Propagation._convolution,
+    "basis_function": Propagation._basis_function,
     "native_layer_norm": Propagation._layer_norm,
     "native_batch_norm": Propagation._batch_norm,
     "one_hot": Propagation._one_hot,

@@ -1,6 +1,7 @@
 """What the user says about a model, and finding its columns in a table."""
 
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,15 @@ def each(columns: Columns) -> tuple[str, ...]:
 
 def _has_array(entries: Mapping[str, Any]) -> bool:
     return any(as_cells(entry).ndim for entry in entries.values())
+
+
+class FixesLabels(ABC):
+    """A model that was built for certain labels, by which every table is then read."""
+
+    @property
+    @abstractmethod
+    def labels(self) -> Mapping[str, Labels | None]:
+        """By variable. None says that it holds numbers, whatever the dtype of its column."""
 
 
 class KeyWanted(BaseException):
@@ -126,7 +136,7 @@ class Spec:
         dicts = {name: _DictOfColumns(name, keys, arguments) for name, keys in self.dicts.items()}
         return {k: value for k, value in arguments.items() if k in self._signature} | dicts
 
-    def call(self, **arguments: Any) -> Any:
+    def call(self, /, **arguments: Any) -> Any:
         is_needed = self.groups or self.counted
         with Declarations(self.groups, self.counted) if is_needed else nullcontext():
             return self.model(**self.packed(arguments))
@@ -146,6 +156,15 @@ class Spec:
         ]
         others = {name: entry for name, entry in data.items() if name not in dicts}
         return {**others, **data[dicts[0]]} if len(dicts) == 1 and not _has_array(others) else data
+
+    def labels_of(self, name: str, table: Table, columns: Columns) -> dict[int | None, Labels]:
+        """A variable's labels: its groups, those that the model has fixed, or else the table's."""
+        fixed: Mapping[str, Labels | None] = self.groups
+        if isinstance(self.model, FixesLabels):
+            fixed = {**self.model.labels, **self.groups}
+        if name not in fixed:
+            return labels_in(table, columns)
+        return {None: labels} if (labels := fixed[name]) else {}
 
     def locate(self, table: Table, *names: str | None) -> Columns | None:
         """The columns of the variable that goes by these names, if the table has them."""

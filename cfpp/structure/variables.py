@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cfpp.data.labels import Labels
 from cfpp.errors import UnknownNameError, unknown_name
+from cfpp.handlers.hints import NO_HINTS, Hints
 from cfpp.noise import Default, Noise
 from cfpp.structure.dependence import Lookup
 from cfpp.structure.operators import NOTHING, OperatorGraph, Place, Sources, closure
@@ -61,6 +62,7 @@ class Variable:
     noise_shape: tuple[int, ...] = ()
     coupling: str = ""  # in words; empty if the noise is unknown
     noise_problem: str = ""
+    hints: Hints = NO_HINTS
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,6 +71,16 @@ class Variable:
     @property
     def is_site(self) -> bool:
         return self.kind not in ("argument", "constant")
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the model takes it as given: it is an argument, or at most imputed."""
+        return not self.is_site or self.hints.imputation
+
+    @property
+    def causes(self) -> frozenset[str]:
+        """The parents through which an intervention reaches it."""
+        return frozenset() if self.is_given else self.parents
 
     @property
     def grouping(self) -> str | None:
@@ -256,7 +268,11 @@ class Program:
 
     def descendants(self, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
         """These variables and all that they reach, along paths that enter none of `cut`."""
-        return closure(names, lambda name: (c for c in self.children[name] if c not in cut))
+
+        def effects(name: str) -> Iterable[str]:
+            return (c for c in self.children[name] if c not in cut and self.variables[c].causes)
+
+        return closure(names, effects)
 
     def ancestors(self, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
         """These variables and all that reach them, where those in `cut` have no parents."""
@@ -281,6 +297,11 @@ class Program:
         if not argument:
             return False
         return bool(self.branched) or argument in self.variables[site].early_reads
+
+    @cached_property
+    def has_large_basis(self) -> bool:
+        """Whether most of a run is work on the rows alone, which all draws can share."""
+        return any(v.hints.basis for v in self.variables.values())
 
     @property
     def has_modules(self) -> bool:

@@ -36,6 +36,14 @@ class Recoupling(NamedTuple):
     across: Target
 
 
+class Replicate(NamedTuple):
+    """One of `total` abductions, over which the noise of some `sites` covers its prior evenly."""
+
+    number: int
+    total: int  # a prime
+    sites: frozenset[str]
+
+
 class Hidden(Protocol):
     """Draws of the unobserved cells that the evidence bears on, made a tile at a time."""
 
@@ -80,6 +88,7 @@ class Abduction:
     uncoupled: Mapping[str, str] = field(default_factory=dict)
     masked_are_filler: bool = False  # so they are drawn anew, even where the mask stays false
     copies: int = 0  # if the rows are copies of one unit, how many; their noise is then stratified
+    replicate: Replicate | None = None
     diagnostics: Any = None  # of the sampler that made them
     routes: Any = None  # how each unit was abducted
     chunks: Mapping[str, int] | None = None  # if set, arrays over units are lazy at any size
@@ -148,11 +157,18 @@ class Abduction:
     @property
     def caveat(self) -> str:
         """What every interval from this abduction leaves out."""
-        if not (self.params and self.method == "svi"):
-            return ""
-        return (
-            f"Intervals omit the uncertainty of what SVI learned as points: {listing(self.params)}."
-        )
+        sentences = []
+        if self.params and self.method == "svi":
+            sentences.append(
+                "Intervals omit the uncertainty of what SVI learned as points: "
+                f"{listing(self.params)}."
+            )
+        if tuned := [name for v in self.program.variables.values() if (name := v.hints.tuned)]:
+            sentences.append(
+                f"The lengths and variances of {listing(tuned)} were fitted as points, and "
+                "intervals omit their uncertainty."
+            )
+        return " ".join(sentences)
 
     def as_if_simple_random(self) -> "Abduction":
         """The same, without the weights, clusters and selection that averages would inherit."""
@@ -285,8 +301,12 @@ class FactualDraw:
 
     def prior_noise(self, v: Variable, dist: Distribution, purpose: str = "noise") -> Tensor:
         """Standard normals that depend only on the seed, `purpose`, site, draw and row."""
-        key = self.abduction.key(purpose, v.name)
-        return self.draw.normal(key, v, v.noise.shape(dist), self.abduction.copies)
+        abduction, shape = self.abduction, v.noise.shape(dist)
+        noise = self.draw.normal(abduction.key(purpose, v.name), v, shape, abduction.copies)
+        if abduction.replicate and v.name in abduction.replicate.sites:
+            other = self.draw.normal(abduction.key("lattice", v.name), v, shape, 0)
+            return keyed.along_lattice(noise, other, *abduction.replicate[:2])
+        return noise
 
     def generate(self, v: Variable, dist: Distribution, purpose: str = "noise") -> Tensor:
         """The value that `dist` makes of the prior's noise."""

@@ -115,7 +115,7 @@ class Plan:
 
         # After `recouple`, a site's noise depends on the variable `across`, which is thus a parent.
         self._levels = {k: r.across.variable.name for k, r in abduction.recoupled.items()}
-        self.parents = {k: v.parents for k, v in self._variables.items()}
+        self.parents = {k: v.causes for k, v in self._variables.items()}
         self._reached = program.descendants([*by_variable, *abduction.redrawn])
         for name, level in self._levels.items():
             self.parents[name] |= {level}

@@ -52,7 +52,8 @@ class Replay:
         self._batcher = DrawBatcher(program, partial(three_steps, plan), loop=plan.loop)
         self._compiled = None
         work = cells * program.width * len({*plan.visited, *plan.replayed})
-        if work >= _WORTH_COMPILING and not (plan.loop or program.branched or abduction.copies):
+        stays_eager = plan.loop or program.branched or abduction.copies or program.has_large_basis
+        if work >= _WORTH_COMPILING and not stays_eager:
             draws, rows = abduction.size
             if not plan.whole_table:
                 rows = min(rows, (abduction.chunks or {}).get("unit", rows))

@@ -66,6 +66,7 @@ def finish(
     event: Any = None,
     question: UnitQuestion | None = None,
     row: int | None = None,
+    rests_on_coupling: bool = True,
     **attrs: Any,
 ) -> Any:
     """Write into a result's `attrs` its couplings, any extrapolation, and any unidentified effect.
@@ -83,9 +84,12 @@ def finish(
     question, row
         For a DataArray about units: how to compute one unit's part, and the unit if it has only
         one. With these, `under_independent_noise` can show how much the coupling matters.
+    rests_on_coupling
+        False for a result about units in which all their noise is averaged out.
     """
     outcomes = [outcomes] if isinstance(outcomes, str) else list(outcomes)
-    coupled = coupled_sites(worlds, outcomes, population).union(also_coupled)
+    coupled = coupled_sites(worlds, outcomes, population) if rests_on_coupling else set()
+    coupled = coupled.union(also_coupled)
     words = couplings_in_words(worlds[0].state.abduction, coupled)
     attrs["couplings"] = ", ".join(f"{name} ({coupling})" for name, coupling in words.items())
     if event is not None:

@@ -43,6 +43,7 @@ GAIN = pd.Interval(0, np.inf)
 QUESTIONS = {
     "blip": lambda w, d: estimands.blip(w, ["dose"], "dose", "y", values=(0, d)),
     "causation": lambda w, d: cfpp.causation(w, "dose", "y", (0, d), event=GAIN),
+    "conditional_effects": lambda w, d: estimands.conditional_effects(w, "dose", "y", (0, d)),
     "contrast": lambda w, d: cfpp.contrast(w.do(dose=d), w, "y"),
     "effect": lambda w, d: cfpp.effect(w, "dose", "y", (0, d)),
     "fairness": lambda w, d: estimands.fairness(w, "dose", "y", (0, d)),

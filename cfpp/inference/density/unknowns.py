@@ -269,7 +269,7 @@ class Unknowns:
     def _sample_site(self, v: Variable, top: int | None) -> None:
         roles, name = self.roles, v.name
         hidden, interval = roles.hidden[name], roles.interval[name]
-        if v.family == "ZeroInflatedDistribution" and not v.discrete and hidden.any():
+        if v.family in ("ZeroInflatedDistribution", "Hurdle") and not v.discrete and hidden.any():
             raise DataError(
                 f"{name!r} is unobserved {self.evidence.units.where(hidden)} and has observed "
                 "effects, but it is partly a point mass and partly continuous. Write it as a "

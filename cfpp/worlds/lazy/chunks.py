@@ -196,7 +196,8 @@ def total(
     whole, inputs = any(tiled.whole_table for tiled in tiled_arrays), inputs_of(tiled_arrays)
 
     def of_block(draws: slice, rows: slice) -> Sums:
-        return added_up(function(*tile) for tile in tiles(draws, rows, width, whole))
+        parts = tiles(abduction.program, draws, rows, width, whole)
+        return added_up(function(*tile) for tile in parts)
 
     if is_lazy(abduction, inputs):
         return Blocks(abduction, whole, width, inputs).total(of_block, what)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cfpp.errors import QueryError
 from cfpp.runtime.tiles import allocate, cut, tiles
-from cfpp.structure.variables import Target
+from cfpp.structure.variables import Program, Target
 from cfpp.worlds import arrays
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.lazy import chunks
@@ -48,11 +48,11 @@ class _Answers:
 
 
 def _filled(
-    read: Read, draws: slice, rows: slice, width: int, whole: bool, names: Sequence[str]
+    program: Program, read: Read, draws: slice, rows: slice, whole: bool, names: Sequence[str]
 ) -> list[Tensor]:
     """Arrays over (draws, rows or 1, ...), from a function that gives a tile of each."""
     results = dict[int, Tensor]()
-    for down, across in tiles(draws, rows, width, whole):
+    for down, across in tiles(program, draws, rows, program.width, whole):
         for i, part in enumerate(read(down, across)):
             if i not in results:
                 narrow = part.shape[1] < across.stop - across.start
@@ -99,8 +99,8 @@ def gather(
         wanted_rows = slice(rows.start - run.start, rows.stop - run.start)
         return [cut(part, slice(None), wanted_rows) for part in read(down, across)]
 
-    how = abduction.program.width, plan.whole_table, names
-    results = _filled(read if run == rows else picked, slice(start, stop), run, *how)
+    of_tile, some = read if run == rows else picked, slice(start, stop)
+    results = _filled(abduction.program, of_tile, some, run, plan.whole_table, names)
     return [
         (results[i] if by_unit[i] else results[i][:, 0], plan.grid_of(output))
         for i, output in enumerate(plan.outputs)
@@ -108,7 +108,7 @@ def gather(
 
 
 def _lazy(
-    abduction: Abduction, read: Read, names: Sequence[str], whole: bool, width: int, inputs: Any
+    abduction: Abduction, read: Read, names: Sequence[str], whole: bool, inputs: Any
 ) -> list[Any]:
     """Dask arrays. A first tile is read now: for their shapes, for the commonest refusals, and to
     tell later whether the model is still the same."""
@@ -119,7 +119,7 @@ def _lazy(
     examples = [example.clone() for example in read(*first)]
 
     def of_block(draws: slice, rows: slice) -> list[Tensor]:
-        block_values = _filled(read, draws, rows, width, whole, names)
+        block_values = _filled(abduction.program, read, draws, rows, whole, names)
         for before, now in zip(examples, examples if inputs else read(*first), strict=True):
             if ((before - now).abs() > 1e-6 * (before.abs() + before.abs().nanmean())).any():
                 raise QueryError(
@@ -128,7 +128,7 @@ def _lazy(
                 )
         return block_values
 
-    size = max(width, sum(math.prod(example.shape[2:]) for example in examples))
+    size = max(abduction.program.width, sum(math.prod(example.shape[2:]) for example in examples))
     return chunks.Blocks(abduction, whole, size, inputs).arrays(of_block, examples)
 
 
@@ -141,20 +141,20 @@ def of_plan(plan: Plan, grid: Mapping[str, Any]) -> list[Any]:
     ):
         return [values for values, _ in gather(plan, grid)]
     read = _reader(plan, grid, math.prod(abduction.size))
-    return _lazy(abduction, read, names, plan.whole_table, abduction.program.width, plan.inputs)
+    return _lazy(abduction, read, names, plan.whole_table, plan.inputs)
 
 
 def array_of(abduction: Abduction, tiled: TiledArray) -> Any:
     """The whole of a tiled array, as `of_plan` would give it."""
-    width, whole = abduction.program.width, tiled.whole_table
+    names, whole = [tiled.name], tiled.whole_table
 
     def read(draws: slice, rows: slice) -> list[Tensor]:
         tile = tiled.read(draws, rows)
         return [tile.expand(len(tile), rows.stop - rows.start, *tile.shape[2:])]
 
     if chunks.is_lazy(abduction, tiled.inputs):
-        return _lazy(abduction, read, [tiled.name], whole, width, tiled.inputs)[0]
-    return _filled(read, *abduction.everything, width, whole, [tiled.name])[0]
+        return _lazy(abduction, read, names, whole, tiled.inputs)[0]
+    return _filled(abduction.program, read, *abduction.everything, whole, names)[0]
 
 
 def kept(abduction: Abduction, tiled: TiledArray) -> TiledArray:

@@ -49,7 +49,8 @@ def _entries(program: Program, evidence: Evidence) -> list[_Entry]:
 def _is_read(program: Program, target: Target, by: Collection[str]) -> bool:
     """Whether the mechanism of any of these sites reads this column of an argument."""
     v = target.variable
-    readers = [program.variables[name] for name in program.children[v.name] if name in by]
+    children = (program.variables[name] for name in program.children[v.name] if name in by)
+    readers = [child for child in children if not child.is_given]
     if program.branched or len(v.shape) != 1:
         return bool(readers)
     return any(("argument", v.argument, target.column) in site.reads for site in readers)
@@ -59,7 +60,7 @@ def _arguments_read(program: Program, entries: Sequence[_Entry], by: Collection[
     return [
         i
         for i, entry in enumerate(entries)
-        if entry.target.variable.kind == "argument" and _is_read(program, entry.target, by)
+        if entry.target.variable.is_given and _is_read(program, entry.target, by)
     ]
 
 
@@ -163,7 +164,7 @@ class _StaleColumnSearch:
         with the interactions among them.
         """
         v: Variable = self.entries[i].target.variable
-        if not v.is_site or (self.interventions[i] and v.kind == "sample"):
+        if v.is_given or (self.interventions[i] and v.kind == "sample"):
             return False
         return _is_read(self.program, column, self.program.ancestors([v.name]))
 
@@ -208,7 +209,7 @@ class _StaleColumnSearch:
 
 def refuse_stale_columns(abduction: Abduction, interventions: Sequence[Intervention]) -> None:
     """Refuse if an argument that is left as it was evidently follows from one that changes."""
-    if not any(v.kind == "argument" for v in abduction.program.variables.values()):
+    if not any(v.is_given and v.per_unit for v in abduction.program.variables.values()):
         return
     for evidence in filter(None, (abduction.fitted, abduction.source_table or abduction.evidence)):
         search = _StaleColumnSearch(abduction.program, evidence, interventions)

@@ -134,7 +134,7 @@ def missingness_indicators(program: Program, evidence: Evidence) -> dict[str, tu
             other
             for other, columns in candidates.items()
             if other != name
-            and (program.variables[other].is_site or other in causes)
+            and (not program.variables[other].is_given or other in causes)
             and any(_decides(levels, missing, wholly=other in causes) for levels in columns)
         )
     return indicators

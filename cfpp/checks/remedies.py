@@ -1,0 +1,94 @@
+"""The change to a model that would mend each failed test of its noise."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy import stats
+
+from cfpp.errors import listing
+from cfpp.formulas.building import quoted
+from cfpp.formulas.model import FormulaModel, Mechanism
+from cfpp.worlds.abduction import Abduction
+
+_SPREADS = {
+    "sigma": ("normal", "student", "lognormal"),
+    "shape": ("gamma", "weibull", "negative_binomial"),
+    "precision": ("beta",),
+}
+_BY_HAND = {
+    "student": "`dist.StudentT`",
+    "gamma": "`dist.Gamma` or `dist.LogNormal`",
+    "negative_binomial": "`dist.NegativeBinomial`",
+    "hurdle_gamma": "`dist.ZeroInflatedDistribution`",
+    "zero_inflated_negative_binomial": "`dist.ZeroInflatedNegativeBinomial`",
+}
+_NAMED = {"Normal": "normal", "Poisson": "poisson", "NegativeBinomial": "negative_binomial"}
+
+
+def _better_family(family: str, y: np.ndarray, noise: np.ndarray) -> tuple[str, str] | None:
+    """What is wrong with the noise's shape, in words, and the family that allows for it."""
+    if not len(y):
+        return None
+    has_many_zeros, is_skewed = (y == 0).mean() > 0.05, stats.skew(noise) > 0.5
+    if family == "poisson" and noise.var() > 1:
+        return "more spread than a Poisson count has", "negative_binomial"
+    if family == "negative_binomial" and has_many_zeros:
+        return "many zeros", "zero_inflated_negative_binomial"
+    if family not in ("normal", "student"):
+        return None
+    if y.min() == 0 and has_many_zeros and (y % 1 == 0).all() and np.median(y[y > 0]) < 50:
+        return "the values of a count", "negative_binomial"
+    if y.min() == 0 and has_many_zeros:
+        return "many zeros", "hurdle_gamma"
+    if y.min() > 0 and is_skewed:
+        return "a long upper tail", "gamma"
+    return ("heavy tails", "student") if family == "normal" and stats.kurtosis(noise) > 0 else None
+
+
+def _term(abduction: Abduction, column: str) -> str:
+    """A smooth of a column that has many amounts, and otherwise the column itself."""
+    target = abduction.program.target(column)
+    is_curved = not target.labels and len(abduction.seen(target).unique()) > 4
+    return f"s({quoted(column)})" if is_curved else quoted(column)
+
+
+def _for_formulas(
+    abduction: Abduction, mechanism: Mechanism, against: dict[str, list[str]]
+) -> Iterator[str]:
+    outcome, family = quoted(mechanism.outcome), mechanism.family.name
+    for column in against["mean"]:
+        term = _term(abduction, column)
+        if column not in mechanism.parents or term != quoted(column):
+            yield f"If {column!r} is a cause, add `{term}` to the formula of {mechanism.outcome!r}."
+    spreads = (k for k, families in _SPREADS.items() if family.endswith(families))
+    if against["spread"] and (spread := next(spreads, None)):
+        if any(text.startswith(f"{spread}(") for text in mechanism.formulas):
+            terms = " + ".join(_term(abduction, column) for column in against["spread"])
+            yield f"Add `{terms}` to the formula for `{spread}({outcome})`."
+        else:
+            terms = " + ".join(map(quoted, against["spread"]))
+            yield f'Add the formula "{spread}({outcome}) ~ {terms}".'
+    for grouping in (name[1:-1] for name in against["clustering"] if name.startswith("'")):
+        yield f"To model those groups, add `(1 | {quoted(grouping)})` to its formula."
+
+
+def remedies(
+    abduction: Abduction, site: str, alarms: Sequence[tuple[str, str]], noise: np.ndarray
+) -> Iterator[str]:
+    """For a scalar site, given each failed test with what it was against, and one draw of noise."""
+    model, v = abduction.program.spec.model, abduction.program.variables[site]
+    mechanism = model.sites[site] if isinstance(model, FormulaModel) else None
+    against = defaultdict(list)
+    for test, other in alarms:
+        against[test].append(other)
+    family = mechanism.family.name if mechanism else _NAMED.get(v.family, "")
+    y = abduction.seen(abduction.program.target(site)).cpu().numpy()
+    if against["distribution"] and (better := _better_family(family, y, noise)):
+        fault, name = better
+        change = f"`families={{{site!r}: {name!r}}}`" if mechanism else _BY_HAND[name]
+        yield f"{site!r} has {fault}: try {change}."
+    if mechanism:
+        yield from _for_formulas(abduction, mechanism, against)
+    elif against["spread"] and not v.discrete:
+        yield f"Let the scale of {site!r} depend on {listing(against['spread'])}."

@@ -1,0 +1,112 @@
+"""The Pyro model that formulas make."""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from cfpp.data.labels import Labels
+from cfpp.errors import listing
+from cfpp.formulas.columns import Column, Rows
+from cfpp.formulas.predictors import Constant, Predictor, ProcessTerm
+from cfpp.handlers import hints
+from cfpp.handlers.hints import Hints
+from cfpp.handlers.units import units
+from cfpp.structure.spec import FixesLabels
+from cfpp.terms.families import Family
+
+
+@dataclass(frozen=True, eq=False)
+class Mechanism:
+    """An outcome's family, with a predictor for each of its parameters."""
+
+    outcome: str
+    parents: tuple[str, ...]
+    formulas: tuple[str, ...]  # as they were written
+    family: Family
+    predictors: tuple[Predictor | Constant, ...]
+    is_imputation: bool = False  # it only stands in for the empty cells of a covariate
+
+    @property
+    def processes(self) -> list[ProcessTerm]:
+        return [term for predictor in self.predictors for term in predictor.processes]
+
+    def describe(self) -> Iterator[str]:
+        if self.is_imputation:
+            given = f" from {listing(self.parents)}" if self.parents else ""
+            yield f"The empty cells of {self.outcome!r} are imputed{given}"
+        else:
+            yield from self.formulas
+        yield f"  family: {self.family.name}, with the {self.family.link} link"
+        if self.family.classes and self.family.classes != ("0", "1"):
+            yield f"  classes: {listing(self.family.classes, 20)}"
+        yield from (f"  {line}" for predictor in self.predictors for line in predictor.describe())
+
+
+class _ColumnParameter(inspect.Parameter):
+    """A keyword of the model. It is named by a column, and so need not be an identifier."""
+
+    def __init__(self, column: str) -> None:
+        super().__init__("column", inspect.Parameter.KEYWORD_ONLY)
+        self.column = column
+
+    @property
+    def name(self) -> str:
+        return self.column
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FormulaModel(FixesLabels):
+    """A Pyro model with a site for each outcome, and a keyword argument for each other column.
+
+    Under plain Pyro, pass each argument as a tensor, and a factor or a grouping as its codes.
+    """
+
+    columns: tuple[Column, ...]
+    mechanisms: tuple[Mechanism, ...]  # causes before effects
+
+    @cached_property
+    def columns_by_name(self) -> dict[str, Column]:
+        return {column.name: column for column in self.columns}
+
+    @property
+    def labels(self) -> Mapping[str, Labels | None]:
+        return {column.name: column.labels for column in self.columns if not column.is_grouping}
+
+    @cached_property
+    def sites(self) -> dict[str, Mechanism]:
+        return {mechanism.outcome: mechanism for mechanism in self.mechanisms}
+
+    @cached_property
+    def __signature__(self) -> inspect.Signature:
+        names = (column.name for column in self.columns if column.name not in self.sites)
+        return inspect.Signature(list(map(_ColumnParameter, names)))
+
+    def __call__(self, /, **arguments: Any) -> None:
+        cells = {name: torch.as_tensor(arguments[name]) for name in self.__signature__.parameters}
+        size = next((len(column) for column in cells.values() if column.dim()), None)
+        functions = [[p.draw(self.sites) for p in m.predictors] for m in self.mechanisms]
+        rows = Rows(self.columns_by_name, cells)
+        with units(size):
+            for mechanism, predictors in zip(self.mechanisms, functions, strict=True):
+                law = mechanism.family.distribution([predictor(rows) for predictor in predictors])
+                about = Hints(imputation=mechanism.is_imputation)
+                cells[mechanism.outcome] = hints.sample(mechanism.outcome, law, about)
+
+    def without(self, outcomes: Collection[str]) -> "FormulaModel":
+        """The other mechanisms, to which any of these outcomes that they read is an argument."""
+        kept = tuple(m for m in self.mechanisms if m.outcome not in outcomes)
+        names = {name for m in kept for name in (m.outcome, *m.parents)}
+        columns = tuple(column for column in self.columns if column.name in names)
+        return replace(self, columns=columns, mechanisms=kept)
+
+    def __repr__(self) -> str:
+        outcomes = (m.outcome for m in self.mechanisms if not m.is_imputation)
+        return f"formulas for {listing(outcomes)}"
+
+    def __str__(self) -> str:
+        imputations_last = sorted(self.mechanisms, key=lambda m: m.is_imputation)
+        return "\n\n".join("\n".join(mechanism.describe()) for mechanism in imputations_last)

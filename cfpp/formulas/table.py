@@ -1,0 +1,169 @@
+"""Reading the table that a model is built on: what each column holds, and each outcome's family."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cfpp.data.cells import to_numbers
+from cfpp.data.labels import Labels, find_groups, find_labels
+from cfpp.data.table import Table, readings
+from cfpp.data.units import Units
+from cfpp.errors import DataError, ModelError, listing, nearest
+from cfpp.formulas.columns import Column, Rows, typical_cells
+from cfpp.terms.families import OF_CLASSES, Family
+
+_MAX_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class BuildTable:
+    """The columns that the formulas name, with a `typical_cells` value for each interval."""
+
+    rows: Rows
+    units: Units
+    inexact: Mapping[str, Tensor]  # for each column, a mask of its empty cells and its intervals
+
+
+def table_with(data: Any, names: Sequence[str], advice: str = "") -> Table:
+    """The data as a table that has these columns, give or take the case of their headers."""
+    table = readings(data)[0].respelled([[name] for name in names], taken=names)
+    for name in (name for name in names if name not in table):
+        if name in table.units.index.names:
+            advice = " It is in the index: call `.reset_index()`."
+        raise DataError(
+            f"The table has no column {name!r}. {nearest(name, list(table.entries))}"
+            f"{table.misread}{advice}"
+        )
+    return table.without_blank_rows()
+
+
+def cells_of(table: Table, name: str) -> pd.Series:
+    cells = table.column(name)
+    if cells.ndim != 1:
+        raise DataError(f"{name!r} must have one value in each row, but has shape {cells.shape}.")
+    return cells if isinstance(cells, pd.Series) else pd.Series(cells, table.units.index)
+
+
+def factor_labels(cells: pd.Series, name: str) -> Labels | None:
+    """The levels that occur, or None for numbers. 0 and 1 are numbers, however they are kept."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        cells = cells.cat.remove_unused_categories()
+    labels = find_labels(cells, name)
+    if labels is None or (labels.numbers and set(labels.numbers) <= {0, 1}):
+        return None
+    return replace(labels, declared=True)
+
+
+def _labels_of_numbers(values: Tensor) -> Labels:
+    distinct = values[values.isfinite()].unique().tolist()
+    return Labels(tuple(int(x) if x.is_integer() else x for x in distinct), declared=True)
+
+
+def _column(table: Table, name: str, family: str | None, is_in_c: bool) -> Column:
+    """`family` is None unless the user has named one for it."""
+    cells = cells_of(table, name)
+    labels = factor_labels(cells, name)
+    if family and family not in OF_CLASSES:
+        if is_in_c or (labels and not labels.numbers):
+            how = "a formula puts it in `C()`" if is_in_c else f"it holds {listing(labels.levels)}"  # type: ignore[union-attr]
+            raise DataError(
+                f"The family {family!r} does not fit {name!r}, as it gives amounts and {how}. Use "
+                f"one of {listing(OF_CLASSES)}, or make it a column of numbers."
+            )
+        return Column(name)
+    if labels:
+        return Column(name, labels, is_factor=True)
+    values = torch.tensor(to_numbers(cells, None, f"Column {name!r}", table.units).values)
+    labels = _labels_of_numbers(values)
+    if is_in_c or (family and not (labels.are_codes and len(labels.levels) == 2)):
+        return Column(name, labels, is_factor=family == "categorical")
+    return Column(name)
+
+
+def read_columns(
+    table: Table,
+    names: Sequence[str],
+    groupings: Collection[str],
+    in_c: Collection[str],
+    families: Mapping[str, str],
+) -> BuildTable:
+    """`in_c` are the columns that a formula takes as factors."""
+    columns, cells, inexact = {}, {}, {}
+    for name in names:
+        labels: Labels | None
+        if name in groupings:
+            labels = find_groups(cells_of(table, name), name)
+            columns[name] = Column(name, is_grouping=True)
+        else:
+            columns[name] = _column(table, name, families.get(name), name in in_c)
+            labels = columns[name].labels
+        numbers = to_numbers(cells_of(table, name), labels, f"Column {name!r}", table.units)
+        values = torch.tensor(numbers.values)
+        bounds = None if numbers.bounds is None else torch.tensor(numbers.bounds)
+        cells[name], inexact[name] = typical_cells(values, bounds), values.isnan()
+        if values.isinf().any():
+            raise DataError(
+                f"Column {name!r} is infinite {table.units.where(values.isinf())}. Correct it, or "
+                "leave the cell empty."
+            )
+        if name in groupings and inexact[name].any():
+            raise DataError(
+                f"Column {name!r} names groups, and is empty {table.units.where(inexact[name])}. "
+                "Give every row a group, or drop those rows."
+            )
+        if len(cells[name][cells[name].isfinite()].unique()) < 2:
+            raise DataError(
+                f"Column {name!r} has fewer than two different values, so the data cannot "
+                "determine anything about it. Leave it out."
+            )
+    return BuildTable(Rows(columns, cells), table.units, inexact)
+
+
+def default_family(table: BuildTable, name: str) -> str:
+    labels, cells = table.rows.columns[name].labels, table.rows.cells[name]
+    if len(cells[cells.isfinite()].unique()) == 2 and (
+        labels or _labels_of_numbers(cells).are_codes
+    ):
+        return "bernoulli"
+    if not table.rows.columns[name].is_factor:
+        return "categorical" if labels else "normal"
+    return "ordered" if labels and labels.ordered else "categorical"
+
+
+def checked_family(table: BuildTable, name: str, family_name: str) -> Family:
+    """The family, with the column's classes if it takes any. It must fit the column."""
+    labels, cells = table.rows.columns[name].labels, table.rows.cells[name]
+    misfit = f"The family {family_name!r} does not fit {name!r}"
+    if family_name not in OF_CLASSES:
+        family = Family(family_name)
+        impossible, values = family.impossible(cells)
+        if (impossible := impossible & ~table.inexact[name]).any():
+            first = float(cells[impossible][0])
+            with_zeros = f", such as 'hurdle_{family_name}'" if first == 0 else ""
+            raise DataError(
+                f"{misfit}: it gives {values}, and the column is {first:g} "
+                f"{table.units.where(impossible)}. Choose another family{with_zeros}."
+            )
+        if family.has_zeros and not ((cells == 0).any() and len(cells[cells > 0].unique()) > 1):
+            raise DataError(
+                f"{misfit}, which needs both zeros and two or more other values for it."
+            )
+        return family
+    levels = labels.levels if labels else (0, 1)
+    if len(levels) > (2 if family_name == "bernoulli" else _MAX_CLASSES):
+        limit = "two" if family_name == "bernoulli" else f"at most {_MAX_CLASSES}"
+        raise DataError(
+            f"{misfit}, which has {len(levels):,} different values, as it takes {limit}. Merge "
+            "some of them, or name another family in `families=`."
+        )
+    is_rising = labels and labels.numbers and list(labels.numbers) == sorted(labels.numbers)
+    if family_name == "ordered" and labels and not (labels.ordered or is_rising):
+        raise ModelError(
+            f"{misfit}, whose labels {listing(levels)} have no order. Give them one with "
+            "`pd.Categorical(column, categories=[...], ordered=True)`."
+        )
+    return Family(family_name, tuple(map(str, levels)))

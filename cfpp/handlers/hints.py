@@ -1,0 +1,58 @@
+"""What a site of `cfpp.terms` says of itself, beyond its distribution. Plain Pyro ignores it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+from torch import Tensor
+
+from cfpp.handlers.sites import Site
+from cfpp.noise.families import Distribution
+
+_KEY = "cfpp_hints"
+
+
+@dataclass(frozen=True)
+class Hints:
+    """The hints on one site.
+
+    Attributes
+    ----------
+    dim, labels
+        For a vector, the name of its axis and the labels along it.
+    auxiliary
+        It is only a coordinate for the sampler, so `fit.posterior` leaves it out.
+    imputation
+        It stands in for the empty cells of a covariate, and is no mechanism. Its parents inform
+        it, but no intervention flows from them to it.
+    basis
+        It holds the weights of a large basis, which is costly to evaluate at a row.
+    tuned
+        The name of its Gaussian process, if that has a kernel that was fitted as a point.
+    """
+
+    dim: str = ""
+    labels: tuple[Any, ...] = ()
+    auxiliary: bool = False
+    imputation: bool = False
+    basis: bool = False
+    tuned: str = ""
+
+
+NO_HINTS = Hints()
+
+
+def hints_of(site: Site) -> Hints:
+    return site["infer"].get(_KEY, NO_HINTS)
+
+
+def sample(name: str, fn: Distribution, hints: Hints) -> Tensor:
+    """`pyro.sample`, with hints."""
+    return pyro.sample(name, fn, infer={_KEY: hints})
+
+
+def deterministic(name: str, value: Tensor, hints: Hints) -> Tensor:
+    """`pyro.deterministic`, with hints."""
+    point_mass = dist.Delta(value, event_dim=value.dim()).mask(False)
+    return pyro.sample(name, point_mass, obs=value, infer={"_deterministic": True, _KEY: hints})
