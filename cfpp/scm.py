@@ -38,6 +38,8 @@ from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.simulation import simulated
 from cfpp.worlds.world import World
 
+_CAREFUL = 0.95  # a `target_accept` for weights whose scale is itself a parameter
+
 
 class SCM:
     """A Pyro model as a structural causal model: each site is a function of its parents and noise.
@@ -194,7 +196,7 @@ class SCM:
         progress: bool = True,
         *,
         warmup: int = SamplerOptions.warmup,
-        target_accept: float = SamplerOptions.target_accept,
+        target_accept: float | None = None,
         max_steps: int = SamplerOptions.max_steps,
         batch_size: int | None = None,
         optimiser: Any = None,
@@ -218,7 +220,8 @@ class SCM:
             For SVI: a Pyro guide, an `AutoGuide` class or instance, or `"amortised"`. The default
             is a Gaussian that keeps the correlations between parameters.
         warmup, target_accept
-            For NUTS: tuning draws in each chain, and the acceptance rate that tuning aims at.
+            For NUTS: tuning draws in each chain, and the acceptance rate that tuning aims at. That
+            is 0.85 by default, or 0.95 with a smooth or a group term of a formula or `cfpp.terms`.
         max_steps, batch_size
             For SVI: the step at which it gives up converging, and the rows in a minibatch. The
             default guide takes minibatches unasked above 100,000 rows.
@@ -259,6 +262,9 @@ class SCM:
         design = Design(counts, weights, cluster, selected)
         program, table, evidence = read_evidence(snapshot(self._spec), data, design, for_fit=True)
         _check_fittable(program, table, evidence, method)
+        if target_accept is None:
+            is_hierarchical = any(v.hints.hierarchical for v in program.variables.values())
+            target_accept = _CAREFUL if is_hierarchical else SamplerOptions.target_accept
         options = SamplerOptions(
             method,
             draws,

@@ -90,9 +90,9 @@ def _can_be_alone(
 
 def _tuning_rows(mechanism: Mechanism, rows: Rows) -> Tensor:
     filled, is_complete = rows.filled(), rows.are_complete(rows.cells)
-    parts = (t.process.basis.kernel.parts(matrix_of(t.inputs, filled)) for t in mechanism.processes)
-    gates = torch.stack([gate for of_term in parts for gate, _ in of_term], 1)
-    order = tuning.tuning_order(gates, torch.Generator().manual_seed(0))
+    kernels = ((t.process.basis.kernel, matrix_of(t.inputs, filled)) for t in mechanism.processes)
+    gates = torch.cat([kernel.gates_at(inputs) for kernel, inputs in kernels], 1)
+    order = tuning.tuning_order(gates)
     order = torch.cat([order[is_complete[order]], order[~is_complete[order]]])
     return order[: min(max(int(is_complete.sum()), _LEAST_TUNING_ROWS), tuning.MOST_ROWS)]
 
@@ -159,7 +159,7 @@ def _fit_flexible(
     precisions = torch.zeros(len(of_mechanism.y), len(latent)).index_copy(
         0, places, tuned.precisions
     )
-    shifts = torch.zeros_like(precisions).index_copy(0, places, tuned.precisions * tuned.targets)
+    shifts = torch.zeros_like(precisions).index_copy(0, places, tuned.precisions * tuned.values)
     approximation, passes, converged = optimise(of_mechanism, precisions.diag_embed(), shifts)
     sites = of_mechanism.draws(approximation, options.chains * options.draws, options.seed)
     unsettled = (

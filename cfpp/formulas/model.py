@@ -92,7 +92,11 @@ class FormulaModel(FixesLabels):
         rows = Rows(self.columns_by_name, cells)
         with units(size):
             for mechanism, predictors in zip(self.mechanisms, functions, strict=True):
-                law = mechanism.family.distribution([predictor(rows) for predictor in predictors])
+                if mechanism.processes and hints.is_ignored(mechanism.outcome):
+                    values = [torch.zeros((), dtype=torch.float64)] * len(predictors)
+                else:
+                    values = [predictor(rows) for predictor in predictors]
+                law = mechanism.family.distribution(values)
                 about = Hints(imputation=mechanism.is_imputation)
                 cells[mechanism.outcome] = hints.sample(mechanism.outcome, law, about)
 

@@ -13,11 +13,11 @@ from cfpp.formulas.expressions import Expression
 from cfpp.formulas.products import Product, matrix_of
 from cfpp.terms.gaussian_process import GaussianProcess
 from cfpp.terms.group_effects import GroupEffects
+from cfpp.terms.hyperparameters import LatentPredictor, Penalised
 from cfpp.terms.inputs import joined
 from cfpp.terms.linear import Linear
 from cfpp.terms.priors import Prior
 from cfpp.terms.smooth import Smooth
-from cfpp.terms.tuning import LatentPredictor, Penalised
 
 OfRows = Callable[[Rows], Tensor]
 

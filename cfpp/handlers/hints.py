@@ -1,10 +1,11 @@
-"""What a site of `cfpp.terms` says of itself, beyond its distribution. Plain Pyro ignores it."""
+"""What models from `cfpp.terms` and cfpp's handlers tell each other. Plain Pyro ignores it."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import pyro
 import pyro.distributions as dist
+from pyro.poutine.runtime import effectful
 from torch import Tensor
 
 from cfpp.handlers.sites import Site
@@ -23,6 +24,8 @@ class Hints:
         For a vector, the name of its axis and the labels along it.
     auxiliary
         It is only a coordinate for the sampler, so `fit.posterior` leaves it out.
+    hierarchical
+        Its scale is another site, so NUTS needs shorter steps.
     imputation
         It stands in for the empty cells of a covariate, and is no mechanism. Its parents inform
         it, but no intervention flows from them to it.
@@ -35,6 +38,7 @@ class Hints:
     dim: str = ""
     labels: tuple[Any, ...] = ()
     auxiliary: bool = False
+    hierarchical: bool = False
     imputation: bool = False
     basis: bool = False
     tuned: str = ""
@@ -45,6 +49,12 @@ NO_HINTS = Hints()
 
 def hints_of(site: Site) -> Hints:
     return site["infer"].get(_KEY, NO_HINTS)
+
+
+@effectful(type="is_ignored")
+def is_ignored(name: str) -> bool | None:
+    """True if this run of the model has no use for a site's distribution, which may then be any."""
+    return None
 
 
 def sample(name: str, fn: Distribution, hints: Hints) -> Tensor:

@@ -94,6 +94,9 @@ class ModelRun(Execution):
         if self._left:
             raise different_sites(self._left)
 
+    def _pyro_is_ignored(self, msg: Site) -> None:
+        msg["value"] = msg["args"][0] not in self.active
+
     def has_density(self, site: Site) -> bool:
         return site["name"] + sites.DELTA_DENSITY in self.program.variables
 
@@ -133,8 +136,9 @@ class ModelRun(Execution):
         self._left.discard(site["name"])
         if not self._left and not self.program.branched:
             raise Halt
-        site["value"] = site["value"].clone()  # the model may go on to change it in place
         variable = self.program.variables[site["name"]]
+        if not variable.hints.basis:  # which is large, and which only its term sees
+            site["value"] = site["value"].clone()  # the model may go on to change it in place
         if variable.argument and variable.name in self.active:
             # From here on, the `obs=` argument stands for the value that its site has taken.
             with torch._C.DisableTorchFunction():

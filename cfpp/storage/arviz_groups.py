@@ -26,14 +26,13 @@ from cfpp.worlds.world import World
 
 def parameter_names(abduction: Abduction) -> list[str]:
     """What was learned, with the sites that are made from auxiliary ones in place of those."""
-    variables = abduction.program.variables
-
-    def is_learned(v: Variable) -> bool:
-        if v.kind == "deterministic" and not v.per_unit:
-            return any(variables[parent].hints.auxiliary for parent in v.parents)
-        return v.name in abduction.shared and not v.hints.auxiliary
-
-    return [*(name for name, v in variables.items() if is_learned(v)), *abduction.params]
+    program = abduction.program
+    names = [
+        name
+        for name, v in program.variables.items()
+        if program.is_made_from_weights(v) or (name in abduction.shared and not v.hints.auxiliary)
+    ]
+    return [*names, *abduction.params]
 
 
 def posterior(abduction: Abduction) -> xr.Dataset:

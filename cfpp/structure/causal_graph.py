@@ -39,7 +39,10 @@ def graph_of(
     """
     variables, missing = program.variables, missing or {}
     with_data = {
-        k for k, v in variables.items() if v.grouping and (observed is None or k in observed)
+        k
+        for k, v in variables.items()
+        if v.grouping and (observed is None or k in observed)
+        if not (v.hints.auxiliary or program.is_made_from_weights(v))
     }
     tied = program.descendants({*with_data, *hidden_causes_of_groups(program, with_data)})
     passed_through = program.rows.pooled | {k for k in tied if variables[k].groups}

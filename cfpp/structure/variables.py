@@ -303,6 +303,11 @@ class Program:
         """Whether most of a run is work on the rows alone, which all draws can share."""
         return any(v.hints.basis for v in self.variables.values())
 
+    def is_made_from_weights(self, v: Variable) -> bool:
+        """Whether a site is a term's parameter, which is computed from auxiliary sites."""
+        is_shared_equation = v.kind == "deterministic" and not v.per_unit
+        return is_shared_equation and any(self.variables[k].hints.auxiliary for k in v.parents)
+
     @property
     def has_modules(self) -> bool:
         return any(param.weight is not None for param in self.params.values())

@@ -56,10 +56,10 @@ def _waves(kernel: Kernel, count: int) -> tuple[Tensor, Tensor, Tensor]:
     shares = (1.5 * g.log() - g / 2).softmax(0)
     variances = [
         kernel.variances[:, :1] * shares,
-        kernel.variances[:, 1:2].expand(-1, smooth) / smooth,
+        kernel.variances[:, 1:].expand(-1, smooth) / smooth,
     ]
     parts, waves = torch.arange(len(kernel.gates))[:, None], torch.arange(count)
-    normal = keyed.normal(keyed.key(0, "frequencies"), parts, waves, kernel.centres.shape)
+    normal = keyed.normal(keyed.key(0, "frequencies"), parts, waves, [len(kernel.centres) + 1])
     phases = 2 * math.pi * keyed.uniform(keyed.key(0, "phases"), parts, waves)
     return normal * speeds[:, None], phases, (2 * torch.cat(variances, 1)).sqrt()
 
@@ -97,7 +97,7 @@ class Basis:
         for k, (gate, rows) in enumerate(self.kernel.parts(inputs)):
             frequencies, phases, amplitudes = (part[k] for part in self._waves)
             features.append(gate[:, None] * amplitudes * (rows @ frequencies.T + phases).cos())
-        return torch.cat([*features, self.kernel.linear_features(inputs)], 1)
+        return torch.cat(features, 1)
 
     def _raw(self, inputs: Tensor) -> Tensor:
         return torch.cat([self._covariances(inputs), self._random(inputs)], 1)

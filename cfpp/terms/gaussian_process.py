@@ -15,6 +15,7 @@ from cfpp.runtime.isolation import autograd_enabled, isolated
 from cfpp.terms import tuning
 from cfpp.terms.basis import Basis, inducing_points
 from cfpp.terms.families import Family
+from cfpp.terms.hyperparameters import LatentPredictor
 from cfpp.terms.inputs import OfBlocks, check_scale, complete_rows, matrix_of, of_columns
 from cfpp.terms.kernel import Kernel
 from cfpp.terms.priors import WIDTH
@@ -109,12 +110,11 @@ def _tuned_to(
         raise DataError(f"The family {family.name!r} gives {values}, not {y[impossible][0]:g}.")
     parameters = family.parameters(y)
     kernel = kernel_of(parameters[0].scale)
-    gates = torch.stack([gate for gate, _ in kernel.parts(inputs)], 1)
-    rows = tuning.tuning_order(gates, torch.Generator().manual_seed(0))[: tuning.MOST_ROWS]
+    gates = kernel.gates_at(inputs)
+    rows = tuning.tuning_order(gates)[: tuning.MOST_ROWS]
     ones = torch.ones(len(rows), 1)
     predictors = [
-        tuning.LatentPredictor(p.scale, p.centre * ones[:, 0], WIDTH * p.scale * ones)
-        for p in parameters
+        LatentPredictor(p.scale, p.centre * ones[:, 0], WIDTH * p.scale * ones) for p in parameters
     ]
     levels = WIDTH * parameters[0].scale * gates[rows]  # which the model's own terms will have
     predictors[0] = replace(predictors[0], features=levels, processes=[(kernel, inputs[rows])])

@@ -120,7 +120,9 @@ class GroupEffects:
             shift = mean * spread * self.information[k] / stretch
             with groups(self.grouping, self.size):
                 weights = dist.Normal(shift, stretch)
-                drawn = hints.sample(f"{site}_weights", weights, Hints(auxiliary=True))
+                drawn = hints.sample(
+                    f"{site}_weights", weights, Hints(auxiliary=True, hierarchical=True)
+                )
             standardised.append((drawn - shift) / stretch)
             effects.append(pyro.deterministic(site, mean + spread * standardised[-1]))
         return effects

@@ -30,7 +30,7 @@ class Correlations(NamedTuple):
         return (variances[0] * self.rough).addcmul(variances[1], self.smooth)
 
     def gradients(self, rows: Tensor, variances: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-        """Those of `(slopes * covariance).sum()` among some rows, in them and in two `variances`.
+        """Those of `(slopes * covariance).sum()` among some rows, in them and in the `variances`.
 
         Autograd would take several times as long. `slopes` is symmetric, and `decay` is used up.
         """
@@ -54,14 +54,16 @@ class Kernel:
     """A sum of parts, each with its own length for every column, and multiplied by a gate.
 
     The shared part has the gate 1, and reads no treatment. An arm's part has the arm's indicator.
-    A dose has one part, whose gate is the dose itself.
+    A dose has one part, whose gate is the dose itself. Beside the columns, a part reads an index,
+    which is one linear combination of them, as a function often bends along a risk score.
     """
 
     centres: Tensor  # over columns
     spreads: Tensor
     gates: Tensor  # over (parts, columns + 1): slopes on the standardised columns, and a constant
     inverse_lengths: Tensor  # over (parts, columns), in standardised units; 0 if it is not read
-    variances: Tensor  # over (parts, 3): of the rough, the smooth and a linear component
+    directions: Tensor  # likewise: the slopes of each part's index
+    variances: Tensor  # over (parts, 2): of the rough and the smooth component
 
     @staticmethod
     def initial(inputs: Tensor, treatments: Sequence[Sequence[int]], scale: float) -> "Kernel":
@@ -80,25 +82,24 @@ class Kernel:
                 reads.append([not (k in columns and is_binary[k]) for k in range(count)])
         read = torch.tensor(reads).double()
         inverse_lengths = read / (2 * read.sum(1, keepdim=True).clamp(min=1).sqrt())
-        variances = torch.tensor([0.25, 0.5, 0.25]).double().repeat(len(gates), 1) * scale**2
+        variances = torch.tensor([0.25, 1.0]).double().repeat(len(gates), 1) * scale**2
         variances[1:] /= 4
-        return Kernel(centres, spreads, torch.stack(gates), inverse_lengths, variances)
+        return Kernel(centres, spreads, torch.stack(gates), inverse_lengths, 0 * read, variances)
+
+    def gates_at(self, inputs: Tensor) -> Tensor:
+        """Over (rows, parts)."""
+        return (inputs - self.centres) / self.spreads @ self.gates[:, :-1].T + self.gates[:, -1]
 
     def parts(self, inputs: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """For each part, its gate at these rows, and the rows in units of its lengths."""
-        standardised = (inputs - self.centres) / self.spreads
-        gates = standardised @ self.gates[:, :-1].T + self.gates[:, -1]
-        return [
-            (gates[:, k], standardised * self.inverse_lengths[k]) for k in range(len(self.gates))
-        ]
-
-    def linear_features(self, inputs: Tensor) -> Tensor:
-        """Those whose products are the linear components of all the parts."""
-        parts = zip(self.parts(inputs), self.variances, strict=True)
-        return torch.cat([gate[:, None] * rows * v[2].sqrt() for (gate, rows), v in parts], 1)
+        """For each part, its gate at these rows, and the rows in its lengths, then its index."""
+        standardised, parts = (inputs - self.centres) / self.spreads, []
+        for k, gate in enumerate(self.gates_at(inputs).unbind(1)):
+            index = standardised @ self.directions[k, :, None]
+            parts.append((gate, torch.cat([standardised * self.inverse_lengths[k], index], 1)))
+        return parts
 
     def between(self, a: Tensor, b: Tensor) -> Tensor:
-        total = self.linear_features(a) @ self.linear_features(b).T
+        total = a.new_zeros(())
         parts = zip(self.parts(a), self.parts(b), self.variances, strict=True)
         for (gate_a, rows_a), (gate_b, rows_b), variances in parts:
             covariance = Correlations.between(rows_a, rows_b).covariance(variances)
@@ -106,6 +107,4 @@ class Kernel:
         return total
 
     def variance_at(self, inputs: Tensor) -> Tensor:
-        parts = zip(self.parts(inputs), self.variances, strict=True)
-        terms = [gate**2 * (v[0] + v[1] + v[2] * rows.square().sum(1)) for (gate, rows), v in parts]
-        return sum(terms[1:], terms[0])
+        return self.gates_at(inputs).square() @ self.variances.sum(1)

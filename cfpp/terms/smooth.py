@@ -86,7 +86,9 @@ class Smooth:
         # funnel: they are centred where the data is strong, and non-centred where it is weak.
         stretch = (1 + sd**2 * self.information).sqrt()
         stretched = dist.Normal(0, stretch).to_event(1)
-        weights = hints.sample(f"{self.name}_bends", stretched, Hints(auxiliary=True))
+        weights = hints.sample(
+            f"{self.name}_bends", stretched, Hints(auxiliary=True, hierarchical=True)
+        )
         coefficients, line = sd * weights / stretch, self.line and self.line.sample()
 
         def curve(x: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ TABLE = people(60).assign(
         ("y + t ~ age", {}, "one column"),
         ("log(age) ~ t", {}, "'lognormal'"),
         (["y ~ t", "shape(y) ~ t"], {}, "Its own are 'sigma'"),
-        ("y ~ I(__import__('os').getcwd())", {}, "no function"),
+        ("y ~ I(age + __import__('os').getpid())", {}, "no function"),
         ("y ~ t", {"families": {"y": "poisson"}}, "'poisson' does not fit 'y': it gives whole"),
         ("visits ~ t", {"families": {"visits": "gamma"}}, "such as 'hurdle_gamma'"),
         ("age ~ t", {"families": {"age": "hurdle_gamma"}}, "needs both zeros"),

@@ -23,13 +23,11 @@ def written_out(kernel, a, b):
     """For two covariates and a 0/1 treatment."""
     a, b = (np.asarray(x) for x in (a, b))
     total, gates = 0, [1, np.outer(1 - a[:, 2], 1 - b[:, 2]), np.outer(a[:, 2], b[:, 2])]
-    for gate, inverse, (rough, smooth, linear) in zip(
-        gates, kernel.inverse_lengths.numpy(), kernel.variances.numpy(), strict=True
-    ):
-        u, v = ((x - kernel.centres.numpy()) / kernel.spreads.numpy() * inverse for x in (a, b))
-        r = distance.cdist(u, v)
+    for k, (gate, (rough, smooth)) in enumerate(zip(gates, kernel.variances.numpy(), strict=True)):
+        stretch = np.c_[np.diag(kernel.inverse_lengths[k].numpy()), kernel.directions[k].numpy()]
+        r = distance.cdist(*(x / kernel.spreads.numpy() @ stretch for x in (a, b)))
         matern = (1 + 3**0.5 * r) * np.exp(-(3**0.5) * r)
-        total = total + gate * (rough * matern + smooth * np.exp(-(r**2) / 2) + linear * u @ v.T)
+        total = total + gate * (rough * matern + smooth * np.exp(-(r**2) / 2))
     return total
 
 
