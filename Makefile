@@ -3,6 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 PEERS := $(VENV)/peers
+SPECIALISTS := $(VENV)/specialists
+SECTIONS ?= nuts textbook svi replay families scaling million accuracy
+TIMINGS = $(filter-out accuracy,$(SECTIONS))
+ACCURACY = $(filter accuracy,$(SECTIONS))
 
 VERSIONED := storage compiling structure runtime/test_snapshot.py estimands/test_effects.py inference/test_fitting.py
 NEWEST := $(abspath $(VENV))/newest
@@ -44,12 +48,15 @@ $(NEWEST)/bin/python:
 calibration: $(VENV)/.examples
 	$(BIN)/python -m benchmarks.calibration
 
-bench: $(VENV)/.examples $(PEERS)/installed
-	$(BIN)/python -m benchmarks.run $(PEERS)/bin/python $(SECTIONS)
+bench: $(VENV)/.examples $(if $(TIMINGS),$(PEERS)/installed) $(if $(ACCURACY),$(SPECIALISTS)/installed)
+	$(if $(TIMINGS),$(BIN)/python -m benchmarks.run $(PEERS)/bin/python $(TIMINGS))
+	$(if $(ACCURACY),$(BIN)/python -m benchmarks.accuracy $(SPECIALISTS)/bin/python)
 
 $(PEERS)/installed: benchmarks/requirements.txt
-	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python -m pip install --quiet -r $<
+$(SPECIALISTS)/installed: benchmarks/specialists.txt
+$(PEERS)/installed $(SPECIALISTS)/installed:
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $^
 	touch $@
 
 # Each extra in pyproject.toml has a stamp, which is older than the files when they change.

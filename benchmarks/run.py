@@ -19,8 +19,8 @@ REPEATS = 3
 FIGURES = ("seconds", "again", "recompiled")
 
 
-def call(contender, function, data, *settings):
-    python = sys.executable if contender == "with_cfpp" else sys.argv[1]
+def call(contender, function, data, *settings, python=None):
+    python = python or (sys.executable if contender == "with_cfpp" else sys.argv[1])
     script = Path(__file__).with_name("contenders") / f"{contender}.py"
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "in.npz"), Path(folder, "out.npz")

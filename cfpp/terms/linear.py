@@ -137,7 +137,7 @@ class Linear:
             if prior.family != "Normal":
                 drawn = pyro.sample(f"{self.name}_{label}_coefficient", prior.distribution())
                 values = torch.cat([values[:i], drawn[None], values[i:]])
-        if self.has_intercept:
+        if self.has_intercept and len(self.centres):
             at_zero = values[0] - values[1:] @ self.centres
             values = torch.cat([at_zero[None], values[1:]])
         values = hints.deterministic(site, values, Hints(f"{self.name}_term", self.labels))
