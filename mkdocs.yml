@@ -23,6 +23,8 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - How to:
+      - Write formulas: formulas.md
+      - Start from a graph: flexible.md
       - Write a model: models.md
       - Pass data: data.md
       - Say how it was sampled: sampling.md

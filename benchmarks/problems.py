@@ -4,13 +4,15 @@ import numpy as np
 from scipy.special import expit
 
 from models import nhefs as study
+from models.nhefs_survival import covariates
 
 
 def nhefs():
-    table, names = study.load()
+    table = study.load()
+    known = covariates(table)
     return {
-        "X": table[names].to_numpy(float),
-        "intensity": table["smokeintensity"].to_numpy(float),
+        "X": known.to_numpy(float),
+        "intensity": known["smokeintensity"].to_numpy(float),
         "t": table["qsmk"].to_numpy(float),
         "y": table["wt82_71"].to_numpy(float),
     }

@@ -1,7 +1,9 @@
 """What did quitting smoking do to people's weight?
 
 NHEFS followed 1,566 smokers from 1971 to 1982. Hernán and Robins (Causal Inference: What If,
-chapter 13) standardise over the covariates below and find a gain of 3.52 kg.
+chapter 13) standardise over the covariates below and find a gain of 3.52 kg. Their model has normal
+noise of one size, which serves for an average. One person's counterfactual also rests on the shape
+of the noise, so the demo checks that, and mends it as the check advises.
 
 Run it with `make demo`.
 """
@@ -9,77 +11,65 @@ Run it with `make demo`.
 from pathlib import Path
 
 import pandas as pd
-import pyro
-import pyro.distributions as dist
 from causaldata import nhefs_complete
 
 import cfpp
 
 FACTORS = ["sex", "race", "education", "exercise", "active"]
 AMOUNTS = ["age", "smokeintensity", "smokeyrs", "wt71"]
+COVARIATES = " + ".join([*FACTORS, *(f"poly({name}, 2)" for name in AMOUNTS)])
+TEXTBOOK = [f"qsmk ~ {COVARIATES}", f"wt82_71 ~ qsmk + qsmk:smokeintensity + {COVARIATES}"]
+SPREAD = "sigma(wt82_71) ~ wt71 + qsmk + exercise + sex"
 PERSON = 233
+SHOWN = ["mean", "sd", "5%", "95%", "r_hat"]
 
 
-def covariates(raw: pd.DataFrame) -> pd.DataFrame:
-    """Indicators of the factors, and the standardised amounts with their squares."""
-    z = (raw[AMOUNTS] - raw[AMOUNTS].mean()) / raw[AMOUNTS].std()
-    factors = pd.get_dummies(raw[FACTORS].astype("category"), drop_first=True)
-    return factors.join(z).join(z.add_suffix("²") ** 2)
-
-
-def load() -> tuple[pd.DataFrame, list[str]]:
-    """The cohort, by each person's study number, and the names of its covariate columns."""
+def load() -> pd.DataFrame:
+    """The cohort, by each person's study number."""
     raw = nhefs_complete.load_pandas().data
-    raw = raw.set_index(raw["seqn"].astype(int))
-    known = covariates(raw)
-    return known.join(raw[["qsmk", "wt82_71"]]), list(known)
+    return raw.set_index(raw["seqn"].astype(int))[[*FACTORS, *AMOUNTS, "qsmk", "wt82_71"]]
 
 
-def model(covariates, smokeintensity):
-    k = covariates.shape[-1]
-    a0 = pyro.sample("a0", dist.Normal(0, 2.5))
-    a = pyro.sample("a", dist.Normal(0, 1).expand([k]).to_event(1))
-    b0 = pyro.sample("b0", dist.Normal(0, 10))
-    b = pyro.sample("b", dist.Normal(0, 5).expand([k]).to_event(1))
-    gain = pyro.sample("gain", dist.Normal(0, 10).expand([2]).to_event(1))
-    sigma = pyro.sample("sigma", dist.HalfNormal(10))
-    with cfpp.units():
-        quit = pyro.sample("quit", dist.Bernoulli(logits=a0 + covariates @ a))
-        expected = b0 + covariates @ b + quit * (gain[0] + gain[1] * smokeintensity)
-        pyro.sample("weight change", dist.Normal(expected, sigma))
+def textbook(**options) -> cfpp.Fit:
+    table = load()
+    return cfpp.SCM.from_formulas(TEXTBOOK, table).fit(table, **options)
 
 
-def fit(**options) -> cfpp.Fit:
-    table, names = load()
-    columns = {"covariates": names, "quit": "qsmk", "weight change": "wt82_71"}
-    return cfpp.SCM(model, columns).fit(table, **options)
+def mended(**options) -> cfpp.Fit:
+    table = load()
+    scm = cfpp.SCM.from_formulas([*TEXTBOOK, SPREAD], table, families={"wt82_71": "student"})
+    return scm.fit(table, **options)
 
 
 def main(picture: Path = Path("output/nhefs.png")) -> None:
-    fitted = fit(seed=0)
-    print(fitted, "\n")
+    first = textbook(seed=0)
+    print("Average effect of quitting on weight (kg), in the textbook's model:")
+    print(cfpp.summary(cfpp.effect(first.abduct(), "qsmk", "wt82_71"))[SHOWN].round(3), "\n")
+    print(cfpp.checks.noise(first).verdict, "\n")
+
+    fitted = mended(seed=0)
     world = fitted.abduct()
-    average = cfpp.effect(world, "quit", "weight change")
-    print("Average effect of quitting on weight (kg):")
-    print(cfpp.summary(average)[["mean", "sd", "5%", "95%", "r_hat"]].round(3), "\n")
+    average = cfpp.effect(world, "qsmk", "wt82_71")
+    print(f"With heavy tails and {SPREAD!r}, under which extreme changes count for less:")
+    print(cfpp.summary(average)[SHOWN].round(3), "\n")
 
     fact = world.to_frame().loc[PERSON]
-    other = world.do(quit=1 - fact["qsmk"])
+    other = world.do(qsmk=1 - fact["qsmk"])
     did, had = ("quit", "kept smoking") if fact["qsmk"] else ("kept smoking", "quit")
     print(f"Person {PERSON} {did}, and their weight changed by {fact['wt82_71']:+.1f} kg.")
     print(f"Had they {had}:")
-    table = cfpp.summary(other["weight change"].sel(unit=PERSON))
+    table = cfpp.summary(other["wt82_71"].sel(unit=PERSON))
     print(table[["mean", "sd", "5%", "95%"]].round(2))
 
     figure, (left, right) = cfpp.plots.panels(2)
     cfpp.plots.effects(average, ax=left)
     left.set(title="Everyone", xlabel="effect of quitting on weight (kg)")
-    cfpp.plots.unit({did: world, f"had they {had}": other}, "weight change", PERSON, ax=right)
+    cfpp.plots.unit({did: world, f"had they {had}": other}, "wt82_71", PERSON, ax=right)
     right.set(title=f"Person {PERSON}", xlabel="weight change, 1971 to 1982 (kg)")
     picture.parent.mkdir(exist_ok=True)
     figure.savefig(picture, dpi=120)
 
-    audit = cfpp.audit(fitted, "quit", "weight change")
+    audit = cfpp.audit(fitted, "qsmk", "wt82_71")
     audit.save(picture.with_suffix(".html"))
     print(
         f"\n{audit}\n\nThe picture is in {picture}, and the audit in {picture.with_suffix('.html')}"

@@ -12,7 +12,16 @@ import pyro.distributions as dist
 from causaldata import nhefs
 
 import cfpp
-from models.nhefs import covariates
+
+FACTORS = ["sex", "race", "education", "exercise", "active"]
+AMOUNTS = ["age", "smokeintensity", "smokeyrs", "wt71"]
+
+
+def covariates(raw: pd.DataFrame) -> pd.DataFrame:
+    """Indicators of the factors, and the standardised amounts with their squares."""
+    z = (raw[AMOUNTS] - raw[AMOUNTS].mean()) / raw[AMOUNTS].std()
+    factors = pd.get_dummies(raw[FACTORS].astype("category"), drop_first=True)
+    return factors.join(z).join(z.add_suffix("²") ** 2)
 
 
 def load() -> tuple[pd.DataFrame, list[str]]:

@@ -1,10 +1,10 @@
-"""The posterior of one flexible mechanism, as the closest normal distribution over its weights.
+"""The posterior of one mechanism, as the closest normal distribution over its weights.
 
 Natural-gradient steps on the evidence lower bound (Khan and Lin 2017) each take one pass over the
 rows. For a normal outcome with a known spread, one step gives the exact posterior.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,19 +33,20 @@ class Approximation:
     That is far smaller than the precision or the draws, so it is what a file holds.
     """
 
+    outcome: str
     mean: Tensor
     curvatures: Tensor  # over (rows, predictors, predictors)
 
 
-class _Natural(NamedTuple):
+class Natural(NamedTuple):
     """A normal distribution's precision, and that times its mean, with the rows' curvatures."""
 
     precision: Tensor
     shift: Tensor
     curvatures: Tensor
 
-    def towards(self, other: "_Natural", step: float) -> "_Natural":
-        return _Natural(*(a.lerp(b, step) for a, b in zip(self, other, strict=True)))
+    def towards(self, other: "Natural", step: float) -> "Natural":
+        return Natural(*(a.lerp(b, step) for a, b in zip(self, other, strict=True)))
 
 
 class _Assessed(NamedTuple):
@@ -53,7 +54,7 @@ class _Assessed(NamedTuple):
 
     mean: Tensor
     bound: float
-    target: _Natural
+    target: Natural
     distance: float  # what a Newton step in the mean should still gain
 
 
@@ -80,14 +81,14 @@ class MechanismRows:
     def _pairs(self) -> Iterator[tuple[int, int]]:
         return ((j, k) for j in range(len(self.places)) for k in range(j + 1))
 
-    def _prior(self) -> _Natural:
+    def _prior(self) -> Natural:
         count = len(self.places)
         curvatures = torch.zeros(len(self.y), count, count)
-        return _Natural(torch.eye(self.size), torch.zeros(self.size), curvatures)
+        return Natural(torch.eye(self.size), torch.zeros(self.size), curvatures)
 
     def _add(
         self,
-        total: _Natural,
+        total: Natural,
         chunk: slice,
         parts: list[Whitened],
         curvatures: Tensor,
@@ -101,14 +102,14 @@ class MechanismRows:
         for k, place in enumerate(self.places):
             total.shift[place] += shifts[:, k] @ parts[k].features
 
-    def given(self, curvatures: Tensor, shifts: Tensor) -> _Natural:
+    def given(self, curvatures: Tensor, shifts: Tensor) -> Natural:
         """The posterior under these normal pseudo-likelihoods."""
         total = self._prior()
         for chunk, parts in self._pass():
             self._add(total, chunk, parts, curvatures[chunk], shifts[chunk])
         return total
 
-    def assess(self, natural: _Natural) -> _Assessed | None:
+    def assess(self, natural: Natural) -> _Assessed | None:
         """None if it is no distribution, or if it makes the rows impossible."""
         root, failure = torch.linalg.cholesky_ex(natural.precision)
         if failure:
@@ -140,19 +141,18 @@ class MechanismRows:
                 gradient[place] += rows.gradient[:, k] @ parts[k].features
         return _Assessed(mean, bound, target, float(gradient @ covariance @ gradient) / 2)
 
-    def draws(self, approximation: Approximation, count: int, seed: int) -> Mapping[str, Tensor]:
-        """The mechanism's shared sites, with the draws on their first axis."""
+    def draws(
+        self, mean: Tensor, precision: Tensor, numbers: Tensor, seed: int
+    ) -> dict[str, Tensor]:
+        """The mechanism's shared sites in the draws with these `numbers`."""
 
         def noise(purpose: str, size: int) -> Tensor:
-            key = keyed.key(seed, "approximation", purpose)
-            parts = torch.arange(count).split(256)
+            key, parts = keyed.key(seed, "approximation", purpose), numbers.split(256)
             return torch.cat([keyed.normal(key, part, torch.tensor(0), (size,)) for part in parts])
 
-        curvatures = approximation.curvatures
-        root = torch.linalg.cholesky(self.given(curvatures, curvatures[:, 0] * 0).precision)
-        standard = noise(self.mechanism.outcome, self.size)
-        weights = torch.linalg.solve_triangular(root, standard, upper=False, left=False)
-        weights, sites = weights + approximation.mean, dict[str, Tensor]()
+        root, standard = torch.linalg.cholesky(precision), noise(self.mechanism.outcome, self.size)
+        weights = mean + torch.linalg.solve_triangular(root, standard, upper=False, left=False)
+        sites: dict[str, Tensor] = {}
         for predictor, place in zip(self.mechanism.predictors, self.places, strict=True):
             sites |= predictor.sites_at(weights[:, place], noise)
         return sites
@@ -161,18 +161,18 @@ class MechanismRows:
 class Optimised(NamedTuple):
     """Where the steps ended, how many passes they took, and whether they had settled."""
 
-    approximation: Approximation
+    mean: Tensor
+    natural: Natural
     passes: int
     converged: bool
 
 
-def optimise(rows: MechanismRows, curvatures: Tensor, shifts: Tensor) -> Optimised:
-    """From the posterior under some first pseudo-likelihoods, which may be 0 for most rows."""
-    natural = rows.given(curvatures, shifts)
+def optimise(rows: MechanismRows, natural: Natural) -> Optimised:
+    """From a first distribution, which may have been fitted to other rows."""
     if (current := rows.assess(natural)) is None:
         raise FitError(
-            f"The flexible mechanism of {rows.mechanism.outcome!r} has no finite likelihood where "
-            "tuning left it. Look for extreme values in its columns, or choose another family."
+            f"The mechanism of {rows.mechanism.outcome!r} has no finite likelihood where its fit "
+            "starts. Look for extreme values in its columns, or choose another family."
         )
     step, passes, gain = 1.0, 1, torch.inf
     while (
@@ -186,4 +186,4 @@ def optimise(rows: MechanismRows, curvatures: Tensor, shifts: Tensor) -> Optimis
         else:
             step /= 2
     converged = current.distance < 5 * _SETTLED
-    return Optimised(Approximation(current.mean, natural.curvatures), passes, converged)
+    return Optimised(current.mean, natural, passes, converged)

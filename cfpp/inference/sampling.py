@@ -35,8 +35,8 @@ class Posterior:
     diagnostics: Diagnostics
     stats: Mapping[str, np.ndarray] = field(default_factory=dict)
     guide: Any = None
-    # For each mechanism that was fitted alone, the little that its sites can be drawn again from.
-    approximations: Mapping[str, Any] = field(default_factory=dict)
+    # For the mechanisms that were fitted alone, the little that their draws can be made again from.
+    completions: tuple[Any, ...] = ()
 
 
 def _nuts(

@@ -9,6 +9,7 @@ from typing import Any
 from cfpp.data.labels import Labels
 from cfpp.errors import StorageError
 from cfpp.formulas import predictors, products
+from cfpp.formulas.alone import Completion
 from cfpp.formulas.columns import Column
 from cfpp.formulas.expressions import Expression
 from cfpp.formulas.model import FormulaModel, Mechanism
@@ -25,7 +26,8 @@ from cfpp.terms.smooth import Smooth
 _CLASSES = {
     cls.__name__: cls
     for cls in (
-        *(FormulaModel, Mechanism, Family, Column, Labels, Expression, Approximation),
+        *(FormulaModel, Mechanism, Family, Column, Labels, Expression),
+        *(Completion, Approximation),
         *(products.Product, products.Amounts, products.Indicators),
         *(predictors.Predictor, predictors.Constant),
         *(predictors.SmoothTerm, predictors.GroupTerm, predictors.ProcessTerm),

@@ -14,7 +14,7 @@ from cfpp.data.design import Design
 from cfpp.data.table import Table, as_cells
 from cfpp.data.units import Units
 from cfpp.errors import CfppError, FitWarning, StorageError, listing
-from cfpp.formulas.fitting import redrawn
+from cfpp.formulas.fitting import drawn_from
 from cfpp.formulas.model import FormulaModel
 from cfpp.handlers.sites import Model
 from cfpp.inference.density.revision import few, guesses
@@ -60,10 +60,11 @@ def _counts(evidence: Evidence) -> np.ndarray | None:
 
 
 def save(path: files.PathLike, abduction: Abduction, posterior: Posterior, table: Table) -> None:
-    model, approximations = abduction.program.spec.model, posterior.approximations
-    # A mechanism's shared parents are its own sites.
-    drawn_again = {k for name in approximations for k in abduction.program.variables[name].parents}
-    drawn_again = abduction.program.ancestors(drawn_again, cut=abduction.evidence.values)
+    program, model = abduction.program, abduction.program.spec.model
+    alone = [a.outcome for of_set in posterior.completions for a in of_set[0].approximations]
+    parents = [parent for name in alone for parent in program.variables[name].parents]
+    shared_parents = (name for name in parents if not program.variables[name].per_unit)
+    drawn_again = program.ancestors(shared_parents) | set(alone)
     contents = {
         "options": _options(abduction.program.spec),
         "table": {
@@ -84,8 +85,8 @@ def save(path: files.PathLike, abduction: Abduction, posterior: Posterior, table
         "tops": posterior.unknowns.tops,
         "shared": {k: a for k, a in posterior.shared.items() if k not in drawn_again},
         "formulas": formula_models.as_data(model) if isinstance(model, FormulaModel) else None,
-        "approximations": {k: formula_models.as_data(a) for k, a in approximations.items()},
-        "free": posterior.free,
+        "completions": formula_models.as_data(posterior.completions),
+        "free": {k: a for k, a in posterior.free.items() if k not in drawn_again},
         "points": posterior.params,
         "diagnostics": asdict(posterior.diagnostics),
         "stats": posterior.stats,
@@ -172,14 +173,14 @@ def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]
         raise
     except (CfppError, RuntimeError, TypeError, LookupError) as error:
         raise fingerprint.changed(f"it does not run on the saved data ({error})") from error
-    saved = contents.get("approximations", {})
-    approximations = {name: formula_models.from_data(data) for name, data in saved.items()}
-    if isinstance(spec.model, FormulaModel):
+    free, completions = contents["free"], formula_models.from_data(contents.get("completions", ()))
+    if completions:
         chains, draws, seed = (contents["sampling"][key] for key in ("chains", "draws", "seed"))
-        shared = redrawn(spec.model, approximations, evidence, chains * draws, seed) | shared
+        sites, cells = drawn_from(completions, program, evidence, chains * draws, seed)
+        shared, free = sites | shared, cells | free
     probed = guesses(program, evidence) | few(shared)
     unknowns = Unknowns(program, evidence, "all", probed, params, contents["tops"])
-    if unknowns.free.keys() != contents["free"].keys():
+    if unknowns.free.keys() != free.keys():
         raise fingerprint.changed("other variables are unobserved in it")
     guide = contents["encoder"] and Encoder.restored(contents["encoder"])
     diagnostics = Diagnostics(**contents["diagnostics"])
@@ -187,7 +188,5 @@ def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]
         warnings.warn(problem, FitWarning, stacklevel=4)
         if problem not in diagnostics.problems:
             diagnostics = replace(diagnostics, problems=(*diagnostics.problems, problem))
-    free, stats = contents["free"], contents["stats"]
-    return Posterior(
-        unknowns, shared, free, params, diagnostics, stats, guide, approximations
-    ), table
+    stats = contents["stats"]
+    return Posterior(unknowns, shared, free, params, diagnostics, stats, guide, completions), table

@@ -22,7 +22,7 @@ from cfpp.terms.inputs import Blocks, joined
 from cfpp.terms.kernel import Kernel
 
 _CHUNK = 2**17  # rows times features, which stay in the cache
-_COMMON_VALUES = 8  # of one row across draws, that are evaluated once each
+_COMMON_VALUES = 32  # of one row across draws, that are evaluated once each
 
 
 def row_chunks(count: int, width: int, size: int = _CHUNK) -> list[slice]:
@@ -145,18 +145,20 @@ class Basis:
             return joined([block[draws if len(block) > 1 else 0, rows] for block in blocks])
 
         values = weights.new_zeros(len(weights), blocks[0].shape[1])
-        left, everyone = torch.ones_like(values, dtype=torch.bool), torch.arange(values.shape[1])
-        # A row often has the same few inputs in most draws, as with a 0/1 mediator.
+        left, rows = torch.ones_like(values, dtype=torch.bool), torch.arange(values.shape[1])
+        # A row often has few distinct inputs, as with a 0/1 mediator, or with no empty cell.
         for _ in range(_COMMON_VALUES):
-            first, same = left.byte().argmax(0), left.clone()
+            same = left[:, rows]
+            first = same.byte().argmax(0)
             for block in varying:
-                same &= (block == block[first, everyone]).all(-1)
-            rows = (same.sum(0) > max(len(weights) // 100, 1)).nonzero()[:, 0]
+                same &= (block[:, rows] == block[first, rows]).all(-1)
+            is_common = same.sum(0) > max(len(weights) // 100, 1)
+            rows, first, same = rows[is_common], first[is_common], same[:, is_common]
             if not len(rows):
                 break
-            common = self.at_fixed_rows(inputs_at(first[rows], rows), weights)
-            values[:, rows] = torch.where(same[:, rows], common, values[:, rows])
-            left[:, rows] &= ~same[:, rows]
+            common = self.at_fixed_rows(inputs_at(first, rows), weights)
+            values[:, rows] = torch.where(same, common, values[:, rows])
+            left[:, rows] &= ~same
         if left.any():
             (draws, rows), coefficients = left.nonzero().T, self._coefficients(weights)
             for cells in row_chunks(len(draws), self.size):

@@ -308,7 +308,7 @@ def test_right_heart_catheterisation(reference):
 
 
 def test_nhefs_by_weighting():
-    draws = checks.ipw(nhefs.fit(**SVI), "quit", "weight change")
+    draws = checks.ipw(nhefs.textbook(**SVI), "qsmk", "wt82_71")
     assert draws.mean() == pytest.approx(3.44, abs=0.05)
     # The published standard error takes the propensity as known, which makes it a little too large.
     assert 0.8 * 0.525 < draws.std() < 0.525

@@ -124,9 +124,7 @@ def test_a_mechanism_that_is_fitted_alone_agrees_with_nuts_on_the_same_model(fam
     table["y"] = outcome_of(family, np.sin(2 * table["a"]) + table["t"] * table["a"] / 2, rng)
     fit = cfpp.SCM.from_formulas("y ~ gp(a, by=t)", table, {"y": family}).fit(table, **OPTIONS)
     assert fit.diagnostics.method == "variational"
-    by_nuts = cfpp.SCM(lambda a, t: fit.scm.model(a=a, t=t)).fit(
-        table, target_accept=0.9, **OPTIONS
-    )
+    by_nuts = cfpp.SCM(lambda a, t: fit.scm.model(a=a, t=t)).fit(table, draws=1500, **OPTIONS)
     units, event = (
         pd.DataFrame({"a": [-1.5, 0.0, 1.0], "t": 0}),
         1 if family == "categorical" else None,
@@ -154,14 +152,50 @@ def test_a_dose_has_its_own_curve_beside_a_mechanism_for_the_sampler():
     assert abs(float(effect.mean()) - 2 * truth.mean()) < 3.5 * float(effect.std()) < 0.6
 
 
-def test_a_parent_with_empty_cells():
+def test_empty_cells_are_imputed_as_nuts_would_on_the_same_model(tmp_path):
+    rng, n = np.random.default_rng(0), 300
+    table = covariates(n, rng).assign(a=lambda d: rng.normal(d["t"] - 0.5 + d["b"] / 2))
+    table["y"] = rng.normal(table["a"] + table["t"] + np.sin(2 * table["b"]), 0.5)
+    # Missing at random given the outcome, so that the complete rows are biased.
+    table["a"] = table["a"].mask(rng.random(n) < 0.6 * special.expit(2 * table["y"] - 2))
+    table["t"] = table["t"].mask(table.index % 20 == 0)
+    fit = cfpp.SCM.from_formulas(["t ~ a", "y ~ t + a + gp(b)"], table).fit(table, **OPTIONS)
+    assert fit.diagnostics.method == "variational"
+    by_nuts = cfpp.SCM(lambda b: fit.scm.model(b=b)).fit(table, **OPTIONS)
+    for name in ("y_coefficients", "t_coefficients", "a_coefficients", "y_sigma"):
+        ours, exact = fit.posterior[name], by_nuts.posterior[name]
+        sd = exact.std(("chain", "draw"))
+        # With a third of the information missing, 24 completions leave an error of 0.15 sd.
+        assert (abs(means(ours) - means(exact)) < 0.6 * sd).all()
+        assert (abs(ours.std(("chain", "draw")) / sd - 1) < 0.25).all()
+    ours, exact = (f.abduct()["a"][..., table["a"].isna().to_numpy()] for f in (fit, by_nuts))
+    assert np.std(means(ours) - means(exact)) < 0.15
+    fit.save(tmp_path / "fit.nc")
+    loaded = cfpp.load(tmp_path / "fit.nc")
+    assert_always(loaded.abduct().do(t=1)["y"] - fit.abduct().do(t=1)["y"], 0, 1e-8)
+
+
+def test_an_empty_input_may_lie_on_either_side_of_a_curve():
     rng = np.random.default_rng(0)
-    table = covariates(200, rng).assign(a=lambda d: rng.normal(d["t"] - 0.5))
-    table["y"] = rng.normal(2 * np.tanh(table["a"]) + table["t"], 0.4)
-    table.loc[::8, "a"] = np.nan
-    fit = cfpp.SCM.from_formulas(["t ~ a", "y ~ t + gp(a)"], table).fit(table, **OPTIONS)
+    table = pd.DataFrame({"a": rng.normal(size=300)})
+    table["y"] = rng.normal(table["a"] ** 2, 0.2)
+    empty = table.index[table["y"].between(1, 2)][::3]
+    table.loc[empty, "a"] = np.nan
+    imputed = cfpp.SCM.from_formulas("y ~ gp(a)", table).fit(table, **OPTIONS).abduct()["a"]
+    imputed = imputed.sel(unit=empty)
+    assert np.std(means(abs(imputed)) - table["y"][empty] ** 0.5) < 0.05
+    assert (abs(means(imputed > 0) - 0.5) < 0.45).all()
+
+
+@pytest.mark.parametrize("design", [{"weights": "w"}, {"cluster": "g"}])
+def test_with_a_design_the_sampler_fits_it(design):
+    rng = np.random.default_rng(0)
+    table = covariates(400, rng).assign(g=np.arange(400) // 8, w=rng.uniform(0.5, 2, 400))
+    table["y"] = rng.normal(np.sin(2 * table["a"]) + table["t"], 0.5)
+    fit = cfpp.SCM.from_formulas("y ~ t + gp(a)", table).fit(table, **OPTIONS, **design)
     effect = cfpp.effect(fit.abduct(), "t", "y")
-    assert abs(float(effect.mean()) - 1) < 3 * float(effect.std()) < 0.25
+    assert fit.diagnostics.method == "nuts"
+    assert abs(float(effect.mean()) - 1) < 3.5 * float(effect.std()) < 0.25
 
 
 def test_counts_are_repeated_rows():

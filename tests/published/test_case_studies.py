@@ -48,6 +48,7 @@ def test_the_demo(tmp_path, capsys):
         float, next(line for line in printed.splitlines() if line.startswith("effect")).split()[1:]
     )
     assert mean == pytest.approx(3.52, abs=0.15) and r_hat < 1.01
+    assert "heavy tails" in printed and "[OK] Noise" in printed and "[Look]" not in printed
     assert "Second opinions" in (tmp_path / "picture.html").read_text(encoding="utf-8")
     assert "Had they" in printed and (tmp_path / "picture.png").stat().st_size > 10_000
 
