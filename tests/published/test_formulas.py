@@ -24,6 +24,7 @@ def test_jobs_ii(reference):
         assert_mean(effects[name], exact, within=0.2 * sd, bias=0.02 * sd)
 
 
+@pytest.mark.filterwarnings("ignore:.*poor match for the posterior")  # SVI is for speed
 def test_right_heart_catheterisation(reference):
     """The published figure is by weighting, with a linear logit on all 72 covariates."""
     table = pd.read_csv(reference / "rhc_72.csv.gz")
