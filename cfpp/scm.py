@@ -141,7 +141,7 @@ class SCM:
         -------
         SCM
             The model of the formulas that `print(scm)` shows, with a Gaussian process for each mean
-            and each spread.
+            and for each `sigma`.
 
         Examples
         --------

@@ -11,11 +11,6 @@ from cfpp.formulas.building import quoted
 from cfpp.formulas.model import FormulaModel, Mechanism
 from cfpp.worlds.abduction import Abduction
 
-_SPREADS = {
-    "sigma": ("normal", "student", "lognormal"),
-    "shape": ("gamma", "weibull", "negative_binomial"),
-    "precision": ("beta",),
-}
 _BY_HAND = {
     "student": "`dist.StudentT`",
     "gamma": "`dist.Gamma` or `dist.LogNormal`",
@@ -56,13 +51,12 @@ def _term(abduction: Abduction, column: str) -> str:
 def _for_formulas(
     abduction: Abduction, mechanism: Mechanism, against: dict[str, list[str]]
 ) -> Iterator[str]:
-    outcome, family = quoted(mechanism.outcome), mechanism.family.name
+    outcome = quoted(mechanism.outcome)
     for column in against["mean"]:
         term = _term(abduction, column)
         if column not in mechanism.parents or term != quoted(column):
             yield f"If {column!r} is a cause, add `{term}` to the formula of {mechanism.outcome!r}."
-    spreads = (k for k, families in _SPREADS.items() if family.endswith(families))
-    if against["spread"] and (spread := next(spreads, None)):
+    if against["spread"] and (spread := mechanism.family.spread):
         if any(text.startswith(f"{spread}(") for text in mechanism.formulas):
             terms = " + ".join(_term(abduction, column) for column in against["spread"])
             yield f"Add `{terms}` to the formula for `{spread}({outcome})`."

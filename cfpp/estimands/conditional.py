@@ -1,10 +1,9 @@
 """Each unit's expected effect, given its covariates alone."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 import xarray as xr
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from cfpp.structure.evidence import Evidence
 from cfpp.worlds import conditioning
 from cfpp.worlds.abduction import Abduction, Replicate
 from cfpp.worlds.arrays import labelled
+from cfpp.worlds.intervention import set_outright
 from cfpp.worlds.lazy import tiled_outputs
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.results import finish
@@ -23,19 +23,40 @@ from cfpp.worlds.world import World
 _REPLICATES = 31  # a prime
 
 
-def _given_covariates(abduction: Abduction, unseen: set[str]) -> Abduction:
-    """The same units and parameters, with no evidence on the `unseen` sites."""
-    evidence = abduction.evidence
-    if evidence.design.selected:
-        unseen = unseen | {evidence.selection_site(abduction.program).name}
-    covariates = Evidence(
-        evidence.units,
-        {name: cells for name, cells in evidence.values.items() if name not in unseen},
-        {name: cells for name, cells in evidence.bounds.items() if name not in unseen},
-    )
-    fitted = abduction.fitted or evidence
+def _without(evidence: Evidence, names: Collection[str]) -> Evidence:
+    values = {name: cells for name, cells in evidence.values.items() if name not in names}
+    bounds = {name: cells for name, cells in evidence.bounds.items() if name not in names}
+    return Evidence(evidence.units, values, bounds)
+
+
+def _given_covariates(abduction: Abduction, others: set[str], held: set[str]) -> Abduction:
+    """The same units and parameters, where nothing is inferred from the cells of the `others`.
+
+    Those of them that are `held` still keep their values.
+    """
+    evidence, fitted = abduction.evidence, abduction.fitted or abduction.evidence
+    covariates = _without(evidence, others)
     given = replace(abduction, evidence=covariates, fitted=fitted, hidden=None, routes=None)
-    return conditioning.abduct(given, "auto", progress=False) if abduction.hidden else given
+    if abduction.hidden:
+        given = conditioning.abduct(given, "auto", progress=False)
+    return replace(given, evidence=_without(evidence, others - held))
+
+
+def _replicates(
+    abduction: Abduction, others: set[str], held: set[str], averaged: set[str]
+) -> list[Abduction]:
+    """Abductions from the covariates, across which the `averaged` sites cover their range."""
+    first = _given_covariates(abduction, others, held)
+    if not averaged:
+        return [first]
+    is_inferred = first.hidden and averaged & first.hidden.cells.keys()  # from covariates
+    replicates = []
+    for k in range(_REPLICATES):
+        given = first
+        if is_inferred and k:
+            given = _given_covariates(replace(abduction, seed=abduction.seed + k), others, held)
+        replicates.append(replace(given, replicate=Replicate(k, _REPLICATES, frozenset(averaged))))
+    return replicates
 
 
 def _mean_of(parts: Sequence[TiledArray]) -> TiledArray:
@@ -68,7 +89,7 @@ def conditional_effects(
     world, treatment, outcome, values, event
         As in `effect`.
     hold
-        Variables that keep their factual values, and so count as covariates.
+        Variables that are kept at their factual values, which closes the paths through them.
 
     Returns
     -------
@@ -84,11 +105,12 @@ def conditional_effects(
     with_data = {
         k for e in (abduction.fitted, abduction.evidence) if e for k in (*e.values, *e.bounds)
     }
-    after = program.descendants([t.name, y.name]) - held - ({t.name} if held else set())
-    unseen = {k for k in after if variables[k].per_unit and not variables[k].is_given}
+    selection = [abduction.evidence.selection_site(program).name] if abduction.is_selected else []
+    after = program.descendants([t.name, y.name, *selection])
+    others = {k for k in after if variables[k].per_unit and not variables[k].is_given}
     behind = program.ancestors([y.name], cut={*held, t.name}) - {*held, t.name}
     noisy = {k for k in behind if variables[k].kind == "sample" and variables[k].per_unit}
-    averaged = {k for k in noisy if k in unseen or k not in with_data}
+    averaged = {k for k in noisy if k in others or k not in with_data}
     expectation = expectation_of(y, scoring)
     if expectation and not any(i.target.variable is y for i in world.state.interventions):
         averaged -= {y.name}
@@ -99,18 +121,30 @@ def conditional_effects(
             f"{random[0]!r} is set at random in this world, so a unit has no one expected effect. "
             "Set it to a value, or ask for the average with `effect`."
         )
-    given = _given_covariates(abduction, unseen)
 
-    def expected_score(arm: World, number: int) -> TiledArray:
-        replicate = Replicate(number, _REPLICATES, frozenset(averaged))
-        state = replace(arm.state, abduction=replace(given, replicate=replicate))
+    def expected_score(arm: World, given: Abduction) -> TiledArray:
+        state = replace(arm.state, abduction=given)
         if expectation:
             return state.to_average([outcome], [expectation])[0]
         return state.scores(outcome, scoring)
 
-    numbers = range(_REPLICATES if averaged else 1)
-    reference, treated = (_mean_of([expected_score(arm, k) for k in numbers]) for arm in worlds)
-    effects = tiled_outputs.array_of(abduction, treated.map(torch.sub, reference))
+    replicates = _replicates(abduction, others, held, averaged)
+    reference, treated = (_mean_of([expected_score(w, r) for r in replicates]) for w in worlds)
+
+    def difference(a: Tensor, b: Tensor) -> Tensor:
+        if not (gaps := a - b).isfinite().all():
+            raise QueryError(
+                f"For some units {outcome!r} has no finite mean in some draws, as when a value "
+                "that is drawn for a mediator or an empty cell leaves the range of a `log`. Give "
+                "that variable a family that keeps it in range."
+            )
+        return gaps
+
+    effects = tiled_outputs.array_of(abduction, treated.map(difference, reference))
+    # An earlier intervention may have moved a covariate, which then keeps the unit's own noise.
+    moved = (world.state.reached() - set_outright(world.state.interventions)) & (
+        noisy - others - averaged
+    )
     attrs = {"treatment": treatment, "outcome": outcome, "scale": "difference"}
     result = labelled(abduction, effects, "conditional_effect", ["unit"], {}, attrs)
-    return finish(result, worlds, outcome, event=event, rests_on_coupling=False)
+    return finish(result, worlds, outcome, event=event, also_coupled=moved, rests_on_coupling=False)

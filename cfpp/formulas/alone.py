@@ -15,7 +15,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from cfpp.formulas.columns import Rows
+from cfpp.formulas.columns import ColumnValues
 from cfpp.formulas.flexible import TunedMechanism
 from cfpp.formulas.model import FormulaModel, Mechanism
 from cfpp.formulas.variational import Approximation, MechanismRows, Natural, optimise
@@ -42,7 +42,7 @@ class Fitted(NamedTuple):
     problems: tuple[str, ...]
 
 
-def _to_impute(mechanisms: Sequence[Mechanism], table: Rows) -> list[str]:
+def _to_impute(mechanisms: Sequence[Mechanism], table: ColumnValues) -> list[str]:
     """The outcomes with empty cells that other mechanisms read."""
     read = {parent for mechanism in mechanisms for parent in mechanism.parents}
     return [
@@ -50,7 +50,7 @@ def _to_impute(mechanisms: Sequence[Mechanism], table: Rows) -> list[str]:
     ]
 
 
-def tied_sets(model: FormulaModel, table: Rows) -> Iterator[list[str]]:
+def tied_sets(model: FormulaModel, table: ColumnValues) -> Iterator[list[str]]:
     """The outcomes, in sets whose posteriors are apart from each other."""
     graph, with_gaps = nx.empty_graph(model.sites), _to_impute(model.mechanisms, table)
     graph.add_edges_from(
@@ -60,18 +60,11 @@ def tied_sets(model: FormulaModel, table: Rows) -> Iterator[list[str]]:
         yield [outcome for outcome in model.sites if outcome in component]
 
 
-def _rows_for(mechanism: Mechanism, table: Rows) -> MechanismRows:
-    own_columns = Rows(
-        table.columns, {k: table.cells[k] for k in (mechanism.outcome, *mechanism.parents)}
-    )
-    return MechanismRows(mechanism, own_columns.take(table.cells[mechanism.outcome].isfinite()))
-
-
-def _completed(table: Rows, cells: Sequence[tuple[str, Tensor]]) -> Rows:
+def _completed(table: ColumnValues, cells: Sequence[tuple[str, Tensor]]) -> ColumnValues:
     filled = {
         k: table.cells[k].masked_scatter(table.cells[k].isnan(), values) for k, values in cells
     }
-    return Rows(table.columns, {**table.cells, **filled})
+    return ColumnValues(table.columns, {**table.cells, **filled})
 
 
 def _start(rows: MechanismRows, tuned: TunedMechanism | None) -> Natural:
@@ -88,8 +81,11 @@ def _start(rows: MechanismRows, tuned: TunedMechanism | None) -> Natural:
 
 
 def _redrawn_cells(
-    mechanisms: Sequence[Mechanism], sites: Mapping[str, Tensor], table: Rows, current: Rows
-) -> Rows:
+    mechanisms: Sequence[Mechanism],
+    sites: Mapping[str, Tensor],
+    table: ColumnValues,
+    current: ColumnValues,
+) -> ColumnValues:
     """Other values for the empty cells of `table`, given one draw of the shared sites.
 
     Each row weighs its `current` values against candidates from their own mechanisms, and picks
@@ -108,7 +104,9 @@ def _redrawn_cells(
         )
         for mechanism, predictors in zip(mechanisms, functions, strict=True):
             name, family = mechanism.outcome, mechanism.family
-            values = [f(Rows(table.columns, tried)).expand(len(repeated)) for f in predictors]
+            values = [
+                f(ColumnValues(table.columns, tried)).expand(len(repeated)) for f in predictors
+            ]
             is_empty = given.cells[name].isnan()
             if name in names:
                 law = family.distribution(values)
@@ -119,20 +117,25 @@ def _redrawn_cells(
         scores = log_weights.nan_to_num(-torch.inf) + gumbels
         picks = scores.reshape(-1, _CANDIDATES).argmax(1) + _CANDIDATES * torch.arange(len(places))
         cells |= {name: cells[name].index_copy(0, places, tried[name][picks]) for name in names}
-    return Rows(table.columns, cells)
+    return ColumnValues(table.columns, cells)
 
 
 def fit(
-    mechanisms: Sequence[Mechanism], tuned: Mapping[str, TunedMechanism], table: Rows, seed: int
+    mechanisms: Sequence[Mechanism],
+    tuned: Mapping[str, TunedMechanism],
+    table: ColumnValues,
+    seed: int,
 ) -> Fitted:
     """For one of the `tied_sets`. It draws from torch's own generator."""
     names, filled = _to_impute(mechanisms, table), table.filled()
-    current = Rows(table.columns, {**table.cells, **{name: filled.cells[name] for name in names}})
+    current = ColumnValues(
+        table.columns, {**table.cells, **{name: filled.cells[name] for name in names}}
+    )
     naturals, completions, passes, unsettled = dict[str, Natural](), [], 0, dict[str, None]()
     for turn in range(-_WARM_UP, _COMPLETIONS) if names else [0]:
         approximations, sites = [], dict[str, Tensor]()
         for mechanism in mechanisms:
-            name, rows = mechanism.outcome, _rows_for(mechanism, current)
+            name, rows = mechanism.outcome, MechanismRows(mechanism, current)
             result = optimise(rows, naturals.get(name) or _start(rows, tuned.get(name)))
             naturals[name], passes = result.natural, max(passes, result.passes)
             if turn >= 0 and not result.converged:
@@ -157,7 +160,11 @@ def fit(
 
 
 def draws(
-    model: FormulaModel, completions: Sequence[Completion], table: Rows, count: int, seed: int
+    model: FormulaModel,
+    completions: Sequence[Completion],
+    table: ColumnValues,
+    count: int,
+    seed: int,
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The shared sites over (draws, ...), and the imputed columns over (draws, rows)."""
     sites, columns = dict[str, list[Tensor]](), dict[str, list[Tensor]]()
@@ -168,7 +175,7 @@ def draws(
             columns.setdefault(name, []).append(completed.cells[name].expand(len(numbers), -1))
         for approximation in completion.approximations:
             rows, curvatures = (
-                _rows_for(model.sites[approximation.outcome], completed),
+                MechanismRows(model.sites[approximation.outcome], completed),
                 approximation.curvatures,
             )
             precision = rows.given(curvatures, 0 * curvatures[:, 0]).precision

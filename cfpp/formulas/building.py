@@ -8,20 +8,30 @@ from typing import Any
 
 import networkx as nx
 import torch
+from torch import Tensor
 
 from cfpp.data.units import Units
-from cfpp.errors import ModelError, listing, nearest
-from cfpp.formulas.expressions import column_named, function_named
+from cfpp.errors import DataError, ModelError, listing, nearest
+from cfpp.formulas.expressions import column_named, columns_in, function_named
 from cfpp.formulas.model import FormulaModel, Mechanism
 from cfpp.formulas.parsing import Formula, parse
 from cfpp.formulas.predictor_building import PredictorBuilder
 from cfpp.formulas.predictors import Constant, Predictor
-from cfpp.formulas.table import BuildTable, checked_family, default_family, read_columns, table_with
+from cfpp.formulas.table import (
+    BuildTable,
+    Uses,
+    checked_family,
+    default_family,
+    heaped_value,
+    read_columns,
+    table_with,
+)
 from cfpp.runtime.isolation import isolated
 from cfpp.terms.expectations import expected
 from cfpp.terms.families import MEAN, ZERO, Family, Parameter
 from cfpp.terms.priors import WIDTH, Prior, positive_prior
 
+_LARGEST_COUNT = 500  # of a covariate that is imputed as a count
 _NEED_POSITIVE = ("log", "log2", "log10", "sqrt", "log1p")
 
 
@@ -89,11 +99,19 @@ def _formula_for(parameter: Parameter, formulas: Mapping[str | None, Formula]) -
     return replace(formulas[None], terms=tuple(terms))
 
 
+def _curvatures(family: Family, parameters: Sequence[Parameter], y: Tensor) -> Tensor:
+    """A row's mean Fisher information on each parameter, when all are at their centres."""
+    some, count = y[:: len(y) // 5000 + 1], len(parameters)
+    centres = torch.tensor([p.centre for p in parameters]).expand(len(some), -1)
+    by_row = expected(family, some, centres, torch.zeros(count, count), range(count)).curvature
+    return by_row.mean(0).diagonal().abs()
+
+
 def _mechanism(
     formulas: Sequence[Formula], family: Family, table: BuildTable, choose: _ChosenPriors
 ) -> Mechanism:
     outcome, by_parameter = formulas[0].outcome, {f.parameter: f for f in formulas}
-    is_observed = ~family.impossible(table.rows.cells[outcome])[0]
+    is_observed = family.gives(table.rows.cells[outcome])
     rows = table.rows.filled().take(is_observed)
     units, y = Units(table.units.index[is_observed.numpy()]), rows.cells[outcome]
     parameters = family.parameters(y)
@@ -104,10 +122,14 @@ def _mechanism(
             f"{formula.text!r} is for {formula.parameter!r}, which the family {family.name!r} of "
             f"{outcome!r} does not have. {others}"
         )
-    some = y[:: len(y) // 5000 + 1]
-    centres = torch.tensor([p.centre for p in parameters]).expand(len(some), -1)
-    no_spread, each = torch.zeros(len(parameters), len(parameters)), range(len(parameters))
-    curvatures = expected(family, some, centres, no_spread, each).curvature.mean(0).diagonal().abs()
+    is_flexible = "sigma" in by_parameter and any(by_parameter["sigma"].calls("gp", "s"))
+    if is_flexible and not family.has_zeros and (heap := heaped_value(table, outcome)) is not None:
+        raise DataError(
+            f"Many rows of {outcome!r} are exactly {heap:g}, and a flexible `sigma` could shrink "
+            "to nothing around them. Give `sigma` plain terms, or choose a family with such "
+            "values: a count, 'ordered', or for zeros 'hurdle_gamma'."
+        )
+    curvatures = _curvatures(family, parameters, y)
     predictors: list[Predictor | Constant] = []
     for k, parameter in enumerate(parameters):
         is_main = k == 0 and family.name != "categorical"
@@ -151,14 +173,17 @@ def _imputations(
     choose: _ChosenPriors,
 ) -> Iterator[Mechanism]:
     """A regression of each covariate that has empty cells, on those that have fewer."""
-    logged = {column_named(c.args[0]) for f in formulas for c in f.calls(*_NEED_POSITIVE) if c.args}
+    logged = {k for f in formulas for call in f.calls(*_NEED_POSITIVE) for k in columns_in(call)}
     by_gaps = sorted(covariates, key=lambda name: int(table.inexact[name].sum()))
     for place, name in enumerate(by_gaps):
         if not table.inexact[name].any():
             continue
-        family = default_family(table, name)
-        if family == "normal" and name in logged and not (table.rows.cells[name] <= 0).any():
-            family = "lognormal"  # so that no imputed value is out of range
+        family, known = default_family(table, name), table.rows.cells[name][~table.inexact[name]]
+        if family == "normal" and name in logged:  # no imputed value should be out of range
+            if (known > 0).all():
+                family = "lognormal"
+            elif Family("poisson").gives(known).all() and known.max() <= _LARGEST_COUNT:
+                family = "negative_binomial"
         given = " + ".join(["1", *map(quoted, _independent(table, by_gaps[:place], name))])
         checked = checked_family(table, name, families.get(name, family))
         imputation = _mechanism([parse(f"{quoted(name)} ~ {given}")], checked, table, choose)
@@ -191,7 +216,9 @@ def build(
     }
     choose = _ChosenPriors(priors)
     with isolated():
-        table = read_columns(table_with(data, names), names, groupings, in_c, families)
+        compared = {name for formula in formulas for name in formula.compared}
+        uses = Uses(outcomes, families, groupings, in_c, compared)
+        table = read_columns(table_with(data, names), names, uses)
         modelled = [*outcomes, *(name for name in covariates if table.inexact[name].any())]
         for name in (name for name in families if name not in modelled):
             raise ModelError(

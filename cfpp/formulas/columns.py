@@ -25,7 +25,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Rows:
+class ColumnValues:
     """The cells of some columns, by name. In a table, those that are empty are NaN."""
 
     columns: Mapping[str, Column]
@@ -50,18 +50,18 @@ class Rows:
         """A mask of the rows that have a value in each of these columns."""
         return torch.stack([self.cells[name].isfinite() for name in names]).all(0)
 
-    def take(self, rows: Tensor | slice) -> "Rows":
-        return Rows(self.columns, {name: cells[rows] for name, cells in self.cells.items()})
+    def take(self, rows: Tensor | slice) -> "ColumnValues":
+        return ColumnValues(self.columns, {name: cells[rows] for name, cells in self.cells.items()})
 
-    def filled(self) -> "Rows":
-        """With other cells of its column in each empty one. That only serves to set up priors."""
+    def filled(self) -> "ColumnValues":
+        """With another cell of its column in each empty one: for priors, knots and starts."""
         generator, cells = torch.Generator().manual_seed(0), dict(self.cells)
         for name, column in self.cells.items():
             if (is_empty := column.isnan()).any() and not is_empty.all():
                 known = column[~is_empty]
                 others = known[torch.randint(len(known), column.shape, generator=generator)]
                 cells[name] = torch.where(is_empty, others, column)
-        return Rows(self.columns, cells)
+        return ColumnValues(self.columns, cells)
 
 
 def typical_cells(values: Tensor, bounds: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import ModelError, nearest
-from cfpp.formulas.columns import Rows
+from cfpp.formulas.columns import ColumnValues
 
 _QUOTED = "_quoted_"
 _LIBRARIES = ("np.", "numpy.", "torch.", "math.")
@@ -63,7 +63,7 @@ def column_named(node: ast.expr) -> str | None:
     while isinstance(root, ast.Attribute):
         root = root.value
     is_name = isinstance(root, ast.Name) and ast.unparse(node) not in (k + "pi" for k in _LIBRARIES)
-    return as_written(ast.unparse(node)) if is_name else None
+    return written(node) if is_name else None
 
 
 def function_named(node: ast.expr) -> str | None:
@@ -72,6 +72,14 @@ def function_named(node: ast.expr) -> str | None:
         return None
     name = ast.unparse(node.func)
     return next((name.removeprefix(k) for k in _LIBRARIES if name.startswith(k)), name)
+
+
+def written(node: ast.expr) -> str:
+    return as_written(ast.unparse(node))
+
+
+def _is_logical(node: ast.expr) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd | ast.BitOr)
 
 
 def columns_in(node: ast.AST) -> Iterator[str]:
@@ -91,7 +99,7 @@ class Expression:
     moments: tuple[tuple[int, float, float], ...] = ()  # each after its call's place in `source`
 
     @staticmethod
-    def of(node: ast.expr, rows: Rows) -> "Expression":
+    def of(node: ast.expr, rows: ColumnValues) -> "Expression":
         """With its moments taken from these rows."""
         expression = Expression(ast.unparse(node))
         calls = [n for n in ast.walk(expression.tree) if isinstance(n, ast.Call)]
@@ -114,10 +122,10 @@ class Expression:
     def label(self) -> str:
         return as_written(self.source)
 
-    def __call__(self, rows: Rows) -> Tensor:
+    def __call__(self, rows: ColumnValues) -> Tensor:
         return self._value(self.tree, rows)
 
-    def _value(self, node: ast.expr, rows: Rows) -> Tensor:
+    def _value(self, node: ast.expr, rows: ColumnValues) -> Tensor:
         if column := column_named(node):
             return rows.amounts(column)
         match node:
@@ -134,6 +142,11 @@ class Expression:
             ):
                 is_equal = self._has_label(left, label, rows)
                 return is_equal if isinstance(test, ast.Eq) else 1 - is_equal
+            case ast.Compare(left, _, [right, *_]) if _is_logical(left) or _is_logical(right):
+                raise ModelError(
+                    f"In `{self.label}`, `&` and `|` bind more tightly than a comparison. Put each "
+                    "comparison in brackets, as in `I((x > 0) & (z == 1))`."
+                )
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]) if (
                 type(sign) in _OPERATORS
             ):
@@ -143,12 +156,12 @@ class Expression:
                 return self._called(node, arguments, rows)
         advice = " For a power, write `**`." if "^" in self.source else ""
         raise ModelError(
-            f"A formula cannot compute `{as_written(ast.unparse(node))}`. It takes columns, "
+            f"A formula cannot compute `{written(node)}`. It takes columns, "
             "numbers, `+ - * / **`, single comparisons, `&`, `|` and functions such as "
             f"`log`.{advice}"
         )
 
-    def _has_label(self, node: ast.expr, label: str, rows: Rows) -> Tensor:
+    def _has_label(self, node: ast.expr, label: str, rows: ColumnValues) -> Tensor:
         column = column_named(node)
         labels = rows.columns[column].labels if column else None
         code = labels.code(label) if labels else None
@@ -157,7 +170,7 @@ class Expression:
             raise ModelError(f"In `{self.label}`, the column has no label {label!r}. {hint}")
         return rows.look_up(column, torch.eye(len(labels.levels), dtype=torch.float64)[code])
 
-    def _called(self, call: ast.Call, arguments: list[ast.expr], rows: Rows) -> Tensor:
+    def _called(self, call: ast.Call, arguments: list[ast.expr], rows: ColumnValues) -> Tensor:
         name = function_named(call) or ""
         if name == "lag":
             raise ModelError(

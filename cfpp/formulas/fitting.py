@@ -11,10 +11,10 @@ from tqdm import tqdm
 from cfpp.data.table import Table
 from cfpp.errors import DataError
 from cfpp.formulas import alone, flexible
-from cfpp.formulas.columns import Rows, typical_cells
+from cfpp.formulas.columns import ColumnValues, typical_cells
 from cfpp.formulas.model import FormulaModel, Mechanism
 from cfpp.formulas.predictors import Predictor
-from cfpp.formulas.products import matrix_of
+from cfpp.formulas.products import design_matrix
 from cfpp.inference import sampling
 from cfpp.inference.density.revision import few, guesses
 from cfpp.inference.density.unknowns import Unknowns
@@ -25,40 +25,50 @@ from cfpp.runtime.isolation import isolated
 from cfpp.runtime.tiles import check_size
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
-from cfpp.terms.inputs import complete_rows
+from cfpp.terms.inputs import require_variation
 from cfpp.terms.linear import centred_design, partial_sizes
 
+_OTHER_SCALE = 6  # times the outcome's, and squared, times a term's
 
-def _rows_of(model: FormulaModel, evidence: Evidence) -> Rows:
+
+def _rows_of(model: FormulaModel, evidence: Evidence) -> ColumnValues:
     empty = torch.full([len(evidence.units)], torch.nan, dtype=torch.float64)
     cells = {
         name: typical_cells(evidence.values.get(name, empty), evidence.bounds.get(name))
         for name in model.columns_by_name
     }
-    return Rows(model.columns_by_name, cells)
+    return ColumnValues(model.columns_by_name, cells)
 
 
-def _observed_rows(mechanism: Mechanism, table: Rows) -> Rows:
-    """A mechanism's columns, in the rows that have something on its outcome."""
-    rows = Rows(table.columns, {k: table.cells[k] for k in (mechanism.outcome, *mechanism.parents)})
-    return rows.take(~mechanism.family.impossible(rows.cells[mechanism.outcome])[0])
+def _on_another_scale(name: str) -> DataError:
+    return DataError(
+        f"In this table {name!r} is on another scale than in the one that the model was built on, "
+        "so the priors do not suit it. Build the model on this table."
+    )
 
 
-def _check_determined(mechanism: Mechanism, rows: Rows) -> None:
+def _check_determined(mechanism: Mechanism, rows: ColumnValues) -> None:
     """The table may be another than the model was built on, and say less."""
     for name in (name for name, cells in rows.cells.items() if not cells.isfinite().any()):
         raise DataError(
             f"The mechanism of {mechanism.outcome!r} needs {name!r}, which has no value in any row "
             "that it could be fitted to. Add that column, or build the model without it."
         )
+    first, y = mechanism.predictors[0], rows.cells[mechanism.outcome]
+    if not mechanism.family.classes and len(y.unique()) > 2:
+        now = mechanism.family.parameters(y)[0]
+        if max(now.scale, abs(now.centre - first.centre)) > _OTHER_SCALE * first.scale:
+            raise _on_another_scale(mechanism.outcome)
     for predictor in (p for p in mechanism.predictors if isinstance(p, Predictor)):
         if (linear := predictor.linear) and not mechanism.is_imputation:
-            matrix = matrix_of(predictor.products, rows.filled())
+            matrix = design_matrix(predictor.products, rows.filled())
             design = centred_design(matrix[matrix.isfinite().all(1)], linear.has_intercept)[0]
-            partial_sizes(repr(linear.name), linear.labels, design)
+            shrunk = partial_sizes(repr(linear.name), linear.labels, design) / linear.sizes
+            if shrunk.min() < 1 / _OTHER_SCALE**2:
+                raise _on_another_scale(linear.labels[int(shrunk.argmin())])
         for term in predictor.processes:
-            inputs = matrix_of(term.inputs, rows.filled())
-            complete_rows(term.process.name, term.process.labels, inputs)
+            inputs = design_matrix(term.inputs, rows.filled())
+            require_variation(term.process.name, term.process.labels, inputs)
 
 
 def _can_be_alone(mechanisms: Sequence[Mechanism], evidence: Evidence) -> bool:
@@ -142,7 +152,7 @@ def fit(
     rows, sites = _rows_of(model, evidence), dict(model.sites)
     with isolated(options.seed):
         for mechanism in model.mechanisms:
-            _check_determined(mechanism, _observed_rows(mechanism, rows))
+            _check_determined(mechanism, mechanism.observed_in(rows))
         free = Unknowns(program, evidence, "all", guesses(program, evidence), {}).free
         count = options.chains * options.draws * len(evidence.units) * len(free)
         check_size(count, "The draws of the columns that have empty cells", "Use fewer draws.")
@@ -150,9 +160,7 @@ def fit(
         for names in tqdm(sets, "Flexible mechanisms", disable=not (options.progress and sets)):
             is_alone = _can_be_alone([sites[name] for name in names], evidence)
             for name in (name for name in names if sites[name].processes):
-                tuned[name] = flexible.tuned(
-                    sites[name], _observed_rows(sites[name], rows), is_alone
-                )
+                tuned[name] = flexible.tuned(sites[name], sites[name].observed_in(rows), is_alone)
                 sites[name] = tuned[name].mechanism
             if is_alone:
                 fits.append(alone.fit([sites[name] for name in names], tuned, rows, options.seed))

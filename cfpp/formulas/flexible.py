@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cfpp.formulas.columns import Rows
+from cfpp.formulas.columns import ColumnValues
 from cfpp.formulas.model import Mechanism
 from cfpp.formulas.predictors import ProcessTerm
-from cfpp.formulas.products import matrix_of
+from cfpp.formulas.products import design_matrix
 from cfpp.terms import tuning
 from cfpp.terms.gaussian_process import (
     FOR_A_SAMPLER,
@@ -28,22 +28,26 @@ class TunedMechanism(NamedTuple):
     """A mechanism with its kernels tuned, and the pseudo-observations that they were tuned on."""
 
     mechanism: Mechanism
-    rows: Rows
+    rows: ColumnValues
     precisions: Tensor  # over (rows, predictors)
     values: Tensor
     problems: tuple[str, ...]
 
 
-def _tuning_rows(mechanism: Mechanism, rows: Rows) -> Rows:
+def _tuning_rows(mechanism: Mechanism, rows: ColumnValues) -> ColumnValues:
     filled, is_complete = rows.filled(), rows.are_complete(rows.cells)
-    kernels = ((t.process.basis.kernel, matrix_of(t.inputs, filled)) for t in mechanism.processes)
+    kernels = (
+        (t.process.basis.kernel, design_matrix(t.inputs, filled)) for t in mechanism.processes
+    )
     order = tuning.tuning_order(torch.cat([kernel.gates_at(x) for kernel, x in kernels], 1))
     order = torch.cat([order[is_complete[order]], order[~is_complete[order]]])
     count = min(max(int(is_complete.sum()), _LEAST_TUNING_ROWS), tuning.MOST_ROWS)
     return filled.take(order[:count])
 
 
-def _budget(mechanism: Mechanism, k: int, term: ProcessTerm, rows: Rows, is_alone: bool) -> Budget:
+def _budget(
+    mechanism: Mechanism, k: int, term: ProcessTerm, rows: ColumnValues, is_alone: bool
+) -> Budget:
     """For a term of the mechanism's predictor `k`."""
     if not is_alone:
         return FOR_A_SAMPLER if rows.are_complete(term.columns).all() else FOR_UNOBSERVED_INPUTS
@@ -54,7 +58,7 @@ def _budget(mechanism: Mechanism, k: int, term: ProcessTerm, rows: Rows, is_alon
     return Budget(inducing, 240, 1.0)
 
 
-def tuned(mechanism: Mechanism, rows: Rows, is_alone: bool) -> TunedMechanism:
+def tuned(mechanism: Mechanism, rows: ColumnValues, is_alone: bool) -> TunedMechanism:
     """`is_alone` says that it will not go to a sampler, and so can afford a large basis."""
     outcome, chosen = mechanism.outcome, _tuning_rows(mechanism, rows)
     latent = [predictor.for_tuning(chosen) for predictor in mechanism.predictors]
@@ -64,7 +68,7 @@ def tuned(mechanism: Mechanism, rows: Rows, is_alone: bool) -> TunedMechanism:
         terms, information = [], float(precisions[:, k].mean()) * len(rows.cells[outcome])
         for term, kernel in zip(predictor.processes, kernels[k], strict=True):
             inputs, budget = (
-                matrix_of(term.inputs, chosen),
+                design_matrix(term.inputs, chosen),
                 _budget(mechanism, k, term, rows, is_alone),
             )
             name, labels = term.process.name, term.process.labels

@@ -5,10 +5,17 @@ from typing import Any
 
 from cfpp.errors import ModelError, nearest
 from cfpp.formulas.building import quoted
-from cfpp.formulas.table import BuildTable, default_family, read_columns, table_with
+from cfpp.formulas.table import (
+    BuildTable,
+    Uses,
+    default_family,
+    heaped_value,
+    read_columns,
+    table_with,
+)
 from cfpp.graph.graph import Graph
+from cfpp.terms.families import Family
 
-_WITH_SIGMA = ("normal", "student", "lognormal")
 _BY_HAND = (
     "A flexible mechanism cannot tell a hidden cause from noise. Write the model by hand, with "
     "that cause as a latent site and `cfpp.terms` for its functions, or try `cfpp.bounds`."
@@ -32,15 +39,18 @@ def _is_discrete(table: BuildTable, name: str) -> bool:
     return table.rows.columns[name].is_factor or len(cells[cells.isfinite()].unique()) == 2
 
 
-def _right_sides(table: BuildTable, causes: Sequence[str], treatments: Sequence[str]) -> list[str]:
-    """For the mean, and for the spread."""
+def _right_sides(
+    table: BuildTable, causes: Sequence[str], treatments: Sequence[str], is_heaped: bool
+) -> list[str]:
+    """For the mean, and for the spread. That of an outcome that `is_heaped` stays simple."""
     if len(causes) == 1 and _is_discrete(table, causes[0]):  # a coefficient for each level is exact
         return [quoted(causes[0])] * 2
     by = [quoted(name) for name in causes if name in treatments]
     others = [quoted(name) for name in causes if name not in treatments] or by
     keyword = f", by={by[0]}" if len(by) == 1 else f", by=[{', '.join(by)}]" if by else ""
-    of_all = f"gp({', '.join(map(quoted, causes))})"
-    return [f"gp({', '.join(others)}{keyword})", " + ".join([*by, of_all])]
+    spread = [quoted(name) for name in treatments if name in causes and _is_discrete(table, name)]
+    spread += [] if is_heaped else [f"gp({', '.join(map(quoted, causes))})"]
+    return [f"gp({', '.join(others)}{keyword})", " + ".join(spread)]
 
 
 def formulas_of(
@@ -57,10 +67,14 @@ def formulas_of(
     names = list(dict.fromkeys([*causes, *parents]))
     table = table_with(data, names, f" Is it hidden? {_BY_HAND}")
     named = {name: str(family).casefold() for name, family in families.items()}
-    columns, formulas = read_columns(table, names, (), (), named), []
+    columns, formulas = read_columns(table, names, Uses(parents, named)), []
     for outcome, of_outcome in parents.items():
-        mean, spread = _right_sides(columns, of_outcome, treatments)
+        is_heaped = heaped_value(columns, outcome) is not None
+        mean, spread = _right_sides(columns, of_outcome, treatments, is_heaped)
         formulas.append(f"{quoted(outcome)} ~ {mean}")
-        if (named.get(outcome) or default_family(columns, outcome)) in _WITH_SIGMA:
+        if (
+            spread
+            and Family(named.get(outcome) or default_family(columns, outcome)).spread == "sigma"
+        ):
             formulas.append(f"sigma({quoted(outcome)}) ~ {spread}")
     return formulas

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from cfpp.data.labels import Labels
-from cfpp.errors import listing
-from cfpp.formulas.columns import Column, Rows
+from cfpp.errors import ModelError, listing
+from cfpp.formulas.columns import Column, ColumnValues
 from cfpp.formulas.predictors import Constant, Predictor, ProcessTerm
 from cfpp.handlers import hints
 from cfpp.handlers.hints import Hints
@@ -33,6 +33,11 @@ class Mechanism:
     @property
     def processes(self) -> list[ProcessTerm]:
         return [term for predictor in self.predictors for term in predictor.processes]
+
+    def observed_in(self, table: ColumnValues) -> ColumnValues:
+        """Its own columns, in the rows that have a value of its outcome."""
+        cells = {name: table.cells[name] for name in (self.outcome, *self.parents)}
+        return ColumnValues(table.columns, cells).take(self.family.gives(cells[self.outcome]))
 
     def describe(self) -> Iterator[str]:
         if self.is_imputation:
@@ -86,10 +91,15 @@ class FormulaModel(FixesLabels):
         return inspect.Signature(list(map(_ColumnParameter, names)))
 
     def __call__(self, /, **arguments: Any) -> None:
-        cells = {name: torch.as_tensor(arguments[name]) for name in self.__signature__.parameters}
+        if arguments.keys() != (names := self.__signature__.parameters).keys():
+            raise ModelError(
+                f"The model takes just the arguments {listing(names, 20)}. To give data to its "
+                f"sites, {listing(self.sites)}, use `cfpp.condition`."
+            )
+        cells = {name: torch.as_tensor(arguments[name]) for name in names}
         size = next((len(column) for column in cells.values() if column.dim()), None)
         functions = [[p.draw(self.sites) for p in m.predictors] for m in self.mechanisms]
-        rows = Rows(self.columns_by_name, cells)
+        rows = ColumnValues(self.columns_by_name, cells)
         with units(size):
             for mechanism, predictors in zip(self.mechanisms, functions, strict=True):
                 if mechanism.processes and hints.is_ignored(mechanism.outcome):

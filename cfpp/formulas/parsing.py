@@ -1,7 +1,6 @@
 """From the text of a formula to its terms. Formulaic does the algebra, and evaluates nothing."""
 
 import ast
-import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from cfpp.formulas.expressions import (
 
 Term = tuple[ast.expr, ...]  # the factors of a product
 _GROUP = "_group_term_"
+_POWERS = ("**", "^")
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,14 @@ class Formula:
         """Those that its terms compute with, which its groupings are not."""
         return list(dict.fromkeys(name for factor in self.factors for name in columns_in(factor)))
 
+    @property
+    def compared(self) -> set[str]:
+        """The columns that it tests for equality."""
+        nodes = [node for factor in self.factors for node in ast.walk(factor)]
+        tests = (n for n in nodes if isinstance(n, ast.Compare))
+        exact = [n for n in tests if isinstance(n.ops[0], ast.Eq | ast.NotEq)]
+        return {name for test in exact for name in columns_in(test)}
+
     def calls(self, *functions: str) -> Iterator[ast.Call]:
         for node in (node for factor in self.factors for node in ast.walk(factor)):
             if isinstance(node, ast.Call) and function_named(node) in functions:
@@ -59,10 +67,29 @@ class Formula:
 
 def _node(factor: Any) -> ast.expr:
     if factor.eval_method.value == "literal":
-        raise ModelError(f"`{factor.expr}` is no term. Put arithmetic inside `I(...)`")
+        raise ModelError(f"`{factor.expr}` cannot be part of a product")
     is_name = factor.eval_method.value == "lookup"
     source = as_identifier(as_written(factor.expr)) if is_name else factor.expr
     return ast.parse(source, mode="eval").body
+
+
+def _refuse_arithmetic(tokens: list[Any]) -> None:
+    """Among terms, a power means interactions and a minus removes, so these would do nothing."""
+    words = [token.token for token in tokens]
+    for place, word in enumerate(words):
+        is_exponent = place and words[place - 1] in _POWERS
+        if tokens[place].kind.value == "value" and word not in ("0", "1") and not is_exponent:
+            raise ModelError(f"`{word}` is no term. Put arithmetic inside `I(...)`")
+        if word == ".":
+            raise ModelError("`.` does not stand for the other columns here, so list them")
+        if word not in _POWERS or not place:
+            continue
+        start = place - 1
+        while start and words[start:place].count(")") > words[start:place].count("("):
+            start -= 1
+        base = words[start:place]
+        if "+" not in base or {"-", "0", "1"} & set(base):
+            raise ModelError(f"a power is written `I({' '.join(base)} ** 2)`")
 
 
 def _terms(text: str) -> tuple[bool, list[Term]]:
@@ -71,9 +98,7 @@ def _terms(text: str) -> tuple[bool, list[Term]]:
     from formulaic.parser.algos import tokenize
 
     tokens = list(tokenize(text))
-    for token, following in itertools.pairwise(tokens):
-        if following.token in ("**", "^") and token.token != ")":
-            raise ModelError(f"a power of one term is written `I({token.token} ** 2)`")
+    _refuse_arithmetic(tokens)
     if any("|" in token.token and token.kind.value == "operator" for token in tokens):
         raise ModelError("a group term stands in brackets of its own, as in `+ (1 + x | school)`")
     terms = [term.factors for term in DefaultFormulaParser().get_terms(f"y ~ {text}").rhs]

@@ -9,46 +9,43 @@ from torch import Tensor
 
 from cfpp.data.units import Units
 from cfpp.errors import DataError, ModelError
-from cfpp.formulas.columns import Rows
+from cfpp.formulas.columns import ColumnValues
 from cfpp.formulas.expressions import (
     Expression,
     as_identifier,
-    as_written,
     function_named,
+    written,
 )
 from cfpp.formulas.parsing import Formula, GroupFormula, Term
 from cfpp.formulas.predictors import GroupTerm, Predictor, ProcessTerm, SmoothTerm
 from cfpp.formulas.products import (
     Product,
+    design_matrix,
     factor_named,
     factor_of,
     key_of,
     labels_of,
-    matrix_of,
     products_of,
 )
 from cfpp.terms.families import Parameter
 from cfpp.terms.gaussian_process import FOR_UNOBSERVED_INPUTS, GaussianProcess
 from cfpp.terms.group_effects import GroupEffects
-from cfpp.terms.inputs import complete_rows
+from cfpp.terms.inputs import require_variation
 from cfpp.terms.kernel import Kernel
 from cfpp.terms.linear import INTERCEPT, Linear, centred_design
 from cfpp.terms.priors import ChoosePrior
 from cfpp.terms.smooth import KNOTS, Smooth
 
 _MAX_ARMS = 10
+_ROWS_PER_LEVEL = 5  # on average, of a factor in a Gaussian process
 _MAX_INPUTS = 300  # of a Gaussian process, with a factor's levels counted one by one
-
-
-def _written(node: ast.expr) -> str:
-    return as_written(ast.unparse(node))
 
 
 def _options(call: ast.Call, *allowed: str) -> dict[str, ast.expr]:
     options = {keyword.arg or "": keyword.value for keyword in call.keywords}
     if not call.args or options.keys() - set(allowed):
         keywords = "".join(f", and `{name}=`" for name in allowed)
-        raise ModelError(f"`{_written(call)}` takes its variables{keywords}, and nothing else.")
+        raise ModelError(f"`{written(call)}` takes its variables{keywords}, and nothing else.")
     return options
 
 
@@ -102,7 +99,7 @@ class PredictorBuilder:
     name: str
     formula: Formula
     parameter: Parameter
-    rows: Rows
+    rows: ColumnValues
     units: Units
     curvature: float
     location: Tensor | None
@@ -119,45 +116,43 @@ class PredictorBuilder:
         return matrix
 
     def _matrix(self, products: Sequence[Product]) -> Tensor:
-        return self._finite(labels_of(products), matrix_of(products, self.rows))
+        return self._finite(labels_of(products), design_matrix(products, self.rows))
 
-    def _expression(self, call: ast.Call) -> tuple[Expression, Tensor]:
+    def _expression(self, call: ast.Call, *options: str) -> tuple[Expression, Tensor]:
         """The one argument of a call, and its values."""
+        _options(call, *options)
         x = Expression.of(call.args[0], self.rows)
         if len(call.args) > 1 or not x.columns:
             raise ModelError(
-                f"`{_written(call)}` takes one variable. For a function of several, use `gp`."
+                f"`{written(call)}` takes one variable. For a function of several, use `gp`."
             )
         return x, self._finite([x.label], x(self.rows)[:, None])[:, 0]
 
     def _levels(self, by: ast.expr) -> Iterator[tuple[str, Expression]]:
-        """Each level of a `by`, with the expression that is 1 at it."""
-        if column := factor_named(by, self.rows):
-            labels = self.rows.columns[column].labels
-            assert labels
-            source, levels = as_identifier(column), labels.numbers or labels.levels
+        """Each level of a `by`, with its share in a row. Between two amounts that is linear."""
+        column = factor_named(by, self.rows)
+        if column and (labels := self.rows.columns[column].labels):
+            name, levels = as_identifier(column), labels.numbers or labels.levels
+            shares = {
+                f"{k}": f"{name} == {x!r}" for k, x in zip(labels.levels, levels, strict=True)
+            }
         else:
-            source, levels = (
-                ast.unparse(by),
-                Expression.of(by, self.rows)(self.rows).unique().tolist(),
-            )
-        if len(levels) > (_MAX_ARMS if column else 2):
+            x, levels = ast.unparse(by), Expression.of(by, self.rows)(self.rows).unique().tolist()
+            pairs = zip(levels, reversed(levels), strict=True)
+            shares = {f"{a:g}": f"(({x}) - {b!r}) / ({a!r} - {b!r})" for a, b in pairs}
+        if not 2 <= len(levels) <= (_MAX_ARMS if column else 2):
             raise ModelError(
-                f"A smooth's `by` is a 0/1 column, or a factor with at most {_MAX_ARMS} levels, "
-                f"which `{_written(by)}` is not. Use `gp(x, by=...)` for an amount."
+                f"A smooth's `by` has two values, or is a factor with at most {_MAX_ARMS} levels, "
+                f"unlike `{written(by)}`. Use `gp(x, by=...)` for an amount."
             )
-        for level in levels:
-            test = ast.parse(f"({source}) == {level!r}", mode="eval").body
-            shown = f"{level:g}" if isinstance(level, float) else level
-            yield f"[{as_written(source)}={shown}]", Expression.of(test, self.rows)
+        for level, share in shares.items():
+            yield f"[{column or written(by)}={level}]", Expression(share)
 
     def _smooths(self, call: ast.Call) -> Iterator[SmoothTerm]:
-        (x, values), knots = self._expression(call), _options(call, "by", "k").get("k")
+        (x, values), knots = self._expression(call, "by", "k"), _options(call, "by", "k").get("k")
         count = knots.value if isinstance(knots, ast.Constant) else KNOTS if knots is None else 0
         if not (isinstance(count, int) and 3 <= count <= 200) or len(_by(call)) > 1:
-            raise ModelError(
-                f"In `{_written(call)}`, `k` is from 3 to 200, and `by` is one column."
-            )
+            raise ModelError(f"In `{written(call)}`, `k` is from 3 to 200, and `by` is one column.")
         for level, gate in self._levels(_by(call)[0]) if _by(call) else [("", None)]:
             within = values if gate is None else values[gate(self.rows) == 1]
             name = f"{self.name}_s({x.label}){level}"
@@ -168,7 +163,7 @@ class PredictorBuilder:
         slopes = products_of(group.terms, group.has_intercept, self.rows)
         labels, matrix = labels_of(slopes), self._matrix(slopes)
         name = f"{self.name}_{group.grouping}"
-        complete_rows(name, labels, matrix)
+        require_variation(name, labels, matrix)
         effects = GroupEffects.of(
             name,
             group.grouping,
@@ -190,6 +185,14 @@ class PredictorBuilder:
             factor = factor_of(node, self.rows, has_reference=False)
             if factor_named(node, self.rows) and len(factor.labels) == 2:
                 factor = factor_of(node, self.rows, has_reference=True)
+            if factor_named(node, self.rows) and len(factor.labels) * _ROWS_PER_LEVEL > len(
+                self.units
+            ):
+                raise DataError(
+                    f"The data cannot determine a function of {written(node)!r}, which has "
+                    f"{len(factor.labels):,} levels in {len(self.units):,} rows. If it names the "
+                    "units, leave it out. If it names groups, use `(1 | g)` in a formula."
+                )
             if key_of([node]) <= by:
                 start = len(labels_of(inputs))
                 treatments.append(range(start, start + len(factor.labels)))
@@ -202,7 +205,7 @@ class PredictorBuilder:
                 f"up to {_MAX_ARMS} levels. For a column with many levels, use `(1 | g)`."
             )
         matrix = self._matrix(inputs)
-        complete_rows(name, labels, matrix)
+        require_variation(name, labels, matrix)
         kernel = Kernel.initial(matrix, treatments, self.parameter.scale)
         some = matrix[torch.randperm(len(matrix))[:1000]]
         information = self.curvature * len(matrix)
@@ -248,5 +251,12 @@ class PredictorBuilder:
         if not (linear or offsets or groups or processes):
             raise ModelError(f"The formula {formula.text!r} has no terms.")
         return Predictor(
-            scale, products, linear, tuple(x for x, _ in offsets), tuple(smooths), groups, processes
+            self.parameter.centre,
+            scale,
+            products,
+            linear,
+            tuple(x for x, _ in offsets),
+            tuple(smooths),
+            groups,
+            processes,
         )

@@ -8,9 +8,9 @@ import pyro
 import torch
 from torch import Tensor
 
-from cfpp.formulas.columns import Rows
+from cfpp.formulas.columns import ColumnValues
 from cfpp.formulas.expressions import Expression
-from cfpp.formulas.products import Product, matrix_of
+from cfpp.formulas.products import Product, design_matrix
 from cfpp.terms.gaussian_process import GaussianProcess
 from cfpp.terms.group_effects import GroupEffects
 from cfpp.terms.hyperparameters import LatentPredictor, Penalised
@@ -19,7 +19,7 @@ from cfpp.terms.linear import Linear
 from cfpp.terms.priors import Prior
 from cfpp.terms.smooth import Smooth
 
-OfRows = Callable[[Rows], Tensor]
+OfRows = Callable[[ColumnValues], Tensor]
 
 
 class Whitened(NamedTuple):
@@ -41,14 +41,14 @@ class SmoothTerm:
     gate: Expression | None
     smooth: Smooth
 
-    def gated(self, values: Tensor, rows: Rows) -> Tensor:
+    def gated(self, values: Tensor, rows: ColumnValues) -> Tensor:
         return values * self.gate(rows) if self.gate else values
 
     def draw(self) -> OfRows:
         curve = self.smooth.sample()
         return lambda rows: self.gated(curve(self.x(rows)), rows)
 
-    def penalised(self, rows: Rows) -> list[Penalised]:
+    def penalised(self, rows: ColumnValues) -> list[Penalised]:
         return [Penalised(self.gated(self.smooth.shapes(self.x(rows)).T, rows).T)]
 
 
@@ -63,8 +63,8 @@ class GroupTerm:
         of_rows, grouping = self.effects.draw(), self.effects.grouping
         return lambda rows: of_rows(rows.cells[grouping], [slope(rows) for slope in self.slopes])
 
-    def penalised(self, rows: Rows) -> list[Penalised]:
-        codes, slopes = rows.cells[self.effects.grouping], matrix_of(self.slopes, rows)
+    def penalised(self, rows: ColumnValues) -> list[Penalised]:
+        codes, slopes = rows.cells[self.effects.grouping], design_matrix(self.slopes, rows)
         columns = [torch.ones_like(codes)] * self.effects.has_intercept
         columns += (slopes - self.effects.anchors).unbind(1)
         return [Penalised((x / x.square().mean().sqrt())[:, None], codes) for x in columns]
@@ -88,8 +88,9 @@ class ProcessTerm:
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """A sum of terms, on the scale of its parameter's link. `scale` is its typical spread."""
+    """A sum of terms on its link's scale, where its priors expect this `centre` and `scale`."""
 
+    centre: float
     scale: float
     products: tuple[Product, ...]
     linear: Linear | None  # of the products, and of any intercept
@@ -106,7 +107,7 @@ class Predictor:
         fixed = [(p, place) for p, place in pairs if not any(k in sites for k in p.columns)]
         varying = [(p, place) for p, place in pairs if any(k in sites for k in p.columns)]
 
-        def of_rows(rows: Rows) -> Tensor:
+        def of_rows(rows: ColumnValues) -> Tensor:
             total = intercept
             if fixed:
                 matrix = joined([product(rows) for product, _ in fixed])
@@ -138,22 +139,24 @@ class Predictor:
         has_normal_priors = self.linear is None or self.linear.has_normal_priors
         return has_normal_priors and not (self.smooths or self.groups)
 
-    def _linear_part(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        matrix = matrix_of(self.products, rows)
+    def _linear_part(self, rows: ColumnValues) -> tuple[Tensor, Tensor]:
+        matrix = design_matrix(self.products, rows)
         mean, features = self.linear.whitened(matrix) if self.linear else (matrix.sum(1), matrix)
         return sum((offset(rows) for offset in self.offsets), mean), features
 
-    def for_tuning(self, rows: Rows) -> LatentPredictor:
-        processes = [(t.process.basis.kernel, matrix_of(t.inputs, rows)) for t in self.processes]
+    def for_tuning(self, rows: ColumnValues) -> LatentPredictor:
+        processes = [
+            (t.process.basis.kernel, design_matrix(t.inputs, rows)) for t in self.processes
+        ]
         penalised = [part for term in self.smooths for part in term.penalised(rows)]
         penalised += [part for term in self.groups for part in term.penalised(rows)]
         return LatentPredictor(self.scale, *self._linear_part(rows), processes, penalised)
 
-    def whitened(self, rows: Rows) -> Whitened:
+    def whitened(self, rows: ColumnValues) -> Whitened:
         """For one that `is_gaussian`. The weights are the linear ones, then the inducing ones."""
         mean, linear = self._linear_part(rows)
         parts = [
-            term.process.basis.whitened(matrix_of(term.inputs, rows)) for term in self.processes
+            term.process.basis.whitened(design_matrix(term.inputs, rows)) for term in self.processes
         ]
         features = torch.cat([linear, *(features for features, _ in parts)], 1)
         return Whitened(mean, features, sum((left for _, left in parts), torch.zeros_like(mean)))
@@ -192,13 +195,13 @@ class Constant:
     def is_gaussian(self) -> bool:
         return self.prior.family == "LogNormal"
 
-    def whitened(self, rows: Rows) -> Whitened:
+    def whitened(self, rows: ColumnValues) -> Whitened:
         """With another prior than a log-normal, a wide one stands in for it, for tuning alone."""
         loc, sd = self.prior.parameters if self.is_gaussian else (self.centre, 2.0)
-        zeros = matrix_of((), rows).sum(1)
+        zeros = design_matrix((), rows).sum(1)
         return Whitened(zeros + loc, zeros[:, None] + sd, zeros)
 
-    def for_tuning(self, rows: Rows) -> LatentPredictor:
+    def for_tuning(self, rows: ColumnValues) -> LatentPredictor:
         return LatentPredictor(self.scale, *self.whitened(rows)[:2])
 
     def sites_at(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import ModelError
-from cfpp.formulas.columns import Rows
-from cfpp.formulas.expressions import Expression, as_written, column_named, function_named
+from cfpp.formulas.columns import ColumnValues
+from cfpp.formulas.expressions import Expression, column_named, function_named, written
 from cfpp.formulas.parsing import Term
 from cfpp.terms.inputs import joined
 
@@ -29,7 +29,7 @@ class Amounts:
     def columns(self) -> tuple[str, ...]:
         return self.expressions[0].columns
 
-    def __call__(self, rows: Rows) -> Tensor:
+    def __call__(self, rows: ColumnValues) -> Tensor:
         return torch.stack([expression(rows) for expression in self.expressions], -1)
 
 
@@ -45,7 +45,7 @@ class Indicators:
     def columns(self) -> tuple[str, ...]:
         return (self.column,)
 
-    def __call__(self, rows: Rows) -> Tensor:
+    def __call__(self, rows: ColumnValues) -> Tensor:
         by_level = torch.eye(self.first + len(self.labels), dtype=torch.float64)
         return rows.look_up(self.column, by_level[:, self.first :])
 
@@ -66,7 +66,7 @@ class Product:
     def columns(self) -> list[str]:
         return [column for factor in self.factors for column in factor.columns]
 
-    def __call__(self, rows: Rows) -> Tensor:
+    def __call__(self, rows: ColumnValues) -> Tensor:
         block, *others = (factor(rows) for factor in self.factors)
         for other in others:
             block = (block.unsqueeze(-1) * other.unsqueeze(-2)).flatten(-2)
@@ -77,13 +77,13 @@ def labels_of(products: Iterable[Product]) -> list[str]:
     return [label for product in products for label in product.labels]
 
 
-def matrix_of(products: Sequence[Product], rows: Rows) -> Tensor:
+def design_matrix(products: Sequence[Product], rows: ColumnValues) -> Tensor:
     """The design matrix of a table."""
     count = len(next(iter(rows.cells.values())))
     return joined([torch.zeros(count, 0, dtype=torch.float64), *(p(rows) for p in products)])
 
 
-def factor_named(node: ast.expr, rows: Rows) -> str | None:
+def factor_named(node: ast.expr, rows: ColumnValues) -> str | None:
     """The column that a node takes as a factor, if it does."""
     if function_named(node) not in ("C", "factor"):
         column = column_named(node)
@@ -91,25 +91,25 @@ def factor_named(node: ast.expr, rows: Rows) -> str | None:
     assert isinstance(node, ast.Call)
     if len(node.args) != 1 or node.keywords or not column_named(node.args[0]):
         raise ModelError(
-            f"`{as_written(ast.unparse(node))}` takes just a column. To choose the reference "
+            f"`{written(node)}` takes just a column. To choose the reference "
             "level, put it first in `pd.Categorical(column, categories=[...])`."
         )
     return column_named(node.args[0])
 
 
-def _powers(call: ast.Call, rows: Rows) -> Amounts:
-    label = as_written(ast.unparse(call))
-    match [*call.args, *(keyword.value for keyword in call.keywords if keyword.arg == "degree")]:
+def _powers(call: ast.Call, rows: ColumnValues) -> Amounts:
+    label = written(call)
+    match [*call.args, *(k.value if k.arg == "degree" else k for k in call.keywords)]:
         case [x, ast.Constant(int() as degree)] if 0 < degree <= _MAX_DEGREE:
             sources = (f"scale({ast.unparse(x)}) ** {k + 1}" for k in range(degree))
             powers = (
                 Expression.of(ast.parse(source, mode="eval").body, rows) for source in sources
             )
             return Amounts(tuple(f"{label}[{k + 1}]" for k in range(degree)), tuple(powers))
-    raise ModelError(f"`{label}` takes a variable and a degree up to {_MAX_DEGREE}: `poly(x, 2)`.")
+    raise ModelError(f"`{label}` takes just a variable, and a degree up to {_MAX_DEGREE}.")
 
 
-def factor_of(node: ast.expr, rows: Rows, has_reference: bool) -> Amounts | Indicators:
+def factor_of(node: ast.expr, rows: ColumnValues, has_reference: bool) -> Amounts | Indicators:
     """With `has_reference`, a factor's first level gets no column."""
     if column := factor_named(node, rows):
         labels, first = rows.columns[column].labels, int(has_reference)
@@ -125,10 +125,12 @@ def factor_of(node: ast.expr, rows: Rows, has_reference: bool) -> Amounts | Indi
 
 def key_of(term: Collection[ast.expr]) -> frozenset[str]:
     """Equal for terms that differ only in the order or the quoting of their factors."""
-    return frozenset(as_written(ast.unparse(factor)) for factor in term)
+    return frozenset(written(factor) for factor in term)
 
 
-def products_of(terms: Sequence[Term], has_intercept: bool, rows: Rows) -> tuple[Product, ...]:
+def products_of(
+    terms: Sequence[Term], has_intercept: bool, rows: ColumnValues
+) -> tuple[Product, ...]:
     """Coded as in R: a factor has a reference level if the rest of its term is in the model too."""
     products, present = [], {key_of(term) for term in terms}
     spans_constant = has_intercept

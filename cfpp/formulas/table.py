@@ -13,17 +13,18 @@ from cfpp.data.labels import Labels, find_groups, find_labels
 from cfpp.data.table import Table, readings
 from cfpp.data.units import Units
 from cfpp.errors import DataError, ModelError, listing, nearest
-from cfpp.formulas.columns import Column, Rows, typical_cells
+from cfpp.formulas.columns import Column, ColumnValues, typical_cells
 from cfpp.terms.families import OF_CLASSES, Family
 
 _MAX_CLASSES = 20
+_HEAP_SHARE, _HEAP_ROWS = 0.05, 5
 
 
 @dataclass(frozen=True)
 class BuildTable:
     """The columns that the formulas name, with a `typical_cells` value for each interval."""
 
-    rows: Rows
+    rows: ColumnValues
     units: Units
     inexact: Mapping[str, Tensor]  # for each column, a mask of its empty cells and its intervals
 
@@ -63,8 +64,19 @@ def _labels_of_numbers(values: Tensor) -> Labels:
     return Labels(tuple(int(x) if x.is_integer() else x for x in distinct), declared=True)
 
 
-def _column(table: Table, name: str, family: str | None, is_in_c: bool) -> Column:
-    """`family` is None unless the user has named one for it."""
+@dataclass(frozen=True)
+class Uses:
+    """What the formulas do with their columns, and the families that the user has named."""
+
+    outcomes: Collection[str]
+    families: Mapping[str, str]
+    groupings: Collection[str] = ()
+    in_c: Collection[str] = ()  # taken as factors by `C()`
+    compared: Collection[str] = ()  # tested for equality
+
+
+def _column(table: Table, name: str, uses: Uses) -> Column:
+    family, is_in_c = uses.families.get(name), name in uses.in_c
     cells = cells_of(table, name)
     labels = factor_labels(cells, name)
     if family and family not in OF_CLASSES:
@@ -77,29 +89,28 @@ def _column(table: Table, name: str, family: str | None, is_in_c: bool) -> Colum
         return Column(name)
     if labels:
         return Column(name, labels, is_factor=True)
-    values = torch.tensor(to_numbers(cells, None, f"Column {name!r}", table.units).values)
+    numbers = to_numbers(cells, None, f"Column {name!r}", table.units)
+    if numbers.bounds is not None and not (family or is_in_c):
+        return Column(name)
+    values = torch.tensor(numbers.values)
     labels = _labels_of_numbers(values)
-    if is_in_c or (family and not (labels.are_codes and len(labels.levels) == 2)):
+    # A site with normal noise would leave its two values, and would never pass a test of equality.
+    is_site = name in uses.outcomes or bool(values.isnan().any())
+    has_classes = family or (is_site and (len(labels.levels) == 2 or name in uses.compared))
+    if is_in_c or (has_classes and labels.levels != (0, 1)):
         return Column(name, labels, is_factor=family == "categorical")
     return Column(name)
 
 
-def read_columns(
-    table: Table,
-    names: Sequence[str],
-    groupings: Collection[str],
-    in_c: Collection[str],
-    families: Mapping[str, str],
-) -> BuildTable:
-    """`in_c` are the columns that a formula takes as factors."""
+def read_columns(table: Table, names: Sequence[str], uses: Uses) -> BuildTable:
     columns, cells, inexact = {}, {}, {}
     for name in names:
         labels: Labels | None
-        if name in groupings:
+        if name in uses.groupings:
             labels = find_groups(cells_of(table, name), name)
             columns[name] = Column(name, is_grouping=True)
         else:
-            columns[name] = _column(table, name, families.get(name), name in in_c)
+            columns[name] = _column(table, name, uses)
             labels = columns[name].labels
         numbers = to_numbers(cells_of(table, name), labels, f"Column {name!r}", table.units)
         values = torch.tensor(numbers.values)
@@ -110,7 +121,7 @@ def read_columns(
                 f"Column {name!r} is infinite {table.units.where(values.isinf())}. Correct it, or "
                 "leave the cell empty."
             )
-        if name in groupings and inexact[name].any():
+        if name in uses.groupings and inexact[name].any():
             raise DataError(
                 f"Column {name!r} names groups, and is empty {table.units.where(inexact[name])}. "
                 "Give every row a group, or drop those rows."
@@ -120,7 +131,14 @@ def read_columns(
                 f"Column {name!r} has fewer than two different values, so the data cannot "
                 "determine anything about it. Leave it out."
             )
-    return BuildTable(Rows(columns, cells), table.units, inexact)
+    return BuildTable(ColumnValues(columns, cells), table.units, inexact)
+
+
+def heaped_value(table: BuildTable, name: str) -> float | None:
+    """A value that so many rows share that a flexible spread could shrink to 0 around them."""
+    values, counts = table.rows.cells[name][~table.inexact[name]].unique(return_counts=True)
+    is_heaped = len(counts) and counts.max() >= max(_HEAP_SHARE * counts.sum(), _HEAP_ROWS)
+    return float(values[counts.argmax()]) if is_heaped else None
 
 
 def default_family(table: BuildTable, name: str) -> str:
@@ -140,12 +158,11 @@ def checked_family(table: BuildTable, name: str, family_name: str) -> Family:
     misfit = f"The family {family_name!r} does not fit {name!r}"
     if family_name not in OF_CLASSES:
         family = Family(family_name)
-        impossible, values = family.impossible(cells)
-        if (impossible := impossible & ~table.inexact[name]).any():
+        if (impossible := ~(family.gives(cells) | table.inexact[name])).any():
             first = float(cells[impossible][0])
             with_zeros = f", such as 'hurdle_{family_name}'" if first == 0 else ""
             raise DataError(
-                f"{misfit}: it gives {values}, and the column is {first:g} "
+                f"{misfit}: it gives {family.values}, and the column is {first:g} "
                 f"{table.units.where(impossible)}. Choose another family{with_zeros}."
             )
         if family.has_zeros and not ((cells == 0).any() and len(cells[cells > 0].unique()) > 1):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import FitError
-from cfpp.formulas.columns import Rows
+from cfpp.formulas.columns import ColumnValues
 from cfpp.formulas.model import Mechanism
 from cfpp.formulas.predictors import Whitened
 from cfpp.noise import keyed
@@ -61,8 +61,9 @@ class _Assessed(NamedTuple):
 class MechanismRows:
     """A mechanism whose prior is normal, with the rows in which its outcome is observed."""
 
-    def __init__(self, mechanism: Mechanism, rows: Rows) -> None:
-        self.mechanism, self.rows, self.y = mechanism, rows, rows.cells[mechanism.outcome]
+    def __init__(self, mechanism: Mechanism, rows: ColumnValues) -> None:
+        self.mechanism, self.rows = mechanism, mechanism.observed_in(rows)
+        self.y = self.rows.cells[mechanism.outcome]
         widths = [part.features.shape[1] for part in self._whitened(slice(1))]
         ends = torch.tensor([0, *widths]).cumsum(0).tolist()
         self.size, self.places = ends[-1], list(map(slice, ends, ends[1:]))

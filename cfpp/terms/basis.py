@@ -122,7 +122,7 @@ class Basis:
         return torch.ops.cfpp.basis_function(id(self), blocks, weights).reshape(shape)
 
     def at_fixed_rows(self, inputs: Tensor, weights: Tensor) -> Tensor:
-        """Over (draws, rows). The two ways give one product, with the cheaper pair first."""
+        """Over (draws, rows). It multiplies weights, mixing and features in the cheaper order."""
         count, values = len(self.inducing), []
         coefficients = self._coefficients(weights) if len(weights) < len(inputs) else None
         for rows in row_chunks(len(inputs), self.size, 16 * _CHUNK):

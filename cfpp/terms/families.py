@@ -112,14 +112,26 @@ class Family:
             return y.log()
         return y if self.link == "identity" else None
 
-    def impossible(self, y: Tensor) -> tuple[Tensor, str]:
-        """A mask of the values that the family cannot give, and what it does give, in words."""
+    @property
+    def spread(self) -> str | None:
+        """The parameter that governs the spread, if there is one."""
+        extras = () if self.name in OF_CLASSES else _BASES[self._base_name].extras
+        return extras[0] if extras else None
+
+    @property
+    def values(self) -> str:
+        """Those that it gives, in words."""
         if self.name in OF_CLASSES:
-            return ~torch.isin(y, torch.arange(len(self.classes))), "its classes"
-        words, is_possible = _VALUES[_BASES[self._base_name].values]
-        if self.has_zeros:
-            return ~(is_possible(y) | (y == 0)), f"zeros, and {words}"
-        return ~is_possible(y), words
+            return "its classes"
+        words = _VALUES[_BASES[self._base_name].values][0]
+        return f"zeros, and {words}" if self.has_zeros else words
+
+    def gives(self, y: Tensor) -> Tensor:
+        """A mask of the cells that hold a value that it can give. An empty cell holds none."""
+        if self.name in OF_CLASSES:
+            return torch.isin(y, torch.arange(len(self.classes)))
+        is_possible = _VALUES[_BASES[self._base_name].values][1](y)
+        return is_possible | (y == 0) if self.has_zeros else is_possible
 
     def _parameters_of_classes(self, y: Tensor) -> list[Parameter]:
         counts = y.long().bincount(minlength=len(self.classes)).double() + 0.5

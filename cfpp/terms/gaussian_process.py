@@ -16,7 +16,7 @@ from cfpp.terms import tuning
 from cfpp.terms.basis import Basis, inducing_points
 from cfpp.terms.families import Family
 from cfpp.terms.hyperparameters import LatentPredictor
-from cfpp.terms.inputs import OfBlocks, check_scale, complete_rows, matrix_of, of_columns
+from cfpp.terms.inputs import OfBlocks, check_scale, complete_rows, of_columns, read_matrix
 from cfpp.terms.kernel import Kernel
 from cfpp.terms.priors import WIDTH
 
@@ -73,6 +73,7 @@ class GaussianProcess:
         return f"{self.name}_weights"
 
     def draw(self) -> OfBlocks:
+        """As `sample`, but the function takes the design matrix in blocks."""
         standard = dist.Normal(torch.zeros(self.basis.size, dtype=torch.float64), 1).to_event(1)
         about = Hints(auxiliary=True, basis=True, tuned=self.name if self.is_tuned else "")
         weights = hints.sample(self.weights_site, standard, about)
@@ -100,14 +101,15 @@ def _tuned_to(
     outcome: Any, family: Family, kernel_of: Callable[[float], Kernel], inputs: Tensor
 ) -> tuple[Kernel, Tensor, Tensor]:
     """A kernel for the first parameter of a family, with the rows used and their precisions."""
-    y = matrix_of(outcome)[1][:, 0]
+    y = read_matrix(outcome)[1][:, 0]
     if len(y) != len(inputs):
         raise DataError(f"`outcome` has {len(y):,} rows, and the table has {len(inputs):,}.")
     is_complete = complete_rows("the outcome", ["outcome"], y[:, None]) & inputs.isfinite().all(1)
     y, inputs = y[is_complete], inputs[is_complete]
-    impossible, values = family.impossible(y)
-    if impossible.any():
-        raise DataError(f"The family {family.name!r} gives {values}, not {y[impossible][0]:g}.")
+    if (impossible := ~family.gives(y)).any():
+        raise DataError(
+            f"The family {family.name!r} gives {family.values}, not {y[impossible][0]:g}."
+        )
     parameters = family.parameters(y)
     kernel = kernel_of(parameters[0].scale)
     gates = kernel.gates_at(inputs)
@@ -160,7 +162,7 @@ def gaussian_process(
     GaussianProcess
         A term whose `sample()` gives a function with one argument for each column.
     """
-    labels, matrix = matrix_of(data)
+    labels, matrix = read_matrix(data)
     inputs = matrix[complete_rows(name, labels, matrix)]
     treatments = [by] if isinstance(by, str) else list(by)
     for unknown in (column for column in treatments if column not in labels):

@@ -18,7 +18,7 @@ from cfpp.errors import DataError
 from cfpp.handlers import hints
 from cfpp.handlers.groups import groups
 from cfpp.handlers.hints import Hints
-from cfpp.terms.inputs import Blocks, as_blocks, check_scale, complete_rows, joined, matrix_of
+from cfpp.terms.inputs import Blocks, as_blocks, check_scale, complete_rows, joined, read_matrix
 from cfpp.terms.linear import INTERCEPT
 from cfpp.terms.priors import WIDTH, ChoosePrior, Prior, default_prior, positive_prior
 
@@ -128,6 +128,7 @@ class GroupEffects:
         return effects
 
     def draw(self) -> Callable[[Tensor, Blocks], Tensor]:
+        """As `sample`, but the function takes the design matrix in blocks."""
         effects = self._sample_effects()
 
         def of_rows(codes: Tensor, blocks: Blocks) -> Tensor:
@@ -182,7 +183,7 @@ def group_effects(
         [slopes] if isinstance(slopes, str) else slopes,
     )
     codes = to_numbers(cells, find_groups(cells, grouping), f"Column {grouping!r}", None).values
-    labels, matrix = matrix_of({grouping: codes} | {k: as_cells(data[k]).copy() for k in slopes})
+    labels, matrix = read_matrix({grouping: codes} | {k: as_cells(data[k]).copy() for k in slopes})
     matrix = matrix[complete_rows(name, labels, matrix)]
     effects = INTERCEPT, *labels[1:]
     return GroupEffects.of(name, grouping, matrix[:, 0], effects, matrix[:, 1:], scale, scale**-2)

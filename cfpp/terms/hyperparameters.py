@@ -97,17 +97,20 @@ class _LearnedKernel:
         signal = kernel.directions.square().sum(1) * self._direction_precisions(kernel, precisions)
         return -(squares + _OCCAM * (counts * signal.log1p()).sum()) / 2
 
-    def final(self, precisions: Tensor) -> Kernel:
+    def final(self, precisions: Tensor, dispersion: float) -> Kernel:
         """With lengths short enough for the posterior to allow for tuning's own errors.
 
-        Those are a direction that is a little off, and a column that was wrongly ignored.
+        Those are a direction that is a little off, and a column that was wrongly ignored. If the
+        likelihood overstates its precision by a `dispersion`, the prior is made as much tighter.
         """
         kernel = self.kernel()
-        precision = self._direction_precisions(kernel, precisions).clamp(min=1)
+        precision = self._direction_precisions(kernel, precisions / dispersion).clamp(min=1)
         signal = kernel.directions.square().sum(1) * precision
         errors = (_DOUBT + _DOUBT_IN_DIRECTION * signal / (1 + signal)) / precision
         squares = kernel.inverse_lengths**2 + errors[:, None] * self.is_read
-        return replace(kernel, inverse_lengths=squares.sqrt())
+        return replace(
+            kernel, inverse_lengths=squares.sqrt(), variances=kernel.variances / dispersion
+        )
 
     def parts(self, rows: Tensor) -> Iterator[_Part]:
         kernel = self.kernel()
@@ -125,7 +128,9 @@ class Hyperparameters:
 
     def __init__(self, predictor: LatentPredictor) -> None:
         self.predictor = predictor
-        self.kernels = [_LearnedKernel(*process) for process in predictor.processes]
+        self.kernels = [
+            _LearnedKernel(k.untuned(predictor.scale), x) for k, x in predictor.processes
+        ]
         self.sds = torch.zeros(len(predictor.penalised), requires_grad=True)
         self.leaves = [x for k in self.kernels for x in (k.lengths, k.directions, k.amplitudes)]
         self.leaves += [self.sds] if predictor.penalised else []

@@ -36,7 +36,7 @@ def of_columns(name: str, labels: Sequence[str], function: OfBlocks) -> Callable
     return lambda *columns: function(as_blocks(name, labels, columns))
 
 
-def matrix_of(data: Any) -> tuple[tuple[str, ...], Tensor]:
+def read_matrix(data: Any) -> tuple[tuple[str, ...], Tensor]:
     """The names and the numbers of a table or of one column, with NaN in empty cells."""
     if not (hasattr(data, "columns") or isinstance(data, dict)):
         data = pd.DataFrame({getattr(data, "name", None) or "x": as_cells(data)})
@@ -45,15 +45,19 @@ def matrix_of(data: Any) -> tuple[tuple[str, ...], Tensor]:
     return tuple(map(str, table.entries)), torch.tensor(values)
 
 
-def complete_rows(name: str, labels: Sequence[str], matrix: Tensor) -> Tensor:
-    """A mask of the rows with no empty cell. In them, every column must vary."""
-    is_complete = matrix.isfinite().all(1)
-    for label, column in zip(labels, matrix[is_complete].T, strict=True):
+def require_variation(name: str, labels: Sequence[str], matrix: Tensor) -> None:
+    for label, column in zip(labels, matrix.T, strict=True):
         if len(column.unique()) < 2:
             raise DataError(
                 f"The data cannot determine {name!r}, as {label!r} is the same in all the "
-                f"{len(column):,} rows that have no empty cell. Leave it out."
+                f"{len(column):,} rows that can be used. Leave it out."
             )
+
+
+def complete_rows(name: str, labels: Sequence[str], matrix: Tensor) -> Tensor:
+    """A mask of the rows with no empty cell. In them, every column must vary."""
+    is_complete = matrix.isfinite().all(1)
+    require_variation(name, labels, matrix[is_complete])
     return is_complete
 
 

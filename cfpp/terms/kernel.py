@@ -1,7 +1,7 @@
 """The covariance of a Gaussian process with a shared part, and parts for each treatment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -81,10 +81,17 @@ class Kernel:
                 gates.append(gate)
                 reads.append([not (k in columns and is_binary[k]) for k in range(count)])
         read = torch.tensor(reads).double()
+        return Kernel(centres, spreads, torch.stack(gates), read, read, read).untuned(scale)
+
+    def untuned(self, scale: float) -> "Kernel":
+        """The same parts, with the lengths and variances that tuning starts from."""
+        read = (self.inverse_lengths > 0).double()
         inverse_lengths = read / (2 * read.sum(1, keepdim=True).clamp(min=1).sqrt())
-        variances = torch.tensor([0.25, 1.0]).double().repeat(len(gates), 1) * scale**2
+        variances = torch.tensor([0.25, 1.0]).double().repeat(len(read), 1) * scale**2
         variances[1:] /= 4
-        return Kernel(centres, spreads, torch.stack(gates), inverse_lengths, 0 * read, variances)
+        return replace(
+            self, inverse_lengths=inverse_lengths, directions=0 * read, variances=variances
+        )
 
     def gates_at(self, inputs: Tensor) -> Tensor:
         """Over (rows, parts)."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from cfpp.errors import DataError, listing
 from cfpp.handlers import hints
 from cfpp.handlers.hints import Hints
-from cfpp.terms.inputs import check_scale, complete_rows, joined, matrix_of, of_columns
+from cfpp.terms.inputs import check_scale, complete_rows, joined, of_columns, read_matrix
 from cfpp.terms.priors import WIDTH, ChoosePrior, Prior, default_prior
 
 INTERCEPT = "Intercept"
@@ -71,6 +71,7 @@ class Linear:
     labels: tuple[str, ...]  # with any intercept first
     priors: tuple[Prior, ...]
     centres: Tensor
+    sizes: Tensor  # the `partial_sizes` that the default priors were set by
     rotation: Tensor
 
     @staticmethod
@@ -85,16 +86,16 @@ class Linear:
         """For a predictor of about this `centre` and `scale`. No `centre` means no intercept."""
         design, centres = centred_design(matrix, centre is not None)
         labels = tuple(labels) if centre is None else (INTERCEPT, *labels)
-        sizes = partial_sizes(repr(name), labels, design).tolist()
+        sizes = partial_sizes(repr(name), labels, design)
         locs = [centre or 0.0, *[0.0] * len(labels)]
         priors = tuple(
             choose(f"{name}_coefficients[{label}]", Prior("Normal", (loc, WIDTH * scale / size)))
-            for label, loc, size in zip(labels, locs, sizes, strict=False)
+            for label, loc, size in zip(labels, locs, sizes.tolist(), strict=False)
         )
         normal = [i for i, prior in enumerate(priors) if prior.family == "Normal"]
         scales = torch.tensor([priors[i].parameters[1] for i in normal], dtype=torch.float64)
         scaled = design[:, normal] * scales / scale
-        return Linear(name, labels, priors, centres, torch.linalg.eigh(scaled.T @ scaled)[1])
+        return Linear(name, labels, priors, centres, sizes, torch.linalg.eigh(scaled.T @ scaled)[1])
 
     @property
     def has_intercept(self) -> bool:
@@ -175,5 +176,5 @@ def linear(name: str, data: Any, *, scale: float = 1.0, centre: float | None = 0
         A term whose `sample()` gives a function with one argument for each column.
     """
     check_scale(scale)
-    labels, matrix = matrix_of(data)
+    labels, matrix = read_matrix(data)
     return Linear.of(name, labels, matrix[complete_rows(name, labels, matrix)], centre, scale)

@@ -12,7 +12,7 @@ from torch import Tensor
 from cfpp.errors import DataError
 from cfpp.handlers import hints
 from cfpp.handlers.hints import Hints
-from cfpp.terms.inputs import check_scale, complete_rows, matrix_of
+from cfpp.terms.inputs import check_scale, complete_rows, read_matrix
 from cfpp.terms.linear import Linear
 from cfpp.terms.priors import ChoosePrior, Prior, default_prior, positive_prior
 
@@ -121,7 +121,7 @@ def smooth(name: str, data: Any, *, scale: float = 1.0, knots: int = KNOTS) -> S
         A term whose `sample()` gives a function of the variable. Beyond the data it is linear.
     """
     check_scale(scale)
-    labels, matrix = matrix_of(data)
+    labels, matrix = read_matrix(data)
     if len(labels) != 1 or knots < 3:
         raise DataError(
             "A smooth takes one column, and at least 3 knots. For a function of several columns, "

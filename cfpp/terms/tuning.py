@@ -90,30 +90,47 @@ def _pseudo_observations(
     return precisions, means[:, k] + gradient[:, k] / precisions
 
 
+def _dispersion(gaps: Tensor, means: Tensor, variances: Tensor, seen: PseudoObservations) -> float:
+    """How many times a normal likelihood overstates what the rows say of a log spread.
+
+    With skewed or heavy-tailed noise, a flexible spread would otherwise swell around single rows,
+    and the mean would then ignore them. `gaps` are mean squared residuals. The spread has these
+    `means` and `variances`, from which each row's own pseudo-observation is taken out.
+    """
+    leverages = (variances * seen.precisions).clamp(max=0.9)
+    log_spreads = means - leverages / (1 - leverages) * (seen.values - means)
+    ratios = (gaps.log() - 2 * log_spreads).softmax(0) * len(gaps)
+    return max(float(ratios.var()) / 2, 1.0)
+
+
 def tune(family: Family, y: Tensor, predictors: Sequence[LatentPredictor]) -> Tuned:
     """For at most `MOST_ROWS` rows, which are taken into batches in the order that they have."""
     batches, learned = _batches(predictors), list(map(Hyperparameters, predictors))
     optimisers = [_Adam(hyperparameters.leaves) for hyperparameters in learned]
     prior_means = torch.stack([predictor.mean for predictor in predictors], 1)
-    means, is_shifted = prior_means.clone(), family.location(y[:1]) is not None
+    means, location = prior_means.clone(), family.location(y)
+    is_shifted = location is not None
     variances, precisions, values = (torch.zeros_like(means) for _ in range(3))
+    dispersions = torch.ones(len(batches), len(predictors))
     steps = _STEPS + _STEPS_PER_BATCH * len(batches)
     for step in range(steps):
-        rows = batches[step % len(batches)]
+        rows, dispersion = batches[step % len(batches)], dispersions[step % len(batches)]
         for k, (hyperparameters, optimiser) in enumerate(zip(learned, optimisers, strict=True)):
             scale = predictors[k].scale
             precisions[rows, k], targets = _pseudo_observations(
                 family, y[rows], means[rows], variances[rows], k, scale
             )
             values[rows, k] = targets - prior_means[rows, k]
-            seen = PseudoObservations(rows, precisions[rows, k], values[rows, k])
+            seen = PseudoObservations(rows, precisions[rows, k] / dispersion[k], values[rows, k])
             if not optimiser.leaves or (is_shifted and k and step < _SPREAD_WAITS * steps):
                 shifts, spreads = hyperparameters.linear_posterior(seen)
             else:
                 for kernel in () if optimiser.steps else hyperparameters.kernels:
                     kernel.point_uphill(seen, scale)
                 shifts, spreads = hyperparameters.posterior(seen)
-                (hyperparameters.log_prior(precisions[:, k]) / len(batches)).backward()
+                (
+                    hyperparameters.log_prior(precisions[:, k] / dispersion[k]) / len(batches)
+                ).backward()
                 optimiser.step(_RATE * min(1, 4 * (1 - step / steps)))
             moves = prior_means[rows, k] + shifts - means[rows, k]
             if k or not is_shifted:  # Newton's step may overshoot on a log or logit scale
@@ -121,8 +138,17 @@ def tune(family: Family, y: Tensor, predictors: Sequence[LatentPredictor]) -> Tu
                 spreads = spreads.clamp(max=4 * _LONGEST_MOVE**2)
             means[rows, k] += moves
             variances[rows, k] = spreads
+            if location is not None and k == 1 and optimiser.leaves and family.name != "student":
+                gaps = (location[rows] - means[rows, 0]).square() + variances[rows, 0]
+                dispersion[k] = _dispersion(
+                    gaps, prior_means[rows, k] + shifts, spreads, seen._replace(values=targets)
+                )
     with torch.no_grad():
         kernels = [
-            [kernel.final(precisions[:, k]) for kernel in h.kernels] for k, h in enumerate(learned)
+            [
+                kernel.final(precisions[:, k], float(dispersions[:, k].mean()))
+                for kernel in h.kernels
+            ]
+            for k, h in enumerate(learned)
         ]
     return Tuned(kernels, precisions, values)

@@ -57,6 +57,25 @@ def test_a_latent_is_not_learned_from_the_outcome_or_the_treatment():
         assert_mean(effects[..., unit], exact, within=0.02)
 
 
+def test_a_latent_is_averaged_out_given_the_covariates_that_it_causes():
+    def model():
+        with cfpp.units():
+            u = pyro.sample("u", dist.Bernoulli(0.5))
+            pyro.sample("m", dist.Bernoulli(0.2 + 0.6 * u))
+            pyro.sample("y", dist.Normal(pyro.sample("t", dist.Bernoulli(0.5)) * u, 0.3))
+
+    effects = conditional_effects(cfpp.SCM(model).abduct(TABLE, draws=200, seed=0), "t", "y")
+    for unit, exact in enumerate([0.8, 0.2, 0.8]):
+        assert_mean(effects[..., unit], exact, within=0.02)
+    assert float(effects.std(("chain", "draw")).max()) < 0.1  # one unit's own has 0.4
+
+
+def test_a_covariate_that_an_earlier_intervention_moved_brings_its_coupling():
+    world = cfpp.SCM(mediated).abduct(TABLE, draws=5, seed=0)
+    assert not conditional_effects(world, "m", "y").attrs["couplings"]
+    assert conditional_effects(world.do(x=0), "m", "y").attrs["couplings"] == "t (same quantile)"
+
+
 def test_a_lazy_world_gives_the_same():
     eager, lazy = (cfpp.SCM(mediated).abduct(TABLE, draws=9, seed=0, chunks=k) for k in (None, 2))
     assert_always(conditional_effects(lazy, "t", "y") - conditional_effects(eager, "t", "y"), 0)

@@ -198,6 +198,29 @@ def test_with_a_design_the_sampler_fits_it(design):
     assert abs(float(effect.mean()) - 1) < 3.5 * float(effect.std()) < 0.25
 
 
+def test_skewed_noise_does_not_pull_the_effect_towards_that_on_the_mode():
+    """In a trial the difference in means is unbiased. A spread that chased outliers halved it."""
+    ratios = []
+    for rng in map(np.random.default_rng, range(3)):
+        table = covariates(400, rng).assign(t=np.arange(400) % 2)
+        table["y"] = rng.lognormal(0.7 * table["t"] + table["a"] / 3, 1.2)
+        fit = cfpp.SCM.from_graph(EDGES[1:], table, ["t"]).fit(table, draws=100, **OPTIONS)
+        crude = table.groupby("t")["y"].mean().diff()[1]
+        ratios.append(float(cfpp.effect(fit.abduct(), "t", "y").mean()) / crude)
+    assert abs(np.mean(ratios) - 1) < 0.2
+
+
+def test_an_outcome_that_is_mostly_zero_keeps_a_simple_spread():
+    rng = np.random.default_rng(0)
+    table = covariates(400, rng).assign(t=np.arange(400) % 2)
+    table["y"] = (rng.random(400) < 0.05 + 0.15 * table["t"]) * rng.gamma(2, 500, 400)
+    fit = cfpp.SCM.from_graph(EDGES[1:], table, ["t"]).fit(table, draws=100, **OPTIONS)
+    effect, arms = cfpp.effect(fit.abduct(), "t", "y"), table.groupby("t")["y"]
+    error = np.hypot(*arms.sem())
+    assert abs(float(effect.mean()) - arms.mean().diff()[1]) < 0.5 * error
+    assert 0.8 < float(effect.std()) / error < 1.2
+
+
 def test_counts_are_repeated_rows():
     rng = np.random.default_rng(0)
     table = covariates(40, rng).assign(y=rng.integers(0, 2, 40), n=rng.integers(1, 9, 40))

@@ -64,3 +64,25 @@ def test_the_audit_and_a_file_take_it(study, tmp_path):
     fit.save(tmp_path / "fit.nc")
     loaded = cfpp.load(tmp_path / "fit.nc")
     assert_always(loaded.abduct().do(t=1)["y"][:, :5] - fit.abduct().do(t=1)["y"][:, :5], 0)
+
+
+@pytest.mark.parametrize(("levels", "term"), [([1, 2], "s"), ([1, 2, 3], "I(s == 2)")])
+def test_codes_are_imputed_as_classes(levels, term):
+    rng = np.random.default_rng(0)
+    s = rng.choice(levels, 300)
+    table = pd.DataFrame({"s": np.where(rng.random(300) < 0.4, np.nan, s)})
+    table["y"] = rng.normal(2 * (s == 2), 0.5)
+    fit = cfpp.SCM.from_formulas(f"y ~ {term}", table).fit(table, **QUICK)
+    assert set(np.unique(fit.abduct()["s"])) == set(levels)
+    assert abs(float(fit.posterior["y_coefficients"][..., 1].mean()) - 2) < 0.2
+
+
+def test_an_imputed_count_stays_in_the_range_of_its_logarithm():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"w": rng.exponential(3, 100).round(), "t": np.arange(100) % 2})
+    table = table.assign(y=rng.normal(np.log1p(table["w"])), w=table["w"].mask(table.index < 20))
+    world = cfpp.SCM.from_formulas("y ~ t * log(w + 1)", table).simulate(table, draws=50, seed=0)
+    assert cfpp.estimands.conditional_effects(world, "t", "y").notnull().all()
+    scm = cfpp.SCM.from_formulas("y ~ t * log(w + 1)", table, {"w": "normal"})
+    with pytest.raises(cfpp.errors.QueryError, match="keeps it in range"):
+        cfpp.estimands.conditional_effects(scm.simulate(table, draws=50, seed=0), "t", "y")

@@ -37,6 +37,14 @@ TABLE = people(60).assign(
         ("y ~ I(region == 'West side')", {}, "no label 'West side'"),
         ("y ~ day", {}, "holds dates"),
         ("y ~ age**2", {}, "written `I(age ** 2)`"),
+        ("y ~ (age - 40)**2", {}, "`40` is no term"),
+        ("y ~ age + (age - year)**2", {}, "written `I(( age - year ) ** 2)`"),
+        ("y ~ I(age > 40 & t)", {}, "Put each comparison in brackets"),
+        ("y ~ poly(age, 2, raw=True)", {}, "takes just a variable"),
+        ("y ~ offset(age, k=1)", {}, "and nothing else"),
+        ("y ~ .", {}, "so list them"),
+        ("y ~ gp(age, name)", {}, "'name', which has 60 levels in 60 rows"),
+        (["visits ~ age", "sigma(visits) ~ gp(age)"], {}, "Many rows of 'visits' are exactly 0"),
         ("y ~ I(age^2)", {}, "For a power, write `**`"),
         ("y ~ 2:age", {}, "`2` is no term"),
         ("y ~ lgo(age)", {}, "no function 'lgo'"),
@@ -92,6 +100,13 @@ def test_graphs(graph, treatments, words):
 def test_the_table_of_the_fit_must_determine_the_terms_too(formula):
     with pytest.raises(CfppError, match=r"cannot determine .*'t'"):
         cfpp.SCM.from_formulas(formula, TABLE).fit(TABLE[TABLE["t"] == 1], **SVI)
+
+
+@pytest.mark.parametrize(("column", "times"), [("y", 1000), ("age", 0.001)])
+def test_the_table_of_the_fit_must_be_on_the_scale_of_the_priors(column, times):
+    other = TABLE.assign(**{column: TABLE[column] * times})
+    with pytest.raises(CfppError, match=f"'{column}' is on another scale"):
+        cfpp.SCM.from_formulas("y ~ t + age", TABLE).fit(other, **SVI)
 
 
 def test_a_precomputed_column_with_gaps_is_not_left_stale():

@@ -85,3 +85,16 @@ def test_the_samplers_coordinates_leave_the_prior_as_it_is_printed():
     first, last = prior["y_g"][..., 0], prior["y_g_b"][..., 0]
     assert_moments(last, 0, 3)
     assert_mean(first * last * prior["y_g_correlation"][..., 1], 3 / 6, within=0.2)
+
+
+def test_between_the_two_amounts_of_a_by_the_curves_are_mixed():
+    table = pd.DataFrame(
+        {
+            "x": np.random.default_rng(0).normal(size=40),
+            "dose": [0, 10] * 20,
+            "y": np.sin(range(40)),
+        }
+    )
+    world = cfpp.SCM.from_formulas("y ~ s(x, by=dose)", table).simulate(table, draws=5, seed=0)
+    none, half, whole = (world.do(dose=dose)["y"] for dose in (0, 5, 10))
+    assert_always(half - (none + whole) / 2, 0, 1e-6)
