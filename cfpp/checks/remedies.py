@@ -13,7 +13,9 @@ from cfpp.worlds.abduction import Abduction
 
 _BY_HAND = {
     "student": "`dist.StudentT`",
-    "gamma": "`dist.Gamma` or `dist.LogNormal`",
+    "gamma": "`dist.Gamma`",
+    "lognormal": "`dist.LogNormal`",
+    "ordered": "`dist.OrderedLogistic`",
     "negative_binomial": "`dist.NegativeBinomial`",
     "hurdle_gamma": "`dist.ZeroInflatedDistribution`",
     "zero_inflated_negative_binomial": "`dist.ZeroInflatedNegativeBinomial`",
@@ -36,8 +38,13 @@ def _better_family(family: str, y: np.ndarray, noise: np.ndarray) -> tuple[str, 
         return "the values of a count", "negative_binomial"
     if y.min() == 0 and has_many_zeros:
         return "many zeros", "hurdle_gamma"
+    counts = np.unique(y, return_counts=True)[1]
+    if len(counts) <= 10:
+        return "few distinct values", "ordered"
+    if counts.max() > 0.2 * len(y):  # a cap, which heavy tails would only bend the mean towards
+        return None
     if y.min() > 0 and is_skewed:
-        return "a long upper tail", "gamma"
+        return "a long upper tail", "gamma" if stats.skew(np.log(y)) < -0.25 else "lognormal"
     return ("heavy tails", "student") if family == "normal" and stats.kurtosis(noise) > 0 else None
 
 
@@ -52,12 +59,15 @@ def _for_formulas(
     abduction: Abduction, mechanism: Mechanism, against: dict[str, list[str]]
 ) -> Iterator[str]:
     outcome = quoted(mechanism.outcome)
-    for column in against["mean"]:
+    flexible = {k for term in mechanism.predictors[0].processes for k in term.columns}
+    for column in (k for k in against["mean"] if k not in flexible):
         term = _term(abduction, column)
         if column not in mechanism.parents or term != quoted(column):
             yield f"If {column!r} is a cause, add `{term}` to the formula of {mechanism.outcome!r}."
     if against["spread"] and (spread := mechanism.family.spread):
-        if any(text.startswith(f"{spread}(") for text in mechanism.formulas):
+        if mechanism.predictors[1].processes:
+            yield f"Its `{spread}` is flexible already, so look to the family of {outcome}."
+        elif any(text.startswith(f"{spread}(") for text in mechanism.formulas):
             terms = " + ".join(_term(abduction, column) for column in against["spread"])
             yield f"Add `{terms}` to the formula for `{spread}({outcome})`."
         else:

@@ -164,10 +164,16 @@ class PredictorBuilder:
         labels, matrix = labels_of(slopes), self._matrix(slopes)
         name = f"{self.name}_{group.grouping}"
         require_variation(name, labels, matrix)
+        codes = self.rows.cells[group.grouping]
+        if self.location is not None and len(codes.unique()) == len(codes):
+            raise DataError(
+                f"The data cannot tell {name!r} from the noise, as each level of "
+                f"{group.grouping!r} has just one row. Leave the term out."
+            )
         effects = GroupEffects.of(
             name,
             group.grouping,
-            self.rows.cells[group.grouping],
+            codes,
             [INTERCEPT] * group.has_intercept + labels,
             matrix,
             self.parameter.scale,

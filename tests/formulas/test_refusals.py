@@ -42,6 +42,7 @@ TABLE = people(60).assign(
         ("y ~ I(age > 40 & t)", {}, "Put each comparison in brackets"),
         ("y ~ poly(age, 2, raw=True)", {}, "takes just a variable"),
         ("y ~ offset(age, k=1)", {}, "and nothing else"),
+        ("y ~ (1 | name)", {}, "has just one row"),
         ("y ~ .", {}, "so list them"),
         ("y ~ gp(age, name)", {}, "'name', which has 60 levels in 60 rows"),
         (["visits ~ age", "sigma(visits) ~ gp(age)"], {}, "Many rows of 'visits' are exactly 0"),
