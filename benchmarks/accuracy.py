@@ -13,6 +13,7 @@ import pandas as pd
 
 import cfpp
 from benchmarks import known_effects
+from benchmarks.formula_speed import formulas
 from benchmarks.run import call, show
 
 
@@ -93,7 +94,7 @@ def rows(contenders, python):
         show(count, *result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
 
 
-STUDIES = {study.__name__: study for study in (rows, acic, ihdp, graphs)}
+STUDIES = {study.__name__: study for study in (rows, acic, ihdp, graphs, formulas)}
 CONTENDERS = "cfpp", "bcf", "causal_forest", "gcm"
 
 if __name__ == "__main__":

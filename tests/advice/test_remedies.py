@@ -14,7 +14,7 @@ OUTCOMES = {
     "student": lambda rng, x, g: x + rng.standard_t(2.5, len(x)),
     "gamma": lambda rng, x, g: rng.gamma(2, np.exp(x / 5)),
     "lognormal": lambda rng, x, g: rng.lognormal(x / 5, 0.8),
-    "ordered": lambda rng, x, g: np.searchsorted([-2, 2], rng.logistic(x)) - 1,
+    "ordered": lambda rng, x, g: np.searchsorted([-2, 2], rng.logistic(x / 4)) - 1,
     "hurdle_gamma": lambda rng, x, g: (rng.logistic(x + 1) > 0) * rng.gamma(2, 500, len(x)),
     "negative_binomial": lambda rng, x, g: rng.negative_binomial(1.5, 1 / (1 + np.exp(x / 4))),
     "sigma(y) ~ x": lambda rng, x, g: rng.normal(x, np.exp(x / 4)),

@@ -21,6 +21,7 @@ from models import (
     hiring,
     hospitals,
     lalonde,
+    lalonde_cps,
     mendelian,
     neural,
     nhefs,
@@ -69,6 +70,12 @@ def test_job_training():
     dollars, earning = lalonde.answers(**OPTIONS).values()
     assert_mean(dollars, 1794, within=100, bias=35)
     assert_mean(earning, 140 / 185 - 168 / 260, within=0.01)
+
+
+def test_job_training_against_survey_controls():
+    """On a quarter of the controls, for speed."""
+    table = lalonde_cps.load().query("treat == 1 or index % 4 == 0")
+    assert_covers(lalonde_cps.effect_on_the_trained(table, draws=100, **OPTIONS), 1794, wrong=-8498)
 
 
 def test_college_proximity():
