@@ -62,9 +62,8 @@ def _replicates(
 def _mean_of(parts: Sequence[TiledArray]) -> TiledArray:
     def read(draws: slice, rows: slice) -> Tensor:
         first, *others = parts
-        return sum((part.read(draws, rows) for part in others), first.read(draws, rows)) / len(
-            parts
-        )
+        total = sum((part.read(draws, rows) for part in others), first.read(draws, rows))
+        return total / len(parts)
 
     return replace(parts[0], read=read)
 
@@ -107,6 +106,7 @@ def conditional_effects(
     }
     selection = [abduction.evidence.selection_site(program).name] if abduction.is_selected else []
     after = program.descendants([t.name, y.name, *selection])
+    # The sites that are no covariates, and among the outcome's causes, those to average out.
     others = {k for k in after if variables[k].per_unit and not variables[k].is_given}
     behind = program.ancestors([y.name], cut={*held, t.name}) - {*held, t.name}
     noisy = {k for k in behind if variables[k].kind == "sample" and variables[k].per_unit}
@@ -142,9 +142,8 @@ def conditional_effects(
 
     effects = tiled_outputs.array_of(abduction, treated.map(difference, reference))
     # An earlier intervention may have moved a covariate, which then keeps the unit's own noise.
-    moved = (world.state.reached() - set_outright(world.state.interventions)) & (
-        noisy - others - averaged
-    )
+    moved = world.state.reached() - set_outright(world.state.interventions)
+    moved &= noisy - others - averaged
     attrs = {"treatment": treatment, "outcome": outcome, "scale": "difference"}
     result = labelled(abduction, effects, "conditional_effect", ["unit"], {}, attrs)
     return finish(result, worlds, outcome, event=event, also_coupled=moved, rests_on_coupling=False)

@@ -28,7 +28,8 @@ from cfpp.structure.variables import Program
 from cfpp.terms.inputs import require_variation
 from cfpp.terms.linear import centred_design, partial_sizes
 
-_OTHER_SCALE = 6  # times the outcome's, and squared, times a term's
+# By these factors, an outcome may be wider and a term narrower than when the priors were set.
+_WIDER, _NARROWER = 6, 36
 
 
 def _rows_of(model: FormulaModel, evidence: Evidence) -> ColumnValues:
@@ -57,14 +58,14 @@ def _check_determined(mechanism: Mechanism, rows: ColumnValues) -> None:
     first, y = mechanism.predictors[0], rows.cells[mechanism.outcome]
     if not mechanism.family.classes and len(y.unique()) > 2:
         now = mechanism.family.parameters(y)[0]
-        if max(now.scale, abs(now.centre - first.centre)) > _OTHER_SCALE * first.scale:
+        if max(now.scale, abs(now.centre - first.centre)) > _WIDER * first.scale:
             raise _on_another_scale(mechanism.outcome)
     for predictor in (p for p in mechanism.predictors if isinstance(p, Predictor)):
         if (linear := predictor.linear) and not mechanism.is_imputation:
             matrix = design_matrix(predictor.products, rows.filled())
             design = centred_design(matrix[matrix.isfinite().all(1)], linear.has_intercept)[0]
             shrunk = partial_sizes(repr(linear.name), linear.labels, design) / linear.sizes
-            if shrunk.min() < 1 / _OTHER_SCALE**2:
+            if shrunk.min() < 1 / _NARROWER:
                 raise _on_another_scale(linear.labels[int(shrunk.argmin())])
         for term in predictor.processes:
             inputs = design_matrix(term.inputs, rows.filled())

@@ -128,9 +128,8 @@ def tune(family: Family, y: Tensor, predictors: Sequence[LatentPredictor]) -> Tu
                 for kernel in () if optimiser.steps else hyperparameters.kernels:
                     kernel.point_uphill(seen, scale)
                 shifts, spreads = hyperparameters.posterior(seen)
-                (
-                    hyperparameters.log_prior(precisions[:, k] / dispersion[k]) / len(batches)
-                ).backward()
+                log_prior = hyperparameters.log_prior(precisions[:, k] / dispersion[k])
+                (log_prior / len(batches)).backward()
                 optimiser.step(_RATE * min(1, 4 * (1 - step / steps)))
             moves = prior_means[rows, k] + shifts - means[rows, k]
             if k or not is_shifted:  # Newton's step may overshoot on a log or logit scale
