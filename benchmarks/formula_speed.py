@@ -57,9 +57,13 @@ def by_formulas(table, outcomes, terms):
 
 
 def formulas(contenders, python):
-    """From the table to NUTS's draws, with the smallest ESS."""
+    """From the table to NUTS's draws, with the smallest ESS. Imports are left out."""
+    if "cfpp" not in contenders:
+        return
+    few = pd.DataFrame({"x": [0.0, 1.0, 2.0, 3.0, 4.0], "y": [0.1, 0.7, 2.4, 2.9, 4.2]})
+    cfpp.SCM.from_formulas("y ~ x", few).fit(few, seed=0, progress=False, target_accept=0.99)
     show("analysis", "model", "seconds", "ESS/s")
-    for name, table, outcomes, terms, known in analyses() if "cfpp" in contenders else ():
+    for name, table, outcomes, terms, known in analyses():
         for make, columns in (by_hand, known), (by_formulas, terms):
             start = time.perf_counter()
             scm, data = make(table, outcomes, columns)

@@ -42,6 +42,11 @@ class Fitted(NamedTuple):
     problems: tuple[str, ...]
 
 
+def outcomes_of(completions: Sequence[Sequence[Completion]]) -> list[str]:
+    """The outcomes that were fitted alone, from the completions of each set of them."""
+    return [a.outcome for of_set in completions for a in of_set[0].approximations]
+
+
 def _to_impute(mechanisms: Sequence[Mechanism], table: ColumnValues) -> list[str]:
     """The outcomes with empty cells that other mechanisms read."""
     read = {parent for mechanism in mechanisms for parent in mechanism.parents}

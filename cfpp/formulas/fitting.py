@@ -131,7 +131,7 @@ def _with_those_fitted_alone(
 ) -> sampling.Posterior:
     model, completions = program.spec.model, tuple(fitted.completions for fitted in fits)
     assert isinstance(model, FormulaModel)
-    others = model.without([a.outcome for of_set in completions for a in of_set[0].approximations])
+    others = model.without(alone.outcomes_of(completions))
     rest = _sampled(others, program, table, evidence, options) if others.mechanisms else None
     count = options.chains * options.draws
     shared, free = drawn_from(completions, program, evidence, count, options.seed)

@@ -14,6 +14,7 @@ from cfpp.data.design import Design
 from cfpp.data.table import Table, as_cells
 from cfpp.data.units import Units
 from cfpp.errors import CfppError, FitWarning, StorageError, listing
+from cfpp.formulas.alone import outcomes_of
 from cfpp.formulas.fitting import drawn_from
 from cfpp.formulas.model import FormulaModel
 from cfpp.handlers.sites import Model
@@ -61,7 +62,7 @@ def _counts(evidence: Evidence) -> np.ndarray | None:
 
 def save(path: files.PathLike, abduction: Abduction, posterior: Posterior, table: Table) -> None:
     program, model = abduction.program, abduction.program.spec.model
-    alone = [a.outcome for of_set in posterior.completions for a in of_set[0].approximations]
+    alone = outcomes_of(posterior.completions)
     parents = [parent for name in alone for parent in program.variables[name].parents]
     shared_parents = (name for name in parents if not program.variables[name].per_unit)
     drawn_again = program.ancestors(shared_parents) | set(alone)

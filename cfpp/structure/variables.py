@@ -267,7 +267,10 @@ class Program:
         return max((max(math.prod(v.shape), math.prod(v.noise_shape), 1) for v in sites), default=1)
 
     def descendants(self, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
-        """These variables and all that they reach, along paths that enter none of `cut`."""
+        """These variables and all that they reach, along paths that enter none of `cut`.
+
+        No path enters an imputation, which is no mechanism.
+        """
 
         def effects(name: str) -> Iterable[str]:
             return (c for c in self.children[name] if c not in cut and self.variables[c].causes)
