@@ -10,6 +10,7 @@ from cfpp.fit import Fit
 from cfpp.graph.graph import Graph
 from cfpp.handlers.do import do
 from cfpp.handlers.groups import groups
+from cfpp.handlers.lags import lag
 from cfpp.handlers.units import units
 from cfpp.loading import load
 from cfpp.runtime.opaque import opaque
@@ -37,6 +38,7 @@ __all__ = [
     "errors",
     "estimands",
     "groups",
+    "lag",
     "load",
     "mediation",
     "noise",

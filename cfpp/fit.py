@@ -1,6 +1,7 @@
 """A fitted model."""
 
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -191,6 +192,8 @@ class Fit:
             return World(simulated(self._for(program, evidence, seed, chunks)))
         table = units_to_simulate(data, program.spec.readings)
         tables = program.spec.readings(data) if table.entries else [table]
+        if program.spec.panel and isinstance(data, Integral):
+            tables = [program.spec.panel.table_for(int(data))]
         abduction = self._for(*self._bind(tables, design, sites=False), seed, chunks)
         return World(simulated(replace(abduction, undeclared=self._undeclared(table, design))))
 
@@ -215,7 +218,9 @@ class Fit:
             try:
                 fitted = self._abduction.program
                 program = with_new_groups(fitted, tidied(fitted, table))
-                evidence = bind(program, table, design, sites=sites, other_units=True)
+                evidence = bind(
+                    program, table, design, sites=sites, fitted=self._abduction.evidence
+                )
             except CfppError as error:
                 errors.append(error)
                 continue
@@ -241,9 +246,12 @@ class Fit:
 
     def __repr__(self) -> str:
         abduction = self._abduction
-        groups = abduction.program.spec.groups
+        groups, timeline = abduction.program.spec.groups, abduction.evidence.timeline
+        units = timeline.panel.units if timeline else abduction.units
+        what = "one series" if timeline and units.single else f"{len(units):,} units"
         lines = [
-            f"Fit of {self.scm!r} to {len(abduction.units):,} units",
+            f"Fit of {self.scm!r} to {what}",
+            f"time: {timeline.panel}" if timeline else "",
             _sampling_in_words(abduction.evidence),
             *(f"groups: {len(labels.levels):,} of {name!r}" for name, labels in groups.items()),
             f"draws: {abduction.chains} x {abduction.draws}, seed {abduction.seed}",

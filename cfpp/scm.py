@@ -1,5 +1,7 @@
 """A Pyro model, read as a structural causal model."""
 
+import copy
+import uuid
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from cfpp.data.design import Design
+from cfpp.data.panel import with_unit_and_time
 from cfpp.data.table import Table, blank
+from cfpp.data.timing import Timing
 from cfpp.errors import DataError, FitWarning, ModelError, listing, nearest
 from cfpp.fit import Fit
 from cfpp.formulas import building
@@ -56,6 +60,15 @@ class SCM:
         For a site, a coupling other than its default: see `cfpp.noise`.
     interference
         Whether one row's values may reach another row, as in a network.
+    unit, time
+        For a long table, which has a row for each unit and period: the columns, or levels of the
+        index, that say which. The model then describes one row, and reads the past with
+        `cfpp.lag`. Without `unit`, the table is one series.
+    ends
+        The 0/1 sites after whose first 1 nothing more happens to a unit, such as death or drop-out.
+    step
+        The length of a period: a number, or for dates a frequency of pandas such as `"7D"`. By
+        default it is the commonest gap between a unit's rows.
     """
 
     def __init__(
@@ -64,6 +77,11 @@ class SCM:
         columns: Mapping[str, str | Sequence[str]] | None = None,
         noise: Mapping[str, Noise] | None = None,
         interference: bool = False,
+        *,
+        unit: str | None = None,
+        time: str | None = None,
+        ends: str | Sequence[str] = (),
+        step: float | str | None = None,
     ) -> None:
         if not callable(model):
             raise ModelError(f"`SCM` takes a Pyro model, which is a function, not {model!r}.")
@@ -74,7 +92,13 @@ class SCM:
                     f"`cfpp.noise.Quantile()`, not {coupling!r}."
                 )
         listed = {k: c if np.isscalar(c) else tuple(c) for k, c in (columns or {}).items()}
-        self._spec = Spec(model, listed, dict(noise or {}), interference)  # type: ignore[arg-type]
+        timing = Timing.of(unit, time, ends, step)
+        if timing and interference:
+            raise ModelError(
+                "The units of a long table cannot interfere. Make each set of units that affect "
+                "each other one unit, whose sites are vectors."
+            )
+        self._spec = Spec(model, listed, dict(noise or {}), interference, timing)  # type: ignore[arg-type]
 
     @classmethod
     @autograd_enabled()
@@ -156,16 +180,18 @@ class SCM:
         return self._spec.model
 
     def _with_model(self, model: Model) -> "SCM":
-        spec = self._spec
-        return (
-            self if model is spec.model else SCM(model, spec.columns, spec.noise, spec.interference)
-        )
+        if model is self.model:
+            return self
+        other = copy.copy(self)
+        other._spec = replace(self._spec, model=model, identity=uuid.uuid4().hex)
+        return other
 
     def __repr__(self) -> str:
         spec = self._spec
         name = getattr(spec.model, "__name__", type(spec.model).__name__)
         model = f"{name}({', '.join(spec.parameters)})"
         given = {"noise": spec.noise, "interference": spec.interference}
+        given |= spec.timing.keywords if spec.timing else {}
         extra = "".join(f", {key}={value!r}" for key, value in given.items() if value)
         return f"SCM({repr(spec.model) if isinstance(spec.model, FormulaModel) else model}{extra})"
 
@@ -379,6 +405,8 @@ class SCM:
         """
         check_positive(draws=draws, chains=chains)
         table = units_to_simulate(data, self._spec.readings)
+        if self._spec.timing:
+            table = with_unit_and_time(table, self._spec.timing)
         program = read(snapshot(self._spec), table, for_fit=False)
         evidence = bind(program, table, Design(counts, weights, cluster, selected), sites=False)
         params, chunks = program.initial_params(), chunk_sizes(chunks)
@@ -410,7 +438,8 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
         )
     for name, parameter in spec.parameters.items():
         site = program.carried[name].name if name in program.carried else None
-        if parameter.default is parameter.empty and not spec.locate(table, name, site):
+        is_required = parameter.default is parameter.empty and name not in spec.lag_arguments
+        if is_required and not spec.locate(table, name, site):
             raise missing_argument(spec, table, name)
     for name, columns in spec.columns.items():
         if not spec.locate(table, name):
@@ -440,7 +469,8 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
             f"NUTS cannot learn the point parameters {listing(program.params)}. Give them priors "
             "with `pyro.sample`, freeze them, or use `method='svi'`."
         )
-    informed = program.ancestors({*seen, *evidence.values})
+    carried = evidence.timeline.carried if evidence.timeline else ()
+    informed = program.ancestors({*seen, *evidence.values, *carried})
     for v in (v for v in sites if v.kind == "sample" and v.name not in informed):
         idle = [
             k

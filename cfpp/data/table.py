@@ -116,9 +116,21 @@ class Table:
             blank = blank[empty.to_numpy(bool).all(axis=1)]
             if not len(blank):
                 return self
-        kept = np.delete(np.arange(len(self.units)), blank)
-        entries = {name: entry.iloc[kept] for name, entry in self.entries.items()}
-        return _rows(entries, self.units.index[kept], is_mapping=False)
+        return self.take(np.delete(np.arange(len(self.units)), blank))
+
+    def take(self, rows: np.ndarray) -> "Table":
+        """Some of the rows, by position. An entry that is not about the rows stays as it is."""
+
+        def taken(name: str, entry: Any) -> Any:
+            if not self.is_mapping:
+                return entry.iloc[rows]
+            has_rows = self.shape(name)[:1] == (len(self.units),)
+            cells = self.column(name).take(rows, axis=0) if has_rows else entry
+            return cells.set_axis(index) if has_rows and isinstance(cells, pd.Series) else cells
+
+        index = self.units.index[rows]
+        entries = {name: taken(name, entry) for name, entry in self.entries.items()}
+        return _rows(entries, index, self.is_mapping)
 
     @property
     def misread(self) -> str:

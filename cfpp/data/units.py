@@ -37,6 +37,7 @@ class Units:
     index: pd.Index
     single: bool = False  # evidence about one unit, whose results have no `unit` dimension
     repeats: Repeats | None = None
+    noun: str = "row"  # what a message calls one of them
 
     def __len__(self) -> int:
         return len(self.index)
@@ -95,7 +96,7 @@ class Units:
             return table.where(np.bincount(self.repeats.source, mask, len(table)) > 0)
         if self.single:
             return "for this unit"
-        return f"in row{'s' if mask.sum() > 1 else ''} {listing(self.index[mask].tolist())}"
+        return f"in {self.noun}{'s' if mask.sum() > 1 else ''} {listing(self.index[mask].tolist())}"
 
     def position(self, label: Any) -> int:
         """The place of one unit, by its `unit` coordinate. With one unit, None will do."""

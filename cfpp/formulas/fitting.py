@@ -16,6 +16,7 @@ from cfpp.formulas.model import FormulaModel, Mechanism
 from cfpp.formulas.predictors import Predictor
 from cfpp.formulas.products import design_matrix
 from cfpp.inference import sampling
+from cfpp.inference.chains.unknowns import unknowns_of
 from cfpp.inference.density.revision import few, guesses
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.diagnostics import Diagnostics
@@ -154,7 +155,7 @@ def fit(
     with isolated(options.seed):
         for mechanism in model.mechanisms:
             _check_determined(mechanism, mechanism.observed_in(rows))
-        free = Unknowns(program, evidence, "all", guesses(program, evidence), {}).free
+        free = unknowns_of(program, evidence, "all", guesses(program, evidence), {}).free
         count = options.chains * options.draws * len(evidence.units) * len(free)
         check_size(count, "The draws of the columns that have empty cells", "Use fewer draws.")
         sets = [s for s in alone.tied_sets(model, rows) if any(sites[k].processes for k in s)]

@@ -125,6 +125,11 @@ def fit(program: Program, evidence: Evidence, learn: str, options: SamplerOption
     """Sample, probe the model again at the posterior, and resample if that changes the plan."""
     params = program.initial_params()
     probed, integrate = guesses(program, evidence), evidence.design.needs_sandwich
+    if evidence.has_hidden_lags and options.guide is not None:
+        raise FitError(
+            "Some rows of this long table read unknowns of earlier rows, which only NUTS and the "
+            "default guide allow for. Leave `guide` out."
+        )
     unknowns = unknowns_as_sampled(program, evidence, learn, probed, params, integrate)
     if unknowns.are_integrated and isinstance(options.guide, str):
         raise FitError(

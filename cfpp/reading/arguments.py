@@ -33,6 +33,11 @@ def missing_argument(spec: Spec, table: Table, name: str) -> DataError:
     )
 
 
+def probe_rows(table: Table) -> int:
+    """A size that holds every row, so that a count of groups is unchanged, and some more."""
+    return max(len(table.units) + 3, 37)
+
+
 @dataclass(frozen=True)
 class CallArguments:
     """A way of calling the model."""
@@ -53,8 +58,7 @@ class CallArguments:
 
     @property
     def probe_rows(self) -> int:
-        """A size that holds every row, so that a count of groups is unchanged, and some more."""
-        return max(len(self.table.units) + 3, 37)
+        return probe_rows(self.table)
 
     def start(self, rows: int | None, scale: float = 1.0) -> Capture:
         table = self.table
@@ -92,6 +96,7 @@ def first_arguments(spec: Spec, table: Table, params: Params) -> CallArguments:
     arrays, constants, made_up = {}, {}, set()
     labels: dict[str, dict[int | None, Labels]] = {}
     unreadable: DataError | None = None
+    lag_shapes = {lag.argument: shape for lag, shape in spec.lags.items()}
     for name, parameter in spec.parameters.items():
         columns = spec.locate(table, name)
         if columns == name and not table.units.single and not table.shape(name):
@@ -108,7 +113,7 @@ def first_arguments(spec: Spec, table: Table, params: Params) -> CallArguments:
             arrays[name] = torch.tensor(np.where(np.isfinite(values), values, filler))
         elif parameter.default is None or parameter.default is parameter.empty:
             wide = spec.columns.get(name)
-            shape = (len(wide),) if isinstance(wide, tuple) else ()
+            shape = (len(wide),) if isinstance(wide, tuple) else lag_shapes.get(name, ())
             arrays[name] = torch.ones(len(table.units), *shape)
             made_up.add(name)
     return CallArguments(
@@ -177,7 +182,10 @@ def _with_dtypes(call: CallArguments, rows: int | None) -> tuple[CallArguments, 
 def _explain(call: CallArguments, capture: Capture, error: Exception) -> Exception:
     """Blame the data where it is at fault. Otherwise the model's own error is the clearest."""
     tripped = sorted(s.name for s in capture.tracer.last if s.origin == "argument")
-    required = [k for k in call.made_up if call.spec.parameters[k].default is not None]
+    made_up = call.made_up.difference(call.spec.lag_arguments)
+    required = [k for k in made_up if call.spec.parameters[k].default is not None]
+    if any(lag.argument in tripped for lag in call.spec.lags):
+        error.add_note("If a lag is of a vector, give `initial=` in the vector's shape.")
     if blamed := [k for k in required if k in tripped]:
         return missing_argument(call.spec, call.table, blamed[0])
     if isinstance(error, IndexError) and tripped and "dimension" not in str(error).split("for")[0]:

@@ -64,7 +64,7 @@ def assemble(call: CallArguments, runs: list[Capture], axes: Axes, size: int | N
     in_plate = any(p.size == first.rows for name in axes for p in first.sites[name].plates)
     program = Program(
         spec=spec,
-        variables=settle_labels(variables, analyses),
+        variables=settle_labels(variables, analyses, spec.lags),
         carriers={a: values[0].clone() for a, values in call.arrays.items()},
         constants=call.constants,
         params=dict(call.params),
@@ -260,6 +260,7 @@ def _site(
         support=validity.COUNTS if total_from_data else support,
         total_from_data=total_from_data,
         moving_support=record.moving_support or not same_support,
+        support_from=record.support_from,
         elementwise=record.kind != "sample" or not unwrap(record.fn).event_shape,
         scaled=record.scaled,
         scaled_by=_scale_by_row(capture, record, axes),
@@ -288,5 +289,6 @@ def _check_acyclic(program: Program) -> None:
     path = " -> ".join(repr(name) for name in (*(a for a, _ in cycle), cycle[0][0]))
     raise ModelError(
         f"A variable is among its own causes: {path}. An `obs=` argument is the site itself, so "
-        "its mechanism cannot read it. For a series, give each step its own site."
+        "its mechanism cannot read it. For its value in an earlier period, use `cfpp.lag`, with "
+        "`SCM(model, unit=..., time=...)`."
     )

@@ -1,22 +1,27 @@
 """Binding a table's cells to a program's variables, checked before any sampling."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from cfpp.data.cells import Numbers, to_numbers
 from cfpp.data.design import SIMPLE_RANDOM, Design
+from cfpp.data.panel import Panel, with_unit_and_time
 from cfpp.data.table import Table, as_cells
 from cfpp.data.totals import columns_ending_in_total
 from cfpp.data.units import Units
-from cfpp.errors import DataError, listing
+from cfpp.errors import DataError, ModelError, listing
 from cfpp.handlers.sites import Site
 from cfpp.reading.arguments import missing_argument
 from cfpp.reading.groups import by_group
+from cfpp.reading.histories import evidence_over_time
+from cfpp.reading.long_models import with_time_as_number
 from cfpp.reading.sampling_design import design_headers, read_counts, with_design
 from cfpp.reading.tidying import tidied
 from cfpp.runtime.batcher import Draw, DrawBatcher
@@ -135,15 +140,77 @@ def bind(
     sites: bool = True,
     look_for_total: bool = True,
     for_fit: bool = False,
-    other_units: bool = False,
+    fitted: Evidence | None = None,
 ) -> Evidence:
     """Read the arguments' columns, and unless `sites` is false, the sites' too.
 
-    The evidence `for_fit` also keeps the table's other groupings, for the checks. The table is of
-    `other_units` if it is not the one that the program was read on.
+    The evidence `for_fit` also keeps the table's other groupings, for the checks. If the program
+    was read on another table, `fitted` is the evidence of that one.
     """
+    if program.spec.timing:
+        return _bind_long(program, table, design, sites, fitted)
     table = tidied(program, table)
-    n = len(table.units)
+    evidence, used = _cells_of(program, table, design, sites)
+    counts = read_counts(program, table, evidence, design, fitted is not None)
+    if look_for_total and not table.is_mapping:
+        _refuse_total_row(program, table.units, evidence.values, counts)
+    of_design = design_headers(program, table, design)
+    if program.carriers:
+        evidence = replace(evidence, keys=table.keys(), unread=table.unread({*used, *of_design}))
+    if for_fit:
+        idle = (v for v in program.carried.values() if not (v.is_site or program.children[v.name]))
+        in_use = used - {column for v in idle for column in v.columns}
+        evidence = replace(evidence, unused_labels=table.unused_labels({*in_use, *of_design}))
+    return with_design(program, table, evidence, design, counts, sites)
+
+
+def _rows_with_content(program: Program, table: Table) -> np.ndarray:
+    """All but the rows that only stand for a period: no site has a value, nor some argument."""
+
+    def are_empty(variables: Iterable[Variable]) -> list[Any]:
+        located = (program.spec.locate(table, v.argument, v.name) for v in variables if v.per_unit)
+        columns = (table.column(name) for columns in located for name in each(columns or ()))
+        return [np.asarray(pd.isna(cells)).reshape(len(cells), -1).all(1) for cells in columns]
+
+    variables = program.variables.values()
+    lacks_argument = np.any(are_empty(v for v in variables if not v.is_site), axis=0)
+    has_no_site = np.all(are_empty(v for v in variables if v.is_site), axis=0)
+    return np.flatnonzero(~np.broadcast_to(lacks_argument & has_no_site, len(table.units)))
+
+
+def _bind_long(
+    program: Program, table: Table, design: Design, sites: bool, fitted: Evidence | None
+) -> Evidence:
+    """Even without `sites`, their columns are read for the cells that are taken as given."""
+    spec = program.spec
+    assert spec.timing and spec.panel
+    if design.selected:
+        raise ModelError(
+            "A long table cannot be declared `selected`. Let each unit's rows start when it was "
+            "enrolled, and leave `initial=` out, so that its first values are taken as given."
+        )
+    table = tidied(program, with_unit_and_time(table, spec.timing))
+    panel = Panel.of(table, spec.timing, spec.panel) if fitted else spec.panel
+    rows, table = _rows_with_content(program, table), with_time_as_number(table, panel)
+    table = table.take(rows) if 0 < len(rows) < len(table.units) else table
+    rows = rows if len(rows) else np.arange(len(table.units))
+    reads_sites = sites or not all(lag.has_initial for lag in spec.lags)
+    by_row, used = _cells_of(program, table, design, reads_sites)
+    counts = read_counts(program, table, by_row, design, fitted is not None)
+    unread = table.unread({*used, *spec.timing.columns, *design_headers(program, table, design)})
+    by_row = with_design(program, table, replace(by_row, unread=unread), design, None, sites)
+    evidence = evidence_over_time(
+        program, panel, by_row, rows, counts, fitted.timeline if fitted else None
+    )
+    _check_computed_indices(program, evidence.units, evidence.values)
+    return evidence if sites else evidence.of_arguments(program)
+
+
+def _cells_of(
+    program: Program, table: Table, design: Design, sites: bool
+) -> tuple[Evidence, set[str]]:
+    """The evidence in each row as it stands, and the columns that were read."""
+    n, spec = len(table.units), program.spec
     if program.rows.size not in (None, n):
         raise DataError(
             f"The model is written for {program.rows.size} rows, but there are {n}. Use `with "
@@ -153,9 +220,9 @@ def bind(
     for v in program.variables.values():
         if v.kind in ("constant", "factor") or v.observed_from or not (sites or v.is_given):
             continue
-        columns = program.spec.locate(table, v.argument, v.name)
+        columns = spec.locate(table, v.argument, v.name)
         if columns is None:
-            absent += [v] if v.per_unit or v.groups else []
+            absent += [v] if (v.per_unit or v.groups) and v.name not in spec.lag_arguments else []
             continue
         used.update(each(columns))
         if v.groups and has_rows(table, columns):
@@ -166,27 +233,20 @@ def bind(
             values[v.name] = torch.tensor(numbers.values)
         if numbers.bounds is not None:
             bounds[v.name] = torch.tensor(numbers.bounds)
-    of_design = design_headers(program, table, design)
-    _check_unused(program, table, used, absent, of_design)
+    declared = [
+        *design_headers(program, table, design),
+        *(spec.timing.columns if spec.timing else ()),
+    ]
+    _check_unused(program, table, used, absent, declared)
     for v in absent:
         if v.kind == "argument" and program.children[v.name]:
             raise missing_argument(program.spec, table, v.argument or v.name)
     if sites:
         values = _observed_in_model(program, table.units, values, set(bounds)) | values
-        if table.entries and not (used or values):
+        if table.entries.keys() - declared and not (used or values):
             raise observes_nothing(program, table)
     _check_computed_indices(program, table.units, values)
-    evidence = Evidence(table.units, values, bounds)
-    counts = read_counts(program, table, evidence, design, other_units)
-    if look_for_total and not table.is_mapping:
-        _refuse_total_row(program, table.units, values, counts)
-    if program.carriers:
-        evidence = replace(evidence, keys=table.keys(), unread=table.unread({*used, *of_design}))
-    if for_fit:
-        idle = (v for v in program.carried.values() if not (v.is_site or program.children[v.name]))
-        in_use = used - {column for v in idle for column in v.columns}
-        evidence = replace(evidence, unused_labels=table.unused_labels({*in_use, *of_design}))
-    return with_design(program, table, evidence, design, counts, sites)
+    return Evidence(table.units, values, bounds), used
 
 
 def observes_nothing(program: Program, table: Table) -> DataError:

@@ -26,7 +26,7 @@ from cfpp.reading.tracer import Escape, Tracer
 from cfpp.runtime.arithmetic import tensors_in
 from cfpp.runtime.execution import Execution
 from cfpp.structure import validity
-from cfpp.structure.operators import NOTHING, Node, Source, current_place
+from cfpp.structure.operators import NOTHING, Node, Source, Sources, current_place
 from cfpp.structure.rows import SiteNodes
 from cfpp.structure.spec import Spec
 from cfpp.structure.variables import Param
@@ -53,6 +53,7 @@ class SiteRecord:
     attribute: str = ""  # if it is a `PyroSample`, whether of a "distribution" or of a "method"
     support: Any = constraints.real
     moving_support: bool = False
+    support_from: Sources = NOTHING
     scaled: bool = False
     scale: Node | None = None  # from `poutine.scale`, if that is given a tensor
     masked: bool = False
@@ -333,7 +334,8 @@ class Capture(Execution):
         record.escapes_inside = list(escapes)
         record.support, record.spread = self._fixed_support(fn), spread
         ends = limits(validity.support(fn))
-        record.moving_support = bool(tracer.sources(ends)) or any(e.min() < e.max() for e in ends)
+        record.support_from = frozenset(s for s in tracer.sources(ends) if s.origin != "early")
+        record.moving_support = bool(record.support_from) or any(e.min() < e.max() for e in ends)
         record.masked = isinstance(sites.mask(site), Tensor)
         if self.rows in unwrap(fn).event_shape:
             covariances = [part for key, part in vars(unwrap(fn)).items() if key in _COVARIANCES]

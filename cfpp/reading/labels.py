@@ -1,10 +1,11 @@
 """Whether a column's labels suit the way that the model uses it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from cfpp.data.labels import GroupLabels, Labels
 from cfpp.errors import DataError, listing
+from cfpp.handlers.lags import Lag
 from cfpp.reading.analysis import Analysis
 from cfpp.structure.dependence import CodeUses, Lookup, offset_from_variable, uses_of_codes
 from cfpp.structure.operators import Source
@@ -12,7 +13,7 @@ from cfpp.structure.variables import Variable
 
 
 def settle_labels(
-    variables: Mapping[str, Variable], analyses: Sequence[Analysis]
+    variables: Mapping[str, Variable], analyses: Sequence[Analysis], lags: Collection[Lag]
 ) -> dict[str, Variable]:
     """Keep the labels that are codes to the model, drop those that are numbers, or refuse."""
     settled = {name: _settled(v, analyses) for name, v in variables.items()}
@@ -20,7 +21,7 @@ def settle_labels(
         source: (v, column)
         for v in settled.values()
         for column, labels in v.labels.items()
-        for source in _sources(v, column)
+        for source in _sources(v, column, lags)
         if not labels.are_codes
     }
     with_children = {parent for v in variables.values() for parent in v.parents}
@@ -45,12 +46,13 @@ def settle_labels(
     return settled
 
 
-def _sources(v: Variable, column: int | None) -> list[Source]:
+def _sources(v: Variable, column: int | None, lags: Collection[Lag]) -> list[Source]:
     """The routes by which the model can get a variable's codes, or those of one column."""
     sources = [Source("site", v.name)] if v.is_site else []
-    if v.argument:
+    of_lags = [lag.argument for lag in lags if lag.name in (v.name, v.argument, *v.columns)]
+    for argument in filter(None, [v.argument, *of_lags]):
         columns = range(v.shape[0]) if column is None and len(v.shape) == 1 else [column]
-        sources += [Source("argument", v.argument, c) for c in columns]
+        sources += [Source("argument", argument, c) for c in columns]
     return sources
 
 

@@ -5,9 +5,11 @@ from dataclasses import replace
 import torch
 
 from cfpp.data.design import SIMPLE_RANDOM, Design
+from cfpp.data.panel import with_unit_and_time
 from cfpp.data.table import Table
 from cfpp.errors import CfppError, DataError, ModelError, listing
-from cfpp.reading import arguments
+from cfpp.handlers.declarations import LagWanted
+from cfpp.reading import arguments, long_models
 from cfpp.reading.analysis import Analysis
 from cfpp.reading.arguments import CallArguments
 from cfpp.reading.assembly import Axes, assemble
@@ -37,6 +39,19 @@ class SharingUnclear(ModelError):
 
 def read(spec: Spec, table: Table, *, for_fit: bool) -> Program:
     """Learn the model's structure by running it. A fit starts afresh from Pyro's param store."""
+    if spec.timing is None:
+        return _read_rows(spec, table, for_fit)
+    spec, table = long_models.for_reading(spec, table)
+    program = _read_rows(spec, table, for_fit)
+    if (shaped := long_models.with_lags_shaped(program)) is not program.spec:
+        program = _read_rows(replace(shaped, groups={}), table, for_fit)
+    if long_models.with_lags_shaped(program) is not program.spec:
+        raise ModelError("A site has another shape than its own lag. Give `initial=` its shape.")
+    long_models.check_periods(program)
+    return program
+
+
+def _read_rows(spec: Spec, table: Table, for_fit: bool) -> Program:
     # Which headers to mend depends on the model's sites, which are known only from a first run.
     first = table
     try:
@@ -56,8 +71,8 @@ def read(spec: Spec, table: Table, *, for_fit: bool) -> Program:
 def _with_what_it_asks_for(spec: Spec, table: Table, for_fit: bool) -> Program:
     """Runs the model until it asks for nothing more.
 
-    Each key that it looks up in an argument becomes an argument in its own right, and each
-    argument that it names in `cfpp.groups` gets its labels.
+    Each lag, and each key that it looks up in an argument, becomes an argument in its own right.
+    Each argument that it names in `cfpp.groups` gets its labels.
     """
     while True:
         try:
@@ -71,6 +86,8 @@ def _with_what_it_asks_for(spec: Spec, table: Table, for_fit: bool) -> Program:
             spec = spec.with_key(wanted)
         except GroupsWanted as grouping:
             spec = with_grouping(spec, table, grouping.argument)
+        except LagWanted as lag:
+            spec = long_models.with_lag(spec, lag, arguments.probe_rows(table))
 
 
 def _as_unit_or_rows(spec: Spec, table: Table, for_fit: bool) -> Program:
@@ -109,6 +126,7 @@ def _as_unit_or_rows(spec: Spec, table: Table, for_fit: bool) -> Program:
 def _read_and_bind(
     spec: Spec, table: Table, for_fit: bool, design: Design
 ) -> tuple[Program, Table, Evidence]:
+    table = with_unit_and_time(table, spec.timing) if spec.timing else table
     program = read(spec, table, for_fit=for_fit)
     table = tidied(program, table)
     return program, table, bind(program, table, design, for_fit=for_fit)
@@ -139,7 +157,7 @@ def read_evidence(
     # the data also has a single number for some site, or has no arguments.
     has_scalar = any(not first.shape(k) for k in first.entries if k not in spec.parameters)
     has_arguments = any(spec.locate(first, name) for name in spec.parameters)
-    if design.declared:  # it is about rows
+    if design.declared or spec.timing:  # they are about rows
         raise result.error
     if isinstance(result.error, SiteForEachRow) and (for_fit or not others):
         vectors = _rows_as_one_unit(spec, first, result.error)

@@ -55,6 +55,8 @@ def tidied(program: Program, table: Table) -> Table:
     if not (program.rows.in_plate or program.rows.one_unit or table.is_mapping):
         for site in (v for v in variables if v.kind == "sample" and not (v.per_unit or v.groups)):
             _refuse_doubtful_site(site, table, taken)
-    if any(v.kind == "argument" and spec.locate(table, v.argument) for v in variables):
+    if not spec.timing and any(
+        v.kind == "argument" and spec.locate(table, v.argument) for v in variables
+    ):
         return table.without_blank_rows()
     return table

@@ -9,8 +9,9 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.inference import arviz_bridge
+from cfpp.inference.chains.likelihood import likelihood_of
 from cfpp.inference.density.roles import in_rows
-from cfpp.inference.density.row_likelihood import RowLikelihood, State
+from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.sampling import Posterior
 from cfpp.inference.selection import selection_chances
 from cfpp.inference.units import routes
@@ -97,7 +98,7 @@ def _log_densities(
         for name in sites
     }
     with isolated(abduction.seed), torch.no_grad():
-        likelihood = RowLikelihood(fitted.unknowns)
+        likelihood = likelihood_of(fitted.unknowns)
         for part in spans(slice(0, total), likelihood.width):
             shared = {name: cut(a, part) for name, a in abduction.shared.items()}
             free = {name: a[part] for name, a in fitted.free.items()}
@@ -186,7 +187,7 @@ def _stored_groups(abduction: Abduction, fitted: Posterior) -> dict[str, xr.Data
         data = {}
         for v in (v for v in _observed(abduction) if v.is_site == is_site and v.name in values):
             coords = abduction.units.coords(abduction.program.names) | arrays.own_coords(
-                abduction.program, v
+                abduction.program, Target(v)
             )
             dims = "unit", *Target(v).dims
             cells = own_scale(Target(v))(values[v.name])

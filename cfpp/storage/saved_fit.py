@@ -18,8 +18,8 @@ from cfpp.formulas.alone import outcomes_of
 from cfpp.formulas.fitting import drawn_from
 from cfpp.formulas.model import FormulaModel
 from cfpp.handlers.sites import Model
+from cfpp.inference.chains.unknowns import unknowns_of
 from cfpp.inference.density.revision import few, guesses
-from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.diagnostics import Diagnostics
 from cfpp.inference.sampling import Posterior
 from cfpp.inference.svi.encoder import Encoder
@@ -180,7 +180,7 @@ def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]
         sites, cells = drawn_from(completions, program, evidence, chains * draws, seed)
         shared, free = sites | shared, cells | free
     probed = guesses(program, evidence) | few(shared)
-    unknowns = Unknowns(program, evidence, "all", probed, params, contents["tops"])
+    unknowns = unknowns_of(program, evidence, "all", probed, params, contents["tops"])
     if unknowns.free.keys() != free.keys():
         raise fingerprint.changed("other variables are unobserved in it")
     guide = contents["encoder"] and Encoder.restored(contents["encoder"])

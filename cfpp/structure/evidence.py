@@ -16,7 +16,8 @@ from cfpp.data.units import Units
 from cfpp.errors import CfppError
 from cfpp.structure import validity
 from cfpp.structure.operators import Place
-from cfpp.structure.variables import Program, Target, Variable
+from cfpp.structure.timeline import Timeline
+from cfpp.structure.variables import Program, Target, Variable, padded
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,23 @@ class Evidence:
     design: Design = SIMPLE_RANDOM
     weights: Tensor | None = None  # with a mean of 1
     clusters: Tensor | None = None  # codes from 0, with none left out
+    timeline: Timeline | None = None  # if the rows are periods of a long table
+
+    def given_rows(self, name: str) -> Tensor | None:
+        """The first rows of a long table, in which a site is taken as given for want of a lag."""
+        if self.timeline is None or name not in self.timeline.given:
+            return None
+        return self.timeline.given[name][self.timeline.units, self.timeline.periods]
+
+    @property
+    def has_hidden_lags(self) -> bool:
+        """Whether some rows read unknowns of earlier rows."""
+        return bool(self.timeline and self.timeline.hidden_lags)
 
     def repeated(self, program: Program, counts: np.ndarray | int) -> "Evidence":
         """With each row as many times as its count."""
         units = self.units.repeated(counts)
+        counts = np.broadcast_to(counts, len(self.units))
         rows = np.arange(len(self.units)).repeat(counts)
 
         def taken(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -49,7 +63,7 @@ class Evidence:
             values=taken(self.values),
             bounds=taken(self.bounds),
             keys=[key[rows] for key in self.keys],
-            unread=self.unread.repeated(np.broadcast_to(counts, len(self.units))),
+            unread=self.unread.moved(np.where(counts > 0, counts.cumsum() - counts, -1)),
             unused_labels={name: levels[rows] for name, levels in self.unused_labels.items()},
             weights=None
             if self.weights is None
@@ -62,9 +76,12 @@ class Evidence:
     def of_arguments(self, program: Program) -> "Evidence":
         """The same units, sampled in the same way, with nothing known but their arguments."""
         given = {k: a for k, a in self.values.items() if program.variables[k].is_given}
-        return Evidence(
-            self.units, given, design=self.design, weights=self.weights, clusters=self.clusters
-        )
+        timeline = self.timeline and replace(self.timeline, carried={}, hidden_lags={})
+        for name, cells in self.values.items():
+            if (rows := self.given_rows(name)) is not None:
+                given[name] = torch.where(padded(rows, cells.dim()), cells, torch.nan)
+        sampling = {"design": self.design, "weights": self.weights, "clusters": self.clusters}
+        return Evidence(self.units, given, timeline=timeline, **sampling)  # type: ignore[arg-type]
 
     def selection_site(self, program: Program) -> Variable:
         """For a table whose design has `selected`."""
@@ -91,8 +108,10 @@ class Evidence:
         return torch.where(means > 0, means, ones)
 
     def group_codes(self, program: Program, grouping: str) -> Tensor | None:
-        """Each row's group, if the table says."""
+        """Each row's group, if the table says. A unit's history has one if it never changes."""
         codes = self.values.get(program.carried[grouping].name)
+        if codes is not None and program.period:
+            codes = constant_within(codes)
         return None if codes is None else codes.long()
 
     @cached_property
@@ -109,6 +128,13 @@ class Evidence:
         return self is other or (
             same(self.values, other.values) and same(self.bounds, other.bounds)
         )
+
+
+def constant_within(cells: Tensor) -> Tensor | None:
+    """The one value along the second axis, if those that are known never differ along it."""
+    low = cells.nan_to_num(torch.inf, torch.inf, -torch.inf).amin(1)
+    high = cells.nan_to_num(-torch.inf, torch.inf, -torch.inf).amax(1)
+    return None if (low < high).any() else torch.where(low == high, low, torch.nan)
 
 
 def is_nested(inner: Tensor, outer: Tensor) -> bool:

@@ -13,10 +13,13 @@ import pandas as pd
 
 from cfpp.data.cells import Numbers, to_numbers
 from cfpp.data.labels import GroupLabels, Labels, find_labels
+from cfpp.data.panel import Panel
 from cfpp.data.table import Table, as_cells, readings
+from cfpp.data.timing import Timing
 from cfpp.errors import DataError, ModelError, listing, nearest
 from cfpp.handlers import sites
 from cfpp.handlers.declarations import Declarations
+from cfpp.handlers.lags import Lag, arguments_for
 from cfpp.handlers.sites import Model
 from cfpp.noise import Noise
 
@@ -99,6 +102,10 @@ class Spec:
     columns: Mapping[str, Columns]
     noise: Mapping[str, Noise]
     interference: bool
+    timing: Timing | None = None
+    # For a long table: the one that the model was read on, and the lags with the shape of each.
+    panel: Panel | None = None
+    lags: Mapping[Lag, tuple[int, ...]] = field(default_factory=dict)
     # For each argument that is a dict of columns, its keys, and whether each may be absent.
     dicts: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
     groups: Mapping[str, GroupLabels] = field(default_factory=dict)  # by argument
@@ -115,7 +122,10 @@ class Spec:
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        """The model's arguments, with the keys of a dict of columns in place of the dict."""
+        """The model's arguments, with the keys of a dict of columns in place of the dict.
+
+        Those for its lags come last.
+        """
         of_keys = {
             key: Parameter(
                 "key", Parameter.KEYWORD_ONLY, default=None if optional else Parameter.empty
@@ -123,7 +133,13 @@ class Spec:
             for keys in self.dicts.values()
             for key, optional in keys.items()
         }
-        return of_keys | {k: p for k, p in self._signature.items() if k not in self.dicts}
+        of_lags = dict.fromkeys(self.lag_arguments, Parameter("lag", Parameter.KEYWORD_ONLY))
+        return of_keys | {k: p for k, p in self._signature.items() if k not in self.dicts} | of_lags
+
+    @cached_property
+    def lag_arguments(self) -> list[str]:
+        """The arguments that cfpp supplies, from earlier periods."""
+        return arguments_for(self.lags)
 
     def with_key(self, wanted: KeyWanted) -> "Spec":
         keys = dict(self.dicts.get(wanted.argument, {}))
@@ -137,8 +153,9 @@ class Spec:
         return {k: value for k, value in arguments.items() if k in self._signature} | dicts
 
     def call(self, /, **arguments: Any) -> Any:
-        is_needed = self.groups or self.counted
-        with Declarations(self.groups, self.counted) if is_needed else nullcontext():
+        past = {name: arguments[name] for name in self.lag_arguments} if self.timing else None
+        is_needed = self.groups or self.counted or self.timing
+        with Declarations(self.groups, self.counted, past) if is_needed else nullcontext():
             return self.model(**self.packed(arguments))
 
     def readings(self, data: object) -> list[Table]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from cfpp.data.labels import Labels
 from cfpp.errors import UnknownNameError, unknown_name
 from cfpp.handlers.hints import NO_HINTS, Hints
+from cfpp.handlers.lags import Lag
 from cfpp.noise import Default, Noise
 from cfpp.structure.dependence import Lookup
 from cfpp.structure.operators import NOTHING, OperatorGraph, Place, Sources, closure
@@ -47,6 +48,7 @@ class Variable:
     family: str = ""
     support: Any = None  # the part of it that is the same for every unit and draw
     moving_support: bool = False  # the rest of it depends on other variables
+    support_from: Sources = NOTHING  # which are these
     elementwise: bool = True  # its elements are independent, given its parents
     scaled: bool = False  # its density is weighted by `poutine.scale`
     scaled_by: Sources | None = None  # set if that weight differs between rows
@@ -63,10 +65,16 @@ class Variable:
     coupling: str = ""  # in words; empty if the noise is unknown
     noise_problem: str = ""
     hints: Hints = NO_HINTS
+    over_time: bool = False  # it is a unit's whole history, and the first of its `dims` is time
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.example.shape)
+
+    @property
+    def cell_shape(self) -> tuple[int, ...]:
+        """Its shape in one row of the table."""
+        return self.shape[self.over_time :]
 
     @property
     def is_site(self) -> bool:
@@ -142,7 +150,11 @@ class Target(NamedTuple):
     def labels(self) -> Labels | None:
         """Its own, or for a vector whose columns all have the same numbers as labels, those."""
         by_column = self.variable.labels
-        if by_column and self.column is None and len(by_column) == self.variable.example.numel():
+        if (
+            by_column
+            and self.column is None
+            and len(by_column) == math.prod(self.variable.cell_shape)
+        ):
             first, *others = by_column.values()
             if first.amounts and all(labels == first for labels in others):
                 return first
@@ -150,11 +162,13 @@ class Target(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.variable.shape if self.column is None else ()
+        v = self.variable
+        return v.shape if self.column is None else v.shape[: v.over_time]
 
     @property
     def dims(self) -> tuple[str, ...]:
-        return self.variable.dims if self.column is None else ()
+        v = self.variable
+        return v.dims if self.column is None else v.dims[: v.over_time]
 
     def as_rows_see_it(self) -> "Target":
         return self._replace(variable=self.variable.as_rows_see_it())
@@ -162,7 +176,7 @@ class Target(NamedTuple):
     def select(self, value: Tensor) -> Tensor:
         if self.column is None:
             return value
-        return value.flatten(-len(self.variable.shape))[..., self.column]
+        return value.flatten(-len(self.variable.cell_shape))[..., self.column]
 
 
 class Param(NamedTuple):
@@ -192,9 +206,24 @@ class Program:
     writes: bool = False  # the model changes tensors in place
     escaped: Sources = NOTHING  # all that Python reads, whether or not it is in `branched`
     returns_more: bool = False  # it returns a value that is none of its variables
-    coords: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # labels, by dimension
+    coords: Mapping[str, Any] = field(default_factory=dict)  # labels, by dimension
     # The groupings whose groups read each other, as in `u - u.mean()`, so that none can be added.
     closed_groups: frozenset[str] = frozenset()
+    # If its variables are whole histories, the program of one period. Its own parents then take in
+    # the lags, so they may form cycles, and it is never run.
+    period: "Program | None" = None
+
+    @cached_property
+    def lagged(self) -> dict[Lag, Variable]:
+        """The variable that each of the model's lags reads."""
+        return {lag: self.target(lag.name).variable for lag in self.spec.lags}
+
+    @cached_property
+    def ends(self) -> list[str]:
+        """The sites after whose first 1 nothing more happens to a unit, in the model's order."""
+        timing = self.spec.timing
+        named = {self.target(name).variable.name for name in (timing.ends if timing else ())}
+        return [name for name in self.variables if name in named]
 
     @property
     def advice_on_returns(self) -> str:
@@ -220,7 +249,7 @@ class Program:
                 by_name.setdefault(v.argument, [Target(v)])
         for v in named:
             for i, column in enumerate(v.columns):
-                target = Target(v, i if len(v.columns) > 1 or v.shape == (1,) else None)
+                target = Target(v, i if len(v.columns) > 1 or v.cell_shape == (1,) else None)
                 others = by_name.setdefault(column, [])
                 # A column that feeds two variables is one thing, unless the name means another.
                 if all(column in t.variable.columns and t.variable is not v for t in others):
@@ -229,7 +258,7 @@ class Program:
 
     @property
     def names(self) -> list[str]:
-        return list(self._targets)
+        return [name for name in self._targets if name not in self.spec.lag_arguments]
 
     def targets(self, name: str) -> list[Target]:
         """Everything that a name refers to. A column may feed more than one variable."""
@@ -256,13 +285,18 @@ class Program:
     @cached_property
     def order(self) -> dict[str, int]:
         """Causes before effects, and otherwise as in the model."""
+        if self.period:
+            return self.period.order
         graph = nx.DiGraph(self.children)
         place = {name: i for i, name in enumerate(self.variables)}
         return {n: i for i, n in enumerate(nx.lexicographical_topological_sort(graph, place.get))}
 
     @cached_property
     def width(self) -> int:
-        """The most numbers that one unit needs at one site."""
+        """The most numbers that one unit needs at one site, by which tiles are sized."""
+        if self.period:  # a tile is stepped through time, so it must not get too small
+            periods = len(self.coords["time"])
+            return self.period.width * max(min(periods, 32), periods // 256)
         sites = [v for v in self.variables.values() if v.per_unit and v.is_site]
         return max((max(math.prod(v.shape), math.prod(v.noise_shape), 1) for v in sites), default=1)
 

@@ -24,6 +24,7 @@ from cfpp.runtime.model_run import ModelRun, expression
 from cfpp.runtime.tiles import Tile, cut
 from cfpp.structure import validity
 from cfpp.structure.evidence import IMPOSSIBLE, Evidence
+from cfpp.structure.timeline import Timeline
 from cfpp.structure.variables import Program, Target, Variable
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.problems import OVERFLOW, Problems
@@ -92,6 +93,13 @@ class Abduction:
     diagnostics: Any = None  # of the sampler that made them
     routes: Any = None  # how each unit was abducted
     chunks: Mapping[str, int] | None = None  # if set, arrays over units are lazy at any size
+    by_row: "Abduction | None" = None  # if the units are histories, the same for the table's rows
+
+    @property
+    def timeline(self) -> Timeline:
+        """For one whose units are histories."""
+        assert self.by_row and self.by_row.evidence.timeline
+        return self.by_row.evidence.timeline
 
     @property
     def units(self) -> Units:

@@ -22,11 +22,15 @@ from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.lazy.tiled_array import DaskInput, TiledArray
 
 
-def own_coords(program: Program, v: Variable) -> dict[str, Any]:
+def own_coords(program: Program, target: Target) -> dict[str, Any]:
     """Labels for a variable's own axes: its columns, or those that the model gives them."""
-    if v.per_unit and len(v.columns) > 1 and len(v.shape) == 1:
-        return {v.dims[0]: list(v.columns)}
-    return {dim: list(program.coords[dim]) for dim in v.dims if dim in program.coords}
+    v = target.variable
+    coords = {dim: program.coords[dim] for dim in target.dims if dim in program.coords}
+    if v.per_unit and len(v.columns) > 1 and len(v.cell_shape) == 1 and target.column is None:
+        coords[v.dims[-1]] = v.columns
+    return {
+        dim: list(labels) if isinstance(labels, tuple) else labels for dim, labels in coords.items()
+    }
 
 
 def labelled(
@@ -83,13 +87,13 @@ def variable_array(
     v = target.variable
     values = values[:, 0] if v.per_unit and row is not None else values
     dims = (("unit",) if v.per_unit and row is None else ()) + target.dims + tuple(grid)
-    coords = own_coords(abduction.program, v) if target.column is None else {}
+    coords = own_coords(abduction.program, target)
     coords |= {"unit": abduction.units.labels[row]} if v.per_unit and row is not None else {}
     amounts = target.labels.amounts if target.labels else None
     attrs = {"categories": list(target.labels.levels)} if target.labels and not amounts else {}
     if v.example.dtype == torch.long and isinstance(values, da.Array):
         may_have_fractions = v.kind == "deterministic" or any(a % 1 for a in amounts or ())
-        values = values if may_have_fractions else values.astype(int)
+        values = values if may_have_fractions or v.over_time else values.astype(int)
     elif v.example.dtype == torch.long and not (values % 1).any():
         values = values.long()
     return labelled(abduction, values, name, dims, {**coords, **grid}, attrs)

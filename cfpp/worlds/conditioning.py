@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import DataError, ModelError, listing
+from cfpp.inference.chains.likelihood import likelihood_of
+from cfpp.inference.chains.unknowns import unknowns_of
 from cfpp.inference.density.revision import few, guesses, replanned
 from cfpp.inference.density.roles import in_rows
-from cfpp.inference.density.row_likelihood import RowLikelihood, State
+from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.sampling import Posterior
-from cfpp.inference.units import new_groups, routes
+from cfpp.inference.units import new_groups, routes, runs
 from cfpp.runtime.isolation import isolated
 from cfpp.structure.variables import Program, Variable
 from cfpp.worlds.abduction import Abduction
@@ -85,7 +87,7 @@ def with_groups_of_table(abduction: Abduction, program: Program) -> Abduction:
 def abduct(abduction: Abduction, method: str, progress: bool, encoder: object = None) -> Abduction:
     """Condition every unit on its own evidence, within each draw of what is shared."""
     program, evidence = abduction.program, abduction.evidence
-    unknowns = Unknowns(
+    unknowns = unknowns_of(
         program,
         evidence,
         None,
@@ -110,15 +112,17 @@ def abduct(abduction: Abduction, method: str, progress: bool, encoder: object = 
             "data about. Refit with these units."
         )
     while True:
-        free, sampled = routes.sample(
-            abduction.shared_draws, unknowns, method, progress, abduction.key("free"), encoder
-        )
+        given, seed = abduction.shared_draws, abduction.key("free")
+        if evidence.has_hidden_lags:
+            free, sampled = runs.sample(given, unknowns, method, seed)
+        else:
+            free, sampled = routes.sample(given, unknowns, method, progress, seed, encoder)
         better = replanned(unknowns, abduction.shared, abduction.params, free)
         if better is None:
             break
         unknowns = better
     with isolated(), torch.no_grad():  # other draws are checked when they are used
-        likelihood = RowLikelihood(unknowns)
+        likelihood = likelihood_of(unknowns)
         first = State(
             {k: a[:1] for k, a in abduction.shared.items()},
             abduction.params,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cfpp.data.units import Units
 from cfpp.errors import QueryError, listing
+from cfpp.reading.rereading import refuse_unseen_path
 from cfpp.runtime.arithmetic import Arithmetic
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.snapshot import snapshot
@@ -18,6 +19,9 @@ from cfpp.structure.variables import Target, padded
 from cfpp.worlds.abduction import Abduction, Recoupling
 from cfpp.worlds.arrays import align, codes_of_amounts
 from cfpp.worlds.intervention import Factual, Intervention, Readable
+from cfpp.worlds.over_time.do_values import as_labelled
+from cfpp.worlds.over_time.plan import changed_lags, in_a_period, lag_intervention
+from cfpp.worlds.over_time.rules import rule_of
 from cfpp.worlds.soundness.derived_columns import refuse_stale_columns
 from cfpp.worlds.soundness.factual_reads import check_sound
 from cfpp.worlds.soundness.unseen_paths import refuse_unseen_dependence
@@ -26,13 +30,23 @@ from cfpp.worlds.soundness.unseen_paths import refuse_unseen_dependence
 def _intervention(
     abduction: Abduction, name: str, target: Target, value: Any
 ) -> tuple[Intervention, dict[str, Any]]:
-    if callable(value) or isinstance(value, Factual | torch.distributions.Distribution):
+    v, what = target.variable, f"The value for {name!r}"
+    is_computed = callable(value) or isinstance(value, torch.distributions.Distribution)
+    if abduction.by_row and is_computed:
+        return _rule_over_time(abduction, name, target, snapshot(value)), {}
+    if is_computed or isinstance(value, Factual):
         intervention = Intervention(name, target, snapshot(value))
         if intervention.is_rule:
             _check_one_row_at_a_time(abduction, intervention)
         return intervention, {}
-    v, what = target.variable, f"The value for {name!r}"
+    if v.over_time:
+        value = as_labelled(value, target, abduction.timeline.panel, what)
     aligned = align(abduction, value, what, target.dims, target.shape)
+    if abduction.by_row and "time" in aligned.extra:
+        raise QueryError(
+            f"{name!r} is the same in every period, so it takes no value over time. Make it a "
+            "column, or a site inside `with cfpp.units():`."
+        )
     if (aligned.is_lazy or aligned.values.shape[1] > 1) and not v.per_unit:
         raise QueryError(
             f"{name!r} is shared by all units, so it takes one value, not one for each. "
@@ -46,23 +60,39 @@ def _intervention(
             tile = given.read(draws, rows)
             if target.labels and target.labels.amounts:
                 tile = codes_of_amounts(tile, target.labels, what)
-            return _checked(target, tile, what, Units(abduction.units.index[rows]))
+            return _checked(abduction, target, tile, what, Units(abduction.units.index[rows]))
 
         values, of_unknown_origin = replace(given, read=read), True
     else:
         values = aligned.numbers(target.labels, what).clone()
-        _checked(target, values, what, abduction.units if values.shape[1] > 1 else None)
+        _checked(abduction, target, values, what, abduction.units if values.shape[1] > 1 else None)
         of_unknown_origin = values.shape[0] * values.shape[1] > 1
+    is_partial = v.over_time and (aligned.is_lazy or bool(values.isnan().any()))
+    grid = tuple(aligned.extra)
+    return Intervention(name, target, values, grid, of_unknown_origin, is_partial), aligned.extra
+
+
+def _rule_over_time(abduction: Abduction, name: str, target: Target, value: Any) -> Intervention:
+    """A distribution is drawn from anew in each period, as if a rule returned it."""
+    assert abduction.program.period
+    if not target.variable.over_time:
+        raise QueryError(f"{name!r} is the same in every period, so it takes a value, not a rule.")
+    is_random = isinstance(value, torch.distributions.Distribution)
+    function = (lambda _: value) if is_random else value
     return Intervention(
-        name, target, values, tuple(aligned.extra), of_unknown_origin
-    ), aligned.extra
+        name, target, rule_of(function, name, abduction.program.period, abduction.timeline.panel)
+    )
 
 
-def _checked(target: Target, values: Tensor, what: str, units: Units | None) -> Tensor:
+def _checked(
+    abduction: Abduction, target: Target, values: Tensor, what: str, units: Units | None
+) -> Tensor:
     value_axes = range(2, 2 + len(target.shape))
     laid = values.movedim(tuple(value_axes), tuple(range(-len(value_axes), 0))).transpose(0, 1)
     laid = laid.expand((*laid.shape[: laid.dim() - len(value_axes)], *target.shape))
-    if laid.isnan().any():
+    if abduction.program.period and target.variable.over_time:
+        target = target._replace(variable=abduction.program.period.variables[target.variable.name])
+    elif laid.isnan().any():
         where = f" {units.where(laid.isnan())}" if units else ""
         raise QueryError(
             f"{what} is missing{where}. To leave some units as they are, give them their present "
@@ -117,6 +147,7 @@ def intervene(
                 s
                 for s in kept
                 if s.target.variable is not target.variable
+                or intervention.is_partial
                 or target.column not in (None, s.target.column)
             ]
             kept.append(intervention)
@@ -130,10 +161,30 @@ def intervene(
                 f"Two interventions have a dimension {dim!r} with different labels: "
                 f"{listing(merged[dim].tolist())} and {listing(labels.tolist())}. Rename one."
             )
-    check_sound(abduction.program, kept)
-    refuse_stale_columns(abduction, kept)
-    refuse_unseen_dependence(abduction, kept, merged)
+    if abduction.by_row:
+        _check_in_a_period(abduction, kept)
+    else:
+        check_sound(abduction.program, kept)
+        refuse_stale_columns(abduction, kept)
+        refuse_unseen_dependence(abduction, kept, merged)
     return tuple(kept), merged
+
+
+def _check_in_a_period(abduction: Abduction, interventions: Sequence[Intervention]) -> None:
+    """The checks on rows, in which the lags that change count as set."""
+    assert abduction.by_row
+    by_row, period = abduction.by_row, abduction.by_row.program
+    of_rows = [in_a_period(intervention, period) for intervention in interventions]
+    lags = changed_lags(abduction, interventions, period.spec.lags)
+    of_rows += [lag_intervention(period, lag) for lag in lags]
+    check_sound(period, of_rows)
+    refuse_stale_columns(by_row, of_rows)
+    constants = (i for i in of_rows if i.target.variable.kind == "constant")
+    for one in (i for i in constants if isinstance(i.value, Tensor)):
+        for number in one.value.aminmax():
+            refuse_unseen_path(
+                period, by_row.evidence.values, {one.name: number}, len(by_row.units)
+            )
 
 
 def recouple(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cfpp.inference.chains.likelihood import ChainLikelihood, likelihood_of
 from cfpp.inference.density.row_likelihood import RowLikelihood, State
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.noise import keyed
@@ -38,7 +39,7 @@ class HiddenCells:
         # Worlds that are compared ask for the same tile in turn.
         if self._last[0] != (abduction.identity, draws, rows):
             if (rows.start, rows.stop) not in self._likelihoods:
-                likelihood = RowLikelihood(self.unknowns, torch.arange(rows.start, rows.stop))
+                likelihood = likelihood_of(self.unknowns, torch.arange(rows.start, rows.stop))
                 self._likelihoods = {(rows.start, rows.stop): likelihood}
             likelihood = self._likelihoods[rows.start, rows.stop]
             # Few distinct rows make small tables, which are worked out for many tiles at once.
@@ -67,17 +68,20 @@ class HiddenCells:
     def _draw(
         self, abduction: Abduction, likelihood: RowLikelihood, run: slice, draws: slice, rows: slice
     ) -> dict[str, Tensor]:
-        if self._tables[0] != (run, rows):
-            self._tables = (run, rows), likelihood.tables(self._state(abduction, run, rows))
-        within = slice(draws.start - run.start, draws.stop - run.start)
-        tables = [
-            [(*step[:2], cut(step[2], within)) for step in steps] for steps in self._tables[1]
-        ]
         positions = torch.arange(draws.start, draws.stop)[:, None]
 
         def uniform(purpose: str, units: Tensor, shape: tuple[int, ...]) -> Tensor:
             key = abduction.key("hidden", purpose)
             return keyed.uniform(key, positions, units, shape, abduction.copies)
 
-        drawn = likelihood.draw(self._state(abduction, draws, rows), tables, uniform)
+        state = self._state(abduction, draws, rows)
+        if isinstance(likelihood, ChainLikelihood):
+            return likelihood.draw_cells(state, uniform)
+        if self._tables[0] != (run, rows):
+            self._tables = (run, rows), likelihood.tables(self._state(abduction, run, rows))
+        within = slice(draws.start - run.start, draws.stop - run.start)
+        tables = [
+            [(*step[:2], cut(step[2], within)) for step in steps] for steps in self._tables[1]
+        ]
+        drawn = likelihood.draw(state, tables, uniform)
         return {name: a.expand(len(positions), *a.shape[1:]) for name, a in drawn.items()}

@@ -40,6 +40,13 @@ class Intervention:
     of_unknown_origin: bool = (
         False  # it differs between units, and may have been computed from any variable
     )
+    is_partial: bool = False  # where its array is NaN, the variable is left as it would be
+    reads: frozenset[str] | None = None  # the only variables that a rule reads, if they are known
+
+    @property
+    def is_outright(self) -> bool:
+        """Whether the variable's mechanism has no say under it."""
+        return self.target.column is None and not (self.is_rule or self.is_partial)
 
     @property
     def is_random(self) -> bool:
@@ -93,9 +100,11 @@ class Intervention:
         v = self.target.variable
         value = value if v.per_unit else value[0]
         if self.target.column is None:
-            return value.expand(into.shape)
-        chosen = torch.arange(v.example.numel()).reshape(v.shape) == self.target.column
-        return torch.where(chosen, padded(value, into.dim()), into)
+            placed = value.expand(into.shape)
+        else:
+            chosen = torch.arange(v.example.numel()).reshape(v.shape) == self.target.column
+            placed = torch.where(chosen, padded(value, into.dim()), into)
+        return torch.where(placed.isnan(), into, placed) if self.is_partial else placed
 
     def follow(
         self, so_far: "Readable", abduction: Abduction, draw: Tensor, rows: Tensor
@@ -131,9 +140,7 @@ class Intervention:
 
 def set_outright(interventions: Iterable[Intervention]) -> set[str]:
     """The variables whose mechanisms have no say under these interventions."""
-    return {
-        s.target.variable.name for s in interventions if s.target.column is None and not s.is_rule
-    }
+    return {s.target.variable.name for s in interventions if s.is_outright}
 
 
 class Readable(Mapping[str, Tensor]):
@@ -151,6 +158,10 @@ class Readable(Mapping[str, Tensor]):
             return SoFar(dict.fromkeys(self))[name]
         target = self._program.target(name)
         return target.select(self._read(target.variable.name)).clone()
+
+    def supplied(self, name: str) -> Tensor:
+        """A variable that the user has no name for."""
+        return self._read(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._program.names and self._is_visible(str(name))

@@ -14,11 +14,14 @@ from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.intervention import Factual, Intervention
 from cfpp.worlds.lazy.tiled_array import TiledArray, inputs_of
 
-Wanted = Literal["value", "natural", "noise", "modelled"] | Callable[[Distribution, Tensor], Tensor]
+Wanted = (
+    Literal["value", "factual", "natural", "noise", "modelled"]
+    | Callable[[Distribution, Tensor], Tensor]
+)
 
 
 class Output(NamedTuple):
-    """A variable's "value", "natural" value or "noise", or a function of its mechanism.
+    """A variable's "value", "factual" or "natural" value, "noise", or a function of its mechanism.
 
     "modelled" is the value too, but NaN in the observed cells that a mask leaves out of the model.
 
@@ -108,11 +111,12 @@ class Plan:
         for intervention in interventions:
             by_variable.setdefault(intervention.target.variable.name, []).append(intervention)
         self._set = set(by_variable)
-        self._ruled = {i.target.variable.name for i in interventions if i.is_rule}
-        self.preset = {
-            k for k in self._set - self._ruled if by_variable[k][0].target.column is None
+        self._rules = {
+            name: rules
+            for name, of_it in by_variable.items()
+            if (rules := [i for i in of_it if i.is_rule])
         }
-
+        self.preset = {k for k in self._set - self._rules.keys() if by_variable[k][0].is_outright}
         # After `recouple`, a site's noise depends on the variable `across`, which is thus a parent.
         self._levels = {k: r.across.variable.name for k, r in abduction.recoupled.items()}
         self.parents = {k: v.causes for k, v in self._variables.items()}
@@ -132,8 +136,9 @@ class Plan:
         """The variables of the changed world that a variable's value there is made from."""
         if name not in self._reached or (name in self.preset and name not in self._examined):
             return set()
-        if name not in self._ruled:
-            return set(self.parents[name])
+        reads = [rule.reads for rule in self._rules.get(name, ())]
+        if None not in reads:
+            return set(self.parents[name]).union(*filter(None, reads)) - {name}
         order = self._program.order  # a rule may read any argument, and anything before it
         return {
             k
@@ -189,7 +194,7 @@ class Plan:
         }
         levels = {self._levels[k] for k in self.replayed & self._levels.keys()}
         self.factual = closure(
-            unchanged | held | mechanisms | levels,
+            unchanged | held | mechanisms | levels | self._asked("factual"),
             lambda name: variables[name].parents if is_computed(name) else (),
         )
         # Arguments cost nothing, and a model may take a count of groups from any of them.
@@ -230,7 +235,7 @@ class Plan:
         self.whole_table = (
             self.loop
             or any(array.whole_table for array in arrays)
-            or bool(self._ruled & self._needed)
+            or bool(self._rules.keys() & self._needed)
             or not self._program.rows.can_split([*self.visited, *self.changed])
         )
 

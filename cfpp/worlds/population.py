@@ -15,13 +15,15 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError, listing
+from cfpp.structure.evidence import constant_within
 from cfpp.worlds import arrays, clusters, subgroups
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.averaging import Averager
 from cfpp.worlds.bootstrap import Bootstrap, Clustering
 from cfpp.worlds.lazy import chunks, tiled_outputs
 from cfpp.worlds.lazy.tiled_array import TiledArray
-from cfpp.worlds.plan import Output, Plan
+from cfpp.worlds.plan import Output
+from cfpp.worlds.planning import plan_for
 from cfpp.worlds.scoring import is_among, own_scale, selection_of
 from cfpp.worlds.subgroups import Split
 
@@ -118,10 +120,43 @@ class Population:
     def _tiled(self, values: Tensor | TiledArray) -> TiledArray:
         return TiledArray.of(values, units=self.abduction.units)
 
+    def factual_history(self, name: str) -> TiledArray:
+        """A scalar variable's factual values, over (draws or 1, units, periods)."""
+        abduction, target = self.abduction, self.abduction.program.target(name)
+        if target.dims != ("time",):
+            raise QueryError(f"{name!r} does not have one value for each unit and period.")
+        self.named |= {target.variable.name, *abduction.program.ends}
+        return tiled_outputs.of_variables(
+            partial(plan_for, abduction, ()), {name: target}, {}, ["value"]
+        )[0]
+
+    def _of_whole_history(self, name: str) -> Tensor:
+        target = self.abduction.program.target(name)
+        cells = self.abduction.evidence.values.get(target.variable.name)
+        values = None if cells is None else constant_within(target.select(cells))
+        if (
+            values is None
+            or values.dim() > 1
+            or values.isnan().any()
+            or not target.variable.is_given
+        ):
+            raise QueryError(
+                f"{name!r} may change over time. Say when it is meant, as in "
+                f"`among={{({name!r}, time): value}}` or `by=world[{name!r}].sel(time=...)`."
+            )
+        self.named.add(target.variable.name)
+        return values[None]
+
+    def _at_a_time(self, name: str, time: Any) -> TiledArray:
+        (period,) = self.abduction.timeline.panel.positions([time], f"`among[{name!r}]`")
+        return self.factual_history(name).map(lambda cells: cells[:, :, period], dims=(), coords={})
+
     def factual(self, name: str) -> Tensor | TiledArray:
         """A scalar variable's factual values over (draws or 1, units), tiled if large."""
         abduction, target = self.abduction, self.abduction.program.target(name)
         v = target.variable
+        if v.over_time:
+            return self._of_whole_history(name)
         if target.as_rows_see_it().shape or not (v.per_unit or v.grouping):
             raise QueryError(f"{name!r} does not have one value for each unit.")
         self.named.add(v.name)
@@ -129,7 +164,7 @@ class Population:
         if v.per_unit and is_stored:
             return target.select(abduction.stored[v.name])
         (tiled,) = tiled_outputs.of_variables(
-            partial(Plan, abduction, ()), {name: target}, {}, ["value"]
+            partial(plan_for, abduction, ()), {name: target}, {}, ["value"]
         )
         if is_stored and len(abduction.stored[v.name]) == 1:
             return tiled.read(slice(0, 1), slice(0, len(abduction.units)))[:1]
@@ -166,9 +201,11 @@ class Population:
         if not isinstance(among, Mapping):
             self._factors.append(self._numbers(among, "`among`").map(_as_mask))
             return
-        for name, value in among.items():
+        for key, value in among.items():
+            is_timed = isinstance(key, tuple) and len(key) == 2 and self.abduction.by_row
+            name = key[0] if is_timed else key
             wanted = selection_of(self.abduction.program.target(name), value, f"`among[{name!r}]`")
-            values = self._tiled(self.factual(name))
+            values = self._at_a_time(*key) if is_timed else self._tiled(self.factual(name))
             self._factors.append(values.map(partial(is_among, wanted=wanted)))
 
     def weigh(self, weights: Tensor | TiledArray) -> None:
@@ -198,7 +235,7 @@ class Population:
             return self._levels(name, "`by`", _MAX_LEVELS)
         values, target = self.factual(name), self.abduction.program.target(name)
         if isinstance(values, TiledArray):  # its quantiles need all of it
-            plan = Plan(self.abduction, (), [Output(target.variable.name)])
+            plan = plan_for(self.abduction, (), [Output(target.variable.name)])
             values = target.select(tiled_outputs.gather(plan)[0][0])
         weights = None
         if self._inherited:
@@ -248,8 +285,15 @@ class Population:
         return replace(plain, bootstrap=Bootstrap(abduction, clusterings))
 
     def averages(self, *quantities: TiledArray) -> list[Tensor]:
-        """See `Averager.means`."""
-        return self._averager().means(*quantities)
+        """See `Averager.means`. Over time, each is of the units that have a value then."""
+        if not (self.abduction.by_row and any("time" in q.dims for q in quantities)):
+            return self._averager().means(*quantities)
+        totals = [q.map(lambda cells: torch.where(cells.isnan(), 0.0, cells)) for q in quantities]
+        shares = [q.map(lambda cells: (~cells.isnan()).double()) for q in quantities]
+        means = self._averager().means(
+            *(q for pair in zip(totals, shares, strict=True) for q in pair)
+        )
+        return list(map(torch.div, means[::2], means[1::2]))
 
     def quantiles(self, quantity: TiledArray, shares: Tensor) -> Tensor:
         """See `Averager.quantiles`."""

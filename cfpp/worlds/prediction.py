@@ -71,6 +71,8 @@ class CounterfactualDraw:
         v = self.variables[output.variable]
         if output.what == "value":
             return self.values[v.name]
+        if output.what == "factual":
+            return self.factual.values[v.name]
         if output.what == "modelled":
             given = None if v.name in self.plan.interventions else self._still_masked_cells(v)
             value = self.values[v.name]

@@ -58,7 +58,9 @@ class Problems:
             self.flag_rows(v, bad_index(place), (world, place), rows)
 
 
-def raise_first(results: Results, rows: Tensor, program: Program, units: Units) -> None:
+def raise_first(
+    results: Results, rows: Tensor, program: Program, units: Units, when: str = ""
+) -> None:
     """Raise the earliest problem of a tile over these `rows`, as the later ones follow from it."""
     masks = results.merged()
     problems = [key for key, bad in masks.items() if isinstance(key, _Problem) and bad.any()]
@@ -77,6 +79,6 @@ def raise_first(results: Results, rows: Tensor, program: Program, units: Units) 
     if program.variables[first.variable].per_unit:
         affected = torch.zeros(len(units), dtype=torch.bool)
         affected[rows] = masks[first].any(0)
-        where = units.where(affected)
+        where = units.where(affected) + when
     text = first.message.replace("{where}", where, 1).replace("{name}", repr(first.variable), 1)
     raise (DataError if first.message == IMPOSSIBLE else QueryError)(text)

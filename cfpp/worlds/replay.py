@@ -43,6 +43,14 @@ def three_steps(plan: Plan, draw: Draw) -> Results:
     return results
 
 
+def is_worth_compiling(plan: Plan, cells: int) -> bool:
+    """For this many draws times units."""
+    abduction, program = plan.abduction, plan.abduction.program
+    work = cells * program.width * len({*plan.visited, *plan.replayed})
+    stays_eager = plan.loop or program.branched or abduction.copies or program.has_large_basis
+    return work >= _WORTH_COMPILING and not stays_eager
+
+
 class Replay:
     """Answers a plan a tile at a time, by compiled code if there is enough work to repay that."""
 
@@ -51,9 +59,7 @@ class Replay:
         self.plan, abduction, program = plan, plan.abduction, plan.abduction.program
         self._batcher = DrawBatcher(program, partial(three_steps, plan), loop=plan.loop)
         self._compiled = None
-        work = cells * program.width * len({*plan.visited, *plan.replayed})
-        stays_eager = plan.loop or program.branched or abduction.copies or program.has_large_basis
-        if work >= _WORTH_COMPILING and not stays_eager:
+        if is_worth_compiling(plan, cells):
             draws, rows = abduction.size
             if not plan.whole_table:
                 rows = min(rows, (abduction.chunks or {}).get("unit", rows))

@@ -73,8 +73,8 @@ class Scoring:
 
 
 def scored_part(variable: Variable) -> Literal["value", "modelled"]:
-    """What to ask of a variable that will be scored, so that masked filler does not count."""
-    return "modelled" if variable.masked else "value"
+    """What to ask of a variable that will be scored: no masked filler, and no history cut short."""
+    return "modelled" if variable.masked or variable.over_time else "value"
 
 
 def own_scale(target: Target) -> Scoring:
@@ -83,7 +83,7 @@ def own_scale(target: Target) -> Scoring:
 
 
 def _refuse_labelled_columns(target: Target, name: str) -> None:
-    if target.shape and not target.labels:
+    if target.column is None and target.variable.cell_shape and not target.labels:
         for column, labels in target.variable.labels.items():
             if labels.amounts or (not labels.numbers and len(labels.levels) > 2):
                 raise QueryError(

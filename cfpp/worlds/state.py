@@ -17,7 +17,9 @@ from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.intervention import Intervention, set_outright
 from cfpp.worlds.lazy import tiled_outputs
 from cfpp.worlds.lazy.tiled_array import TiledArray
-from cfpp.worlds.plan import Output, Plan, Wanted
+from cfpp.worlds.over_time.histories import as_long_table
+from cfpp.worlds.plan import Output, Wanted
+from cfpp.worlds.planning import AnyPlan, plan_for
 from cfpp.worlds.population import Population
 from cfpp.worlds.scoring import Scoring, own_scale, scored_part
 from cfpp.worlds.soundness.factual_reads import check_readable
@@ -87,8 +89,8 @@ class WorldState:
         """The same interventions, with some fields of the abduction changed."""
         return replace(self, abduction=replace(self.abduction, **changes))
 
-    def plan(self, outputs: Sequence[Output]) -> Plan:
-        return Plan(self.abduction, self.interventions, outputs)
+    def plan(self, outputs: Sequence[Output]) -> AnyPlan:
+        return plan_for(self.abduction, self.interventions, outputs)
 
     def reached(self) -> set[str]:
         """The variables that the interventions may change."""
@@ -216,6 +218,13 @@ class WorldState:
         program, evidence = self.program, self.abduction.evidence
         of_units = (v for v in program.variables.values() if v.per_unit and v.kind != "factor")
         chosen = [v for v in of_units if v.is_site or self._is_current(v.name)]
+        if program.period:
+            return as_long_table(
+                self.abduction,
+                dict(
+                    zip(chosen, self.compute([Output(v.name) for v in chosen], draws), strict=True)
+                ),
+            )
         of_groups = (v for v in program.variables.values() if v.grouping)
         codes = {
             v: c

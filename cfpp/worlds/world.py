@@ -1,6 +1,7 @@
 """A population of units under an intervention, with the noise that abduction gave them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -15,6 +16,7 @@ from cfpp.worlds.do_arguments import intervene, recouple
 from cfpp.worlds.intervention import Intervention
 from cfpp.worlds.lazy import tiled_outputs
 from cfpp.worlds.lazy.tiled_array import TiledArray
+from cfpp.worlds.over_time.histories import of_histories
 from cfpp.worlds.plan import Output
 from cfpp.worlds.population import Population
 from cfpp.worlds.results import finish
@@ -41,6 +43,8 @@ class World:
         interventions: Sequence[Intervention] = (),
         grid: Mapping[str, Any] | None = None,
     ) -> None:
+        if abduction.evidence.timeline:
+            abduction = of_histories(abduction)
         self.state = WorldState(abduction, tuple(interventions), dict(grid or {}))
 
     def _with(self, **changes: Any) -> "World":
@@ -112,6 +116,10 @@ class World:
           tensors with units on the first axis, and the variable's own name is its natural value.
 
         Calls chain, and the later value wins.
+
+        For a long table, a constant holds in every period. An array over time, or a dict of values
+        by time, leaves alone the periods that it lacks or in which it is NaN. A rule is followed
+        in each period, and also has `v.lag(name, steps, initial=...)` and `v.time`.
         """
         values = {**(values or {}), **named}
         return World(
@@ -159,9 +167,9 @@ class World:
         else:
             kept = len(v.noise_shape) - (v.noise_shape != v.shape[: len(v.noise_shape)])
             dims = (*v.dims[:kept], f"{v.name}_noise")[: len(v.noise_shape)]
-        return arrays.labelled(
-            self.state.abduction, values, name, (("unit",) if v.per_unit else ()) + dims, {}
-        )
+        coords = {"time": self.state.program.coords["time"]} if v.over_time else {}
+        dims = (("unit",) if v.per_unit else ()) + dims
+        return arrays.labelled(self.state.abduction, values, name, dims, coords)
 
     def to_dataset(self, names: str | Iterable[str] | None = None) -> xr.Dataset:
         """Several variables, computed together. By default, all the sites."""
@@ -174,14 +182,15 @@ class World:
         return self._finished(result, names)
 
     def to_frame(self, chain: int = 0, draw: int = 0) -> pd.DataFrame:
-        """One draw as a table like the data: a row for each unit, with labels rather than codes."""
+        """One draw as a table like the data, with labels rather than codes."""
         abduction = self.state.abduction
         if not (0 <= chain < abduction.chains and 0 <= draw < abduction.draws):
             raise QueryError(
                 f"This world has {abduction.chains} chains of {abduction.draws} draws."
             )
         at = chain * abduction.draws + draw
-        return self.state.table(slice(at, at + 1)).set_axis(abduction.units.index.copy())
+        table = self.state.table(slice(at, at + 1))
+        return table if abduction.by_row else table.set_axis(abduction.units.index.copy())
 
     def recouple(self, correlations: Mapping[str, float], across: str) -> "World":
         """The same units, with a site's noise only partly shared between the levels of a variable.
@@ -190,7 +199,13 @@ class World:
         The scores are equicorrelated: 1 is the default, and 0 is independent noise in each world.
         The factual level keeps the abducted score. A negative correlation needs two levels.
         """
-        recoupled = recouple(self.state.abduction, correlations, across)
+        abduction = self.state.abduction
+        of_rows = (
+            replace(abduction.by_row, recoupled=abduction.recoupled)
+            if abduction.by_row
+            else abduction
+        )
+        recoupled = recouple(of_rows, correlations, across)
         return self._with(recoupled=recoupled)
 
     def mean(
@@ -256,6 +271,7 @@ class World:
     def __repr__(self) -> str:
         abduction = self.state.abduction
         units = "1 unit" if len(abduction.units) == 1 else f"{len(abduction.units):,} units"
+        units += f" over {abduction.timeline.panel}" if abduction.by_row else ""
         how = "simulated" if abduction.simulated else "abducted"
         done = ", ".join(dict.fromkeys(map(_describe, self.state.interventions)))
         under = f" under do({done})" if done else ""
@@ -290,7 +306,7 @@ class World:
 
 def _describe(intervention: Intervention) -> str:
     value, labels = intervention.value, intervention.target.labels
-    if isinstance(value, Tensor) and value.numel() == 1:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.isnan():
         shown = repr(labels.levels[int(value)]) if labels else f"{float(value):g}"
     elif isinstance(value, Tensor | TiledArray):
         shown = f"<over {', '.join(intervention.grid)}>" if intervention.grid else "<array>"

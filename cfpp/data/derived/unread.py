@@ -22,11 +22,11 @@ class UnreadColumns:
     cells: dict[str, np.ndarray] = field(default_factory=dict)
     shown: Sequence[tuple[str, str, str]] = ()
 
-    def repeated(self, counts: np.ndarray) -> "UnreadColumns":
-        """For the table with each row as many times as its count."""
-        kept, starts = counts[self.rows] > 0, counts.cumsum() - counts
+    def moved(self, places: np.ndarray) -> "UnreadColumns":
+        """For the table in which each row has gone to its entry in `places`, or is gone at -1."""
+        kept = places[self.rows] >= 0
         cells = {name: column[kept] for name, column in self.cells.items()}
-        return UnreadColumns(starts[self.rows[kept]], cells, self.shown)
+        return UnreadColumns(places[self.rows[kept]], cells, self.shown)
 
     def derivations(
         self, columns: Sequence[Column], suspects: Sequence[int], sources: Sequence[int]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from cfpp.inference.chains.unknowns import unknowns_of
 from cfpp.inference.density.revision import refuse_rough
 from cfpp.inference.density.unknowns import LikelihoodPlan, Unknowns
 from cfpp.structure.evidence import Evidence
@@ -47,4 +48,4 @@ def unknowns_as_sampled(
     if evidence.design.selected:
         selection = unknowns_of_selection(program, evidence, learn, shared, params)
     plan = LikelihoodPlan(integrate, selection=selection)
-    return Unknowns(program, evidence, learn, shared, params, plan=plan)
+    return unknowns_of(program, evidence, learn, shared, params, plan=plan)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import ModelError, listing
+from cfpp.inference.chains.likelihood import likelihood_of
 from cfpp.inference.density import blocks
 from cfpp.inference.density.row_likelihood import Evaluation, RowLikelihood, State
 from cfpp.inference.density.terms import NEVER
@@ -77,7 +78,7 @@ class RowIntegrals:
     def __init__(self, unknowns: Unknowns, rows: Tensor, merge: bool = True) -> None:
         self.unknowns, self._log_weights = unknowns, list[tuple[int, Tensor]]()
         if not unknowns.are_integrated:
-            self.likelihood = RowLikelihood(unknowns, rows, merge)
+            self.likelihood = likelihood_of(unknowns, rows, merge)
             self.kind = self.likelihood.kind
             return
         _check_integrable(unknowns)

@@ -138,7 +138,9 @@ class LogDensity:
             behind = self.program.ancestors(names)
             from_rows = any(variables[name].per_unit for name in behind)
             if self.program.rows.can_split(behind) and not (self.choices or from_rows):
-                likelihood = RowLikelihood(self.unknowns, self.rows[:2])  # no row bears on them
+                # No row bears on them, so a few will do, whatever they read of other rows.
+                unknowns = self.unknowns.of_independent_rows
+                likelihood = RowLikelihood(unknowns, self.rows[:2])
                 state = State(state.shared, state.params, {})
             for part in spans(slice(0, count), likelihood.width * choices) if names else ():
                 draws = torch.arange(part.start, part.stop)

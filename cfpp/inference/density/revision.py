@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import transform_to
 
 from cfpp.errors import DataError, FitError
+from cfpp.inference.chains.unknowns import unknowns_of
 from cfpp.inference.density.integrals import RowIntegrals
 from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.terms import NEVER
@@ -128,7 +129,7 @@ def replanned(
     is_same = tops == unknowns.tops and plan == unknowns.plan
     if is_same and not (probed and unknowns.roles.learn):
         return None
-    better = Unknowns(
+    better = unknowns_of(
         program,
         evidence,
         unknowns.roles.learn,

@@ -43,6 +43,7 @@ class Roles:
         ordered = sorted(program.variables.values(), key=lambda v: program.order[v.name])
         self.sites = [v for v in ordered if v.is_site and v.per_unit]
         self.exact: dict[str, Tensor] = {}
+        self.explained: dict[str, Tensor] = {}  # the exact cells that are not just taken as given
         self.interval: dict[str, Tensor] = {}
         self.hidden: dict[str, Tensor] = {}
         self.relevant: dict[str, Tensor] = {}  # rows in which a site's mechanism matters
@@ -64,6 +65,9 @@ class Roles:
         exact = ~self.evidence.values.get(v.name, nothing).isnan()
         interval = ~self.evidence.bounds.get(v.name, nothing[..., None])[..., 0].isnan()
         seen = in_rows(exact | interval) | (v.kind == "factor" and self.factors)
+        timeline, given = self.evidence.timeline, self.evidence.given_rows(v.name)
+        if timeline and v.name in timeline.carried:
+            needed = needed | timeline.carried[v.name]
         if not v.elementwise:
             needed = needed | seen
             partly = in_rows(exact) & in_rows(~exact)
@@ -76,7 +80,10 @@ class Roles:
                 )
         self.exact[v.name], self.interval[v.name] = exact, interval
         self.hidden[v.name] = ~exact & in_cells(needed, v.shape)
-        self.relevant[v.name] = seen | needed
+        self.explained[v.name], self.relevant[v.name] = exact, seen | needed
+        if given is not None:
+            self.explained[v.name] = exact & ~in_cells(given, v.shape)
+            self.relevant[v.name] &= ~given
 
     def _shared_site(self, v: Variable, needed: bool) -> None:
         value = self.evidence.values.get(v.name)
@@ -101,6 +108,12 @@ class Roles:
         self.relevant[v.name] = torch.full((self.n,), matters and not given)
         if matters and not given:
             self.shared.append(v)
+
+    @cached_property
+    def carries(self) -> Tensor:
+        """The rows of a long table that have an unknown which a later row reads."""
+        masks = self.evidence.timeline.carried.values() if self.evidence.timeline else ()
+        return torch.stack([torch.zeros(self.n, dtype=torch.bool), *masks]).any(0)
 
     @property
     def are_coupled(self) -> bool:

@@ -1,8 +1,8 @@
 """The log density of each row's evidence, with everything that can be summed or solved done so."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,8 @@ from cfpp.runtime.tiles import Arrays
 from cfpp.structure.evidence import IMPOSSIBLE
 
 Values = Mapping[str, Tensor]
+# From a purpose, rows and a shape, to uniform numbers over (draws, rows, *shape).
+Uniform = Callable[[str, Tensor, tuple[int, ...]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class State:
     shared: Mapping[Any, Tensor]  # by name, or unconstrained under `Key("free", name)`
     params: Values
     free: Values  # unconstrained, over (draws, the likelihood's rows, ...)
+    lags: Values = field(default_factory=dict)  # those that are made from unknowns, likewise
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,12 @@ class Evaluation:
     results: Arrays  # all that the pass gave
     steps: Mapping[Any, Tensor]  # Newton's, where roots were passed in
     tables: list[Any]  # for each block, what is needed to draw from it
+
+    def cumulative_tables(self) -> list[Any]:
+        return [
+            [(v, others, table.softmax(-1).cumsum(-1)[..., :-1]) for v, others, table in steps]
+            for steps in self.tables
+        ]
 
 
 class RowLikelihood:
@@ -65,6 +74,8 @@ class RowLikelihood:
             evidence, variables = unknowns.evidence, self.program.variables
             seen = [a[rows] for k, a in evidence.values.items() if variables[k].per_unit]
             kept_apart = [in_rows(mask[rows]) * (self.kind + 1) for mask in unknowns.free.values()]
+            hidden_lags = evidence.timeline.hidden_lags.values() if evidence.timeline else ()
+            kept_apart += [mask[rows] * (self.kind + 1) for mask in hidden_lags]
             bounds = [a[rows] for a in evidence.bounds.values()]
             self.first, self.kind = blocks.patterns([*seen, *bounds, *kept_apart], len(rows))
         self.counts = self.kind.bincount().double()
@@ -125,7 +136,7 @@ class RowLikelihood:
             none = torch.zeros_like(exact)
             value = unit.get(name, torch.tensor(torch.nan))
             value = torch.where(exact[source], value, summed[name]) if name in summed else value
-            if v.kind == "sample" or name in self.active:
+            if v.kind == "sample" or name in self.active or name in unit:
                 unit[name] = torch.where(value.isnan(), v.filler(len(source))[None], value)
             put("tested", name, unknowns.tested.get(name, none), False)
             if name in evidence.bounds:
@@ -138,8 +149,9 @@ class RowLikelihood:
             uncounted = (
                 restricted | unknowns.free.get(name, none) if self._by_scores else restricted
             )
-            put("counted", name, (exact | roles.hidden[name]) & ~uncounted, True)
-            put("used", name, exact | roles.hidden[name] | restricted, True)
+            modelled = roles.explained[name] | roles.hidden[name]
+            put("counted", name, modelled & ~uncounted, True)
+            put("used", name, modelled | restricted, True)
             if name in unknowns.free:
                 plain = unknowns.free[name]
                 put(
@@ -162,6 +174,13 @@ class RowLikelihood:
             k: a[None] for k, a in values.items() if not variables[k].per_unit
         }
         return seen | self._group_weights | dict(state.shared)
+
+    def _inputs(self, state: State) -> dict[Hashable, Tensor]:
+        """The arrays over rows for a pass, with those of a state."""
+        places = self.first[self._repeats]
+        are_moved = not torch.equal(places, torch.arange(len(self.rows)))
+        of_state = {Key("free", name): a for name, a in state.free.items()} | dict(state.lags)
+        return self._unit | {k: a[:, places] if are_moved else a for k, a in of_state.items()}
 
     def _run(
         self,
@@ -188,11 +207,7 @@ class RowLikelihood:
 
         `ceiling` names a summed site and a value, above which it is not summed.
         """
-        unknowns, unit = self.unknowns, dict(self._unit)
-        places = self.first[self._repeats]
-        moved = not torch.equal(places, torch.arange(len(self.rows)))
-        for name, free in state.free.items():
-            unit[Key("free", name)] = free[:, places] if moved else free
+        unknowns, unit = self.unknowns, self._inputs(state)
         pinned = [k for k in unknowns.summed if self.program.variables[k].kind != "sample"]
         request = Request(
             state.params, self.active, values=values, computed=pinned, scores=self._by_scores
@@ -219,10 +234,7 @@ class RowLikelihood:
 
     def far_quantile(self, state: State, name: str) -> float:
         """A value that a summed count all but never passes, whatever its unknown parents are."""
-        unit = dict(self._unit)
-        unit |= {
-            Key("free", k): free[:, self.first[self._repeats]] for k, free in state.free.items()
-        }
+        unit = self._inputs(state)
         request = Request(
             state.params, self.active, scored=False, far_quantiles=[name], scores=self._by_scores
         )
@@ -240,6 +252,14 @@ class RowLikelihood:
             request = Request(state.params, behind & set(self.active), scored=False, values=names)
             results = self.passes(request, self._unit, self._shared(state))
         return {name: results[name] for name in names}
+
+    def unit_values(self, state: State, names: Collection[str]) -> dict[str, Tensor]:
+        """Some sites in rows that have nothing to sum over, given the shared latents by value."""
+        needed = self.active if self.unknowns.links else self.program.ancestors(names)
+        active = [k for k in self.active if k in needed and self.program.variables[k].per_unit]
+        request = Request(state.params, active, scored=False, values=names)
+        results = self._run(self.passes, request, self._inputs(state), state)[0]
+        return {name: results[name][:, self._back[self.kind]] for name in names}
 
     def _sum_out(self, terms: Values) -> tuple[Tensor, list[Any]]:
         def total(parts: list[Tensor]) -> Tensor:
@@ -275,10 +295,7 @@ class RowLikelihood:
             return []
         evaluation = self(state)
         self.check(evaluation)
-        return [
-            [(v, others, table.softmax(-1).cumsum(-1)[..., :-1]) for v, others, table in steps]
-            for steps in evaluation.tables
-        ]
+        return evaluation.cumulative_tables()
 
     def _draw_summed(
         self, tables: list[Any], uniform: Callable[[Tensor, int], Tensor]
@@ -317,11 +334,12 @@ class RowLikelihood:
         self,
         state: State,
         tables: list[Any],
-        uniform: Callable[[str, Tensor, tuple[int, ...]], Tensor],
+        uniform: Uniform,
+        checked: bool = True,
     ) -> dict[str, Tensor]:
         """Every hidden cell, from its conditional given the evidence and the free coordinates.
 
-        `uniform(purpose, rows, shape)` gives an array over (draws, rows, *shape).
+        If `checked`, a row that is impossible is an error.
         """
         unknowns, variables = self.unknowns, self.program.variables
         drawn = self._draw_summed(tables, lambda rows, i: uniform(f"sum {i}", rows, ()))
@@ -331,6 +349,7 @@ class RowLikelihood:
             return drawn
         unit = self._arrays(self.rows, drawn)
         unit |= {Key("free", name): free for name, free in state.free.items()}
+        unit.update(state.lags.items())
         for name in cut:
             fresh = torch.special.ndtri(uniform(f"within {name}", self.rows, variables[name].shape))
             if name in state.free:
@@ -339,7 +358,7 @@ class RowLikelihood:
         request = Request(state.params, self.active, scored=not unknowns.summed, values=wanted)
         results, equations = self._run(self._once, request, unit, state)
         terms = [(k.name, a) for k, a in results.items() if isinstance(k, Key) and k.what == "term"]
-        for name, term in (*equations.jacobians.items(), *terms):
+        for name, term in (*equations.jacobians.items(), *terms) if checked else ():
             if variables[name].per_unit and (bad := ~(term > NEVER / 2)).any():
                 raise self._impossible(name, self.rows[bad.any(0)])
         for name in wanted:
@@ -352,8 +371,7 @@ class RowLikelihood:
 
     def forward(self, state: State) -> dict[str, Tensor]:
         """Free coordinates drawn from their mechanisms, taking those of `state` as the noise."""
-        places = self.first[self._repeats]
-        unit = self._unit | {Key("free", name): a[:, places] for name, a in state.free.items()}
+        unit = self._inputs(state)
         shared = [key.name for key in state.shared if isinstance(key, Key)]
         request = Request(
             state.params,

@@ -1,6 +1,6 @@
 """For every unknown cell, the most exact way to deal with it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -53,6 +53,20 @@ def domain(v: Variable, top: int) -> Tensor:
     )
 
 
+def first_top(evidence: Evidence, names: Iterable[str]) -> int:
+    """Where to cut off the sum over a count at first, by the data of these variables."""
+    known = (
+        arrays[k] for k in names for arrays in (evidence.values, evidence.bounds) if k in arrays
+    )
+    largest = max((float(cells.nan_to_num(0, 0, 0).max()) for cells in known), default=10)
+    return min(int(1.5 * largest) + 20, MAX_COUNT)
+
+
+def is_cut_off(v: Variable, values: Tensor) -> bool:
+    """Whether a `domain` stops short of the site's support."""
+    return not v.support.event_dim and bool(values[-1] < limits(v.support)[1])
+
+
 class Unknowns:
     """Masks over (rows, ...) that say what becomes of each hidden cell.
 
@@ -103,6 +117,16 @@ class Unknowns:
         return bool(self.free) and self.plan.integrates
 
     @property
+    def runs(self) -> Tensor:
+        """A code for each row. Given what is shared, rows with different codes are independent."""
+        return torch.arange(self.roles.n)
+
+    @property
+    def of_independent_rows(self) -> "Unknowns":
+        """The same model's unknowns in a table whose rows can each be scored alone."""
+        return self
+
+    @property
     def signature(self) -> list[object]:
         """What may turn out differently when the model is probed at other parameters."""
         links = [(k.u.name, k.sites, k.readouts, k.affine) for k in self.links]
@@ -131,7 +155,7 @@ class Unknowns:
         for v in (v for v in roles.sites if v.kind == "deterministic" and not v.shape):
             behind = behind_sites[v.name] if wide else self._continuous(behind_sites[v.name])
             if behind and not self.program.rows.interfere:
-                rows = roles.hidden[v.name] & ~roles.interval[v.name]
+                rows = roles.hidden[v.name] & ~roles.interval[v.name] & ~roles.carries
                 rows = rows & torch.stack(list(behind.values())).any(0)
                 if rows.any() and self._probe.takes_few_values(v, rows):
                     wanted[v.name] = rows
@@ -142,7 +166,7 @@ class Unknowns:
     def _tasks(self) -> list[_Task]:
         roles, tasks = self.roles, []
         for y in (v for v in roles.sites if v.kind == "deterministic"):
-            exact, interval = roles.exact[y.name], roles.interval[y.name]
+            exact, interval = roles.explained[y.name], roles.interval[y.name]
             summed = self.summed.get(y.name, torch.zeros_like(exact))
             rows = in_rows(exact | interval)
             if rows.any() and y.name not in self.summed and self._probe.is_continuous(y, rows):
@@ -276,13 +300,9 @@ class Unknowns:
                 "Bernoulli site times a continuous one."
             )
         if v.discrete and hidden.any():
-            known = (self.evidence.values.get(name), self.evidence.bounds.get(name))
-            largest = max(
-                (float(a.nan_to_num(0, 0, 0).max()) for a in known if a is not None), default=10
-            )
-            top = top or min(int(1.5 * largest) + 20, MAX_COUNT)
+            top = top or first_top(self.evidence, [name])
             self.summed[name], self.domains[name] = hidden, domain(v, top)
-            if not v.support.event_dim and self.domains[name][-1] < limits(v.support)[1]:
+            if is_cut_off(v, self.domains[name]):
                 self.tops[name] = top
             if (hidden & interval).any():
                 self.tested[name] = hidden & interval

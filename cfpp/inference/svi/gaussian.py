@@ -99,7 +99,8 @@ class Whitening:
                 f"limit is {_MAX_DENSE:,}. Pass another, such as "
                 "`guide=AutoLowRankMultivariateNormal`."
             )
-        rows = [mask.nonzero()[:, 0] for mask in log_density.free.values() if not coupled]
+        runs = log_density.unknowns.runs[log_density.rows]
+        rows = [runs[mask.nonzero()[:, 0]] for mask in log_density.free.values() if not coupled]
         self.row = np.unique(
             torch.cat([torch.zeros(0, dtype=torch.long), *rows]).cpu().numpy(), return_inverse=True
         )[1]

@@ -148,6 +148,8 @@ def chosen(
         problem = (
             f"each row takes an integral of its own with {unknowns.evidence.design}. Leave it out"
         )
+    elif unknowns.evidence.has_hidden_lags:
+        problem = "some rows read unknowns of earlier rows. Leave it out"
     elif unknowns.free:
         problem = (
             "some units have a continuous unknown of their own (a latent, or empty cells) in "

@@ -7,7 +7,7 @@ import networkx as nx
 import torch
 from torch import Tensor
 
-from cfpp.errors import DataError, FitError, listing
+from cfpp.errors import DataError, listing
 from cfpp.handlers.sites import Site
 from cfpp.inference.density.as_sampled import unknowns_as_sampled
 from cfpp.inference.density.revision import Drawn, few, guesses, settled
@@ -15,7 +15,7 @@ from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.sample_likelihood import SampleLikelihood
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import Unknowns
-from cfpp.inference.units import laplace, tempering
+from cfpp.inference.units.blocks import FreeCells, draws_from, slots_of
 from cfpp.inference.units.routes import SharedDraws
 from cfpp.inference.units.unit_posterior import BlockPosterior
 from cfpp.runtime.batcher import Draw, DrawBatcher
@@ -99,6 +99,7 @@ class _GroupPosterior(BlockPosterior):
     places: Tensor  # of each score, in a point's flattened (blocks, slots)
     rows: Tensor  # those that have a new group
     likelihood: SampleLikelihood | None = None  # of those rows
+    free: FreeCells | None = None  # of those rows, if they have further slots
 
     def sites_at(self, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The groups' sites over (particles, ...), and by block the log density of those given."""
@@ -139,41 +140,22 @@ class _GroupPosterior(BlockPosterior):
         return {name: results[name] for name in layout.noise_blocks}, density
 
     def prior(self, particles: int) -> Tensor:
-        return torch.randn(particles, *self.used.shape)
+        x = torch.randn(particles, *self.used.shape)
+        if not (self.free and self.likelihood):
+            return x
+        state = State({**self.shared, **self.sites_at(x)[0]}, self.params, self.free.unpack(x))
+        return self.free.packed_into(x, self.likelihood.evidence.likelihood.forward(state))
 
     def log_density(self, x: Tensor) -> Tensor:
         assert self.likelihood
         sites, value = self.sites_at(x)
-        by_row = self.likelihood(State({**self.shared, **sites}, self.params, {})).rows
+        free = self.free.unpack(x) if self.free else {}
+        by_row = self.likelihood(State({**self.shared, **sites}, self.params, free)).rows
         by_row = by_row.expand(len(x), -1)[:, self.likelihood.kind]
         value = value.index_add(1, self.layout.row_blocks[self.rows], by_row)
-        value = value - 0.5 * x.square().sum(2)
+        scores = x.flatten(1).index_fill(1, self.free.places, 0).view_as(x) if self.free else x
+        value = value - 0.5 * scores.square().sum(2)
         return torch.where((value > NEVER / 2) & (value < torch.inf), value, -torch.inf)
-
-
-def _draws_from(target: _GroupPosterior, draws: int) -> Tensor:
-    """Each block by the most exact route whose check it passes, as `routes` does for units."""
-    x, done = laplace.gaussian(target, draws, thorough=True)
-    if not done.all():
-        start, single = laplace.single_mode(target, draws)
-        corrected, error = laplace.corrected(target, start, draws)
-        x, done = torch.where(done[:, None], x, corrected), done | (single & error.isfinite())
-    if done.all():
-        return x
-    tempered, names = tempering.sample(target, draws), listing(target.layout.noise_blocks)
-    failed = (~done & ~tempered.passed).nonzero()[:, 0]
-    where = target.evidence.units.where(torch.isin(target.layout.row_blocks, failed))
-    if not tempered.possible.all():
-        raise DataError(
-            f"The evidence is impossible {where}, or too rare to find: no values of {names} for "
-            "those new groups give it. Check the data."
-        )
-    if len(failed):
-        raise FitError(
-            f"The sampler for {names} of the new groups did not settle {where}. Abduct fewer new "
-            "groups at a time, or fit again with these rows too."
-        )
-    return torch.where(done[:, None], x, tempered.x)
 
 
 def _bears_on(program: Program, evidence: Evidence, layout: _Layout, given: SharedDraws) -> bool:
@@ -183,8 +165,21 @@ def _bears_on(program: Program, evidence: Evidence, layout: _Layout, given: Shar
     for name, blocks in layout.cell_blocks.items():
         if ((blocks >= 0) & ~given.shared[name][0].isnan()).any():
             observed.add(name)
+    if evidence.timeline:  # a lag may take them to what is observed
+        observed |= evidence.timeline.carried.keys()
     children = (child for name in unknown for child in program.children[name])
     return not observed.isdisjoint(program.descendants(children))
+
+
+def _refuse_change_of_block(evidence: Evidence, layout: _Layout) -> None:
+    """Rows that read each other's unknowns must be in one block."""
+    assert evidence.timeline
+    units, blocks = evidence.timeline.units, layout.row_blocks
+    if (changes := (units == units.roll(1)) & (blocks != blocks.roll(1))).any():
+        raise DataError(
+            f"A unit moves into or out of a new group {evidence.units.where(changes)}, and its "
+            "rows read unknowns of earlier rows. Fit again with these rows too."
+        )
 
 
 def draw(
@@ -208,25 +203,40 @@ def draw(
             "cannot be drawn for them. Give it a coupling with `SCM(model, noise=...)`."
         )
     blocks = torch.cat([of_site[of_site >= 0] for of_site in layout.noise_blocks.values()])
-    sizes = blocks.bincount(minlength=layout.count)
-    used = torch.arange(max(int(sizes.max()), 1)) < sizes[:, None]
-    # A point holds the scores block by block, and `blocks` lists them site by site.
-    rank_by_block = blocks.argsort(stable=True).argsort()
-    places = used.flatten().nonzero()[:, 0][rank_by_block]
+    used, places = slots_of(blocks, layout.count)
     rows = (layout.row_blocks >= 0).nonzero()[:, 0]
+    if evidence.has_hidden_lags:
+        _refuse_change_of_block(evidence, layout)
     target = _GroupPosterior(
         given.shared, given.params, used, program, evidence, layout, places, rows
     )
 
+    def where(failed: Tensor) -> str:
+        return evidence.units.where(torch.isin(layout.row_blocks, failed))
+
     def conditioned(unknowns: Unknowns) -> tuple[dict[str, Tensor], Drawn]:
         likelihood = SampleLikelihood(unknowns, rows)
+        joint, free = replace(target, likelihood=likelihood), dict[str, Tensor]()
+        if unknowns.free and not unknowns.are_integrated:  # they are drawn too, and then dropped
+            masks = {name: mask[rows] for name, mask in unknowns.free.items()}
+            of_cells = FreeCells.blocks(masks, layout.row_blocks[rows])
+            used, places = slots_of(torch.cat([blocks, of_cells]), layout.count)
+            cells = FreeCells(masks, places[len(blocks) :])
+            joint = replace(joint, used=used, places=places[: len(blocks)], free=cells)
         check_size(
-            given.draws * likelihood.width * used.shape[1] * _ARRAYS_FOR_GRADIENT,
+            given.draws * likelihood.width * joint.used.shape[1] * _ARRAYS_FOR_GRADIENT,
             "Abducting the new groups",
             "Take fewer groups at a time, or use fewer draws.",
         )
-        sites = target.sites_at(_draws_from(replace(target, likelihood=likelihood), given.draws))[0]
-        return sites, ({**given.shared, **sites}, given.params, {})
+        x = draws_from(
+            joint, given.draws, f"{listing(layout.noise_blocks)} of the new groups", where
+        )
+        for name, values in few(joint.free.unpack(x)).items() if joint.free else ():
+            free[name] = values.new_zeros(len(values), *unknowns.free[name].shape).index_copy(
+                1, rows, values
+            )
+        sites = joint.sites_at(x)[0]
+        return sites, (few({**given.shared, **sites}), given.params, free)
 
     with isolated(seed), torch.no_grad():
         from_prior = target.sites_at(target.prior(given.draws))[0]
@@ -234,6 +244,6 @@ def draw(
             return from_prior
         probed = guesses(program, evidence) | few({**given.shared, **from_prior})
         unknowns = unknowns_as_sampled(
-            program, evidence, None, probed, given.params, integrate=True
+            program, evidence, None, probed, given.params, integrate=not evidence.has_hidden_lags
         )
         return settled(unknowns, conditioned)

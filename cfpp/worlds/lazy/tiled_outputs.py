@@ -17,8 +17,8 @@ from cfpp.worlds import arrays
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.lazy import chunks
 from cfpp.worlds.lazy.tiled_array import TiledArray
-from cfpp.worlds.plan import Output, Plan
-from cfpp.worlds.replay import Replay
+from cfpp.worlds.plan import Output
+from cfpp.worlds.planning import AnyPlan, replay_of
 
 Read = Callable[[slice, slice], Sequence[Tensor]]
 _SAMPLE_ROWS = 256
@@ -27,9 +27,9 @@ _SAMPLE_ROWS = 256
 class _Answers:
     """A plan's answers for a tile, with the plan's grid as their last axes."""
 
-    def __init__(self, plan: Plan, grid: Mapping[str, Any], cells: int) -> None:
+    def __init__(self, plan: AnyPlan, grid: Mapping[str, Any], cells: int) -> None:
         self._made_of, self._sizes = (plan, grid, cells), [len(grid[dim]) for dim in plan.grid]
-        self._replay = Replay(plan, cells * math.prod(self._sizes))
+        self._replay = replay_of(plan, cells * math.prod(self._sizes))
         self._last = threading.local()  # arrays of one plan ask for the same tile in turn
 
     def __reduce__(self) -> Any:
@@ -65,7 +65,7 @@ def _filled(
     return list(results.values())
 
 
-def _reader(plan: Plan, grid: Mapping[str, Any], cells: int) -> Read:
+def _reader(plan: AnyPlan, grid: Mapping[str, Any], cells: int) -> Read:
     """Answers with a row axis, shared ones too, and only the grid dimensions that reach them."""
     answers, variables = _Answers(plan, grid, cells), plan.abduction.program.variables
     picks = [
@@ -81,7 +81,7 @@ def _reader(plan: Plan, grid: Mapping[str, Any], cells: int) -> Read:
 
 
 def gather(
-    plan: Plan,
+    plan: AnyPlan,
     grid: Mapping[str, Any] | None = None,
     draws: slice | None = None,
     row: int | None = None,
@@ -132,7 +132,7 @@ def _lazy(
     return chunks.Blocks(abduction, whole, size, inputs).arrays(of_block, examples)
 
 
-def of_plan(plan: Plan, grid: Mapping[str, Any]) -> list[Any]:
+def of_plan(plan: AnyPlan, grid: Mapping[str, Any]) -> list[Any]:
     """The answers for every unit: tensors over (draws, units, ...), or if large, Dask arrays."""
     abduction, names = plan.abduction, [output.variable for output in plan.outputs]
     width = sum(abduction.program.variables[name].example.numel() for name in names)
@@ -184,12 +184,13 @@ def select(target: Target, values: Any, lead: int = 1) -> Any:
     """A target's part of an answer, which has `lead` axes of draws first and any grid last."""
     if target.column is None:
         return values
-    place = torch.unravel_index(torch.tensor(target.column), target.variable.shape)
-    return values[(*[slice(None)] * (lead + target.variable.per_unit), *map(int, place))]
+    v = target.variable
+    place = torch.unravel_index(torch.tensor(target.column), v.cell_shape)
+    return values[(*[slice(None)] * (lead + v.per_unit + v.over_time), *map(int, place))]
 
 
 def of_variables(
-    plan_for: Callable[[Sequence[Output]], Plan],
+    plan_for: Callable[[Sequence[Output]], AnyPlan],
     targets: Mapping[str, Target],
     grid: Mapping[str, Any],
     wanted: Sequence[Any],
@@ -220,7 +221,7 @@ def of_variables(
             values = answers(draws, rows)[i]
             return select(target, values if codes is None else values[:, codes[rows]])
 
-        coords = arrays.own_coords(abduction.program, target.variable) if target.dims else {}
+        coords = arrays.own_coords(abduction.program, target)
         coords |= {dim: grid[dim] for dim in plan.grid}
         dims = *target.dims, *plan.grid
         return TiledArray(
@@ -234,6 +235,8 @@ def of_array(abduction: Abduction, x: Any) -> TiledArray:
     if isinstance(x, xr.DataArray) and "unit" not in x.dims and not abduction.units.single:
         raise QueryError("The array to average has no `unit` dimension.")
     aligned = arrays.align(abduction, x, "The array to average")
+    if "time" in aligned.extra and "time" in x.indexes:  # with any time zone
+        aligned.extra["time"] = x.indexes["time"]
     name, dims = str(getattr(x, "name", None) or "mean"), tuple(aligned.extra)
     tiled = aligned.tiled("The array to average", abduction.units)
     return tiled.map(lambda values: values, name=name, dims=dims, coords=aligned.extra)

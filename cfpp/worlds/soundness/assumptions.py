@@ -44,6 +44,7 @@ def coupled_sites(
         # The fitted units stand for the population. Others may have been chosen for their values.
         are_a_sample = abduction.fitted_units and population.target == "population"
         given = population.named if are_a_sample else population.named | abduction.known
+    outcomes = [*outcomes, *program.ends]  # which decide who has an outcome
     for world in worlds:
         moved = [s for s in world.state.interventions if not isinstance(s.value, Factual)]
         held = {s.target.variable.name for s in world.state.interventions if s not in moved}
@@ -72,7 +73,8 @@ def fitted_values(abduction: Abduction, intervention: Intervention) -> Tensor | 
     data = (abduction.fitted or abduction.evidence).values.get(v.name)
     if data is None or not v.per_unit or not (abduction.shared or abduction.params):
         return None
-    return intervention.target.select(data)
+    data = intervention.target.select(data)
+    return data.flatten(0, 1)[:, None] if v.over_time else data  # one range for all periods
 
 
 def beyond_data(abduction: Abduction, intervention: Intervention, values: Tensor) -> Tensor:
@@ -117,15 +119,23 @@ def _identification_problem(
     causes = (program.variables[name] for name in program.ancestors(asked))
     latents = {v.name for v in causes if v.kind == "sample" and v.per_unit} - observed
     latents |= hidden_causes_of_groups(program, observed)
+
+    def is_identified() -> bool:
+        if not program.period:
+            return bool(graph_of(program, observed | asked).identify(treatments, outcomes))
+        # Over time the g-formula applies, unless a latent lies directly behind a treatment.
+        causes = (p for name in treatments for p in program.variables[name].parents)
+        behind = program.ancestors(causes, cut=observed) & latents
+        return behind.isdisjoint(program.ancestors(outcomes, cut=treatments))
+
     if latents and (
-        program.ancestors(asked - observed, cut=observed) & latents
-        or not graph_of(program, observed | asked).identify(treatments, outcomes)
+        program.ancestors(asked - observed, cut=observed) & latents or not is_identified()
     ):
         return (
             "The graph alone does not identify this effect: it rests on the model's form and "
             "priors."
         )
-    return missingness_problem(program, evidence, treatments, outcomes)
+    return None if program.period else missingness_problem(program, evidence, treatments, outcomes)
 
 
 def _is_data_of_groups(abduction: Abduction, v: Variable) -> bool:

@@ -32,7 +32,7 @@ def _entries(program: Program, evidence: Evidence) -> list[_Entry]:
     entries = []
     for name, values in evidence.values.items():
         v = program.variables[name]
-        if not v.per_unit:
+        if not v.per_unit or name in program.spec.lag_arguments:
             continue
         table = values.reshape(len(values), -1).cpu().numpy().T
         for i, cells in enumerate(table):
@@ -180,8 +180,8 @@ class _StaleColumnSearch:
             ),
             "lag": (
                 f"takes {source!r} from another row, as a lag or a running total does",
-                "Give each unit one row, with a site for each period, and take the lag inside "
-                "the model",
+                "Take it inside the model with `cfpp.lag` (in a formula, `lag(x)`), and pass "
+                "`unit=` and `time=` to `SCM`",
             ),
             "exclusion": (
                 f"is an indicator that excludes {source!r}, as the dummies of one factor do",

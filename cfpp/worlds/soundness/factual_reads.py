@@ -62,7 +62,7 @@ def check_reached(
                 else "an array outside the model"
             )
             series = (
-                ", and give each step of a series its own site"
+                ", and for its own past use `cfpp.lag`, with `SCM(model, unit=..., time=...)`"
                 if v.name == outdated[source]
                 else ""
             )

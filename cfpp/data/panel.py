@@ -1,0 +1,163 @@
+"""Which unit and period each row of a long table is."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cfpp.data.cells import to_numbers
+from cfpp.data.labels import find_groups
+from cfpp.data.table import Table, readings
+from cfpp.data.time_grid import TimeGrid, read_times
+from cfpp.data.timing import Timing
+from cfpp.data.units import Units
+from cfpp.errors import DataError, QueryError, listing, nearest
+
+MAX_CELLS = 50_000_000  # units times periods
+
+
+def with_unit_and_time(table: Table, timing: Timing) -> Table:
+    """The table with those two as columns, even if they were in its index, and no blank row."""
+    if table.units.single or (not table.entries and not any(table.units.index.names)):
+        raise DataError(
+            f"The model is for a long table, which needs the column {listing(timing.columns)} and "
+            "a row for each period. To make one for new units, use `pd.MultiIndex.from_product`."
+        )
+    table, index = table.respelled([[name] for name in timing.columns]), table.units.index
+    for name in (name for name in timing.columns if name not in table):
+        if name not in index.names:
+            known = [*table.entries, *filter(None, index.names)]
+            raise DataError(
+                f"The table has no column {name!r}, which `unit` or `time` names. "
+                f"{nearest(name, known)}{table.misread}"
+            )
+        level = pd.Series(index.get_level_values(name), index)
+        table = replace(table, entries={**table.entries, name: level})
+    return table.without_blank_rows()
+
+
+@dataclass(frozen=True, eq=False)
+class Panel:
+    """The units of a long table and the periods that it spans, with the place of each row.
+
+    Arrays over (units, periods) are laid out by it.
+    """
+
+    timing: Timing
+    units: Units
+    grid: TimeGrid
+    periods: range  # their numbers on the grid
+    row_units: np.ndarray  # positions among the `units`
+    row_periods: np.ndarray  # positions among the `periods`
+    spans: tuple[np.ndarray, np.ndarray]  # those of each unit's first row, and of its last
+
+    @staticmethod
+    def of(table: Table, timing: Timing, fitted: "Panel | None" = None) -> "Panel":
+        """Other units than those `fitted` are put on the same grid, and followed for as long."""
+        units, row_units = _units(table, timing.unit)
+        what = f"The time {timing.time!r}"
+        times = read_times(table.column(timing.time), what)
+        if (is_empty := np.asarray(times.isna())).any():
+            raise DataError(
+                f"{what} is empty {table.units.where(is_empty)}. Fill in or drop those."
+            )
+        grid = fitted.grid if fitted else TimeGrid.of(times, row_units, timing.step)
+        numbers = grid.periods_of(times)
+        if (is_off := np.isnan(numbers)).any():
+            raise DataError(
+                f"{what} is {times[is_off][0]} {table.units.where(is_off)}, which is off the grid "
+                f"that runs from {grid.origin} in steps of {grid.step_in_words}. If a period is "
+                "shorter than that, pass `step=` beside `time=`. Otherwise round the times to the "
+                "grid, or number each unit's visits."
+            )
+        first, stop = int(numbers.min()), int(numbers.max()) + 1
+        periods = range(first, max(stop, fitted.periods.stop) if fitted and timing.unit else stop)
+        if len(units) * len(periods) > MAX_CELLS:
+            raise DataError(
+                f"The table spans {len(periods):,} periods for {len(units):,} units, and the limit "
+                f"on their product is {MAX_CELLS:,}. Count each unit's time from its own start, or "
+                "use longer periods."
+            )
+        row_periods = numbers.astype(int) - first
+        by_unit = pd.Series(row_periods).groupby(row_units)
+        spans = by_unit.min().to_numpy(copy=True), by_unit.max().to_numpy(copy=True)
+        panel = Panel(timing, units, grid, periods, row_units, row_periods, spans)
+        panel._refuse_duplicates(table)
+        return panel
+
+    def _refuse_duplicates(self, table: Table) -> None:
+        cells = self.row_units * len(self.periods) + self.row_periods
+        if (is_repeated := np.bincount(cells)[cells] > 1).any():
+            pair = " and ".join(map(repr, self.timing.columns))
+            several = "" if self.timing.unit else " If these are several series, pass `unit=` too."
+            raise DataError(
+                f"The same {pair} occurs more than once, {table.units.where(is_repeated)}. Keep "
+                f"one row for each, or combine them with `groupby`.{several}"
+            )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.units), len(self.periods)
+
+    @cached_property
+    def times(self) -> pd.Index:
+        return self.grid.times_of(self.periods)
+
+    def repeated(self, order: np.ndarray, units: Units) -> "Panel":
+        """For `units` that repeat these, in this `order`."""
+        return replace(self, units=units, spans=(self.spans[0][order], self.spans[1][order]))
+
+    def table_for(self, count: int) -> Table:
+        """A row for each period of this many new units, with nothing else."""
+        if self.timing.unit is None and count > 1:
+            raise DataError("The model is of one series. Each draw is a new one, so ask for 1.")
+        levels = [range(count), self.times][-len(self.timing.columns) :]
+        index = pd.MultiIndex.from_product(levels, names=self.timing.columns)
+        return readings(index.to_frame(index=False))[0]
+
+    def where(self, cells: Any) -> str:
+        """Name the first cells at which a mask over (units, periods, ...) holds."""
+        units, periods = np.nonzero(np.asarray(cells).reshape(*self.shape, -1).any(2))
+        places = [f"{self.times[period]}" for period in periods[:3]]
+        if not self.units.single:
+            labels = self.units.index[units[:3]].tolist()
+            places = [f"{time} for unit {k!r}" for time, k in zip(places, labels, strict=True)]
+        more = f" and {len(units) - 3:,} more" if len(units) > 3 else ""
+        return f"at time {', '.join(places)}{more}"
+
+    def positions(self, times: Any, what: str) -> np.ndarray:
+        """Where some times that a user gives stand among the periods."""
+        try:
+            given = read_times(times, what)
+            places = self.grid.periods_of(given) - self.periods.start
+        except DataError as error:
+            raise QueryError(str(error)) from None
+        if (is_unknown := ~((places >= 0) & (places < len(self.periods)))).any():
+            raise QueryError(
+                f"{what} has the time {given[is_unknown][0]}, but the periods run from "
+                f"{self.times[0]} to {self.times[-1]} in steps of {self.grid.step_in_words}. To "
+                "reach further, add empty rows for those times to the table."
+            )
+        return places.astype(int)
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.periods):,} periods, from {self.times[0]} to {self.times[-1]} in steps of "
+            f"{self.grid.step_in_words}"
+        )
+
+
+def _units(table: Table, name: str | None) -> tuple[Units, np.ndarray]:
+    """In the order of their labels, so that the order of the rows does not matter."""
+    if name is None:
+        return Units(pd.Index([0]), single=True), np.zeros(len(table.units), int)
+    cells = pd.Series(table.column(name))
+    labels = find_groups(cells, name)
+    codes = to_numbers(cells, labels, f"Column {name!r}", table.units).values
+    if (is_empty := np.isnan(codes)).any():
+        raise DataError(f"The unit {name!r} is empty {table.units.where(is_empty)}. Fill those in.")
+    used, row_units = np.unique(codes.astype(int), return_inverse=True)
+    index = pd.Index(labels.levels, name=name, tupleize_cols=False)[used]
+    return Units(index, noun="unit"), row_units

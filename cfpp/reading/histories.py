@@ -1,0 +1,341 @@
+"""From the cells of a long table's rows, to evidence with each unit's periods and their lags.
+
+Arrays here are over (units, periods, ...), until the last step makes rows of them.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cfpp.data.panel import Panel
+from cfpp.data.units import Units
+from cfpp.errors import DataError, ModelError
+from cfpp.handlers.lags import Lag
+from cfpp.runtime.from_data import equations_of_data, settle
+from cfpp.structure.evidence import Evidence, constant_within
+from cfpp.structure.operators import closure
+from cfpp.structure.timeline import Timeline
+from cfpp.structure.variables import Program, Variable, padded
+
+
+def in_periods(mask: Tensor) -> Tensor:
+    """Whether a mask over (units, periods, ...) holds anywhere in a unit's period."""
+    return mask.reshape(*mask.shape[:2], -1).any(2)
+
+
+def shifted(array: Tensor, steps: int, fill: float | bool) -> Tensor:
+    """What each period had this many `steps` earlier."""
+    before = torch.full_like(array[:, :steps], fill)
+    return torch.cat([before, array[:, :-steps]], 1)
+
+
+def _by_constancy(cells: Tensor, reference: Tensor) -> Tensor:
+    """One column, filled along the axis within which both it and the `reference` are constant."""
+    for axis in (1, 0):
+        shown, own = (constant_within(column.movedim(axis, 1)) for column in (reference, cells))
+        # One row of a unit, or one unit in a period, would show nothing of what is constant.
+        if (~reference.isnan()).sum(axis).max() > 1 and shown is not None and own is not None:
+            return torch.where(cells.isnan(), own.unsqueeze(axis), cells)
+    return cells
+
+
+def _extended(cells: Tensor, v: Variable, panel: Panel, fitted: Timeline | None) -> Tensor:
+    """An argument in the periods without a row, if it follows from the unit or from the period."""
+    if v.columns == (panel.timing.time,):
+        return torch.from_numpy(panel.grid.numbers_of(panel.periods)).expand(panel.shape)
+    if not cells.isnan().any():
+        return cells
+    reference = fitted.arguments.get(v.name, cells) if fitted else cells
+    columns = (array.reshape(*array.shape[:2], -1).unbind(2) for array in (cells, reference))
+    return torch.stack(list(map(_by_constancy, *columns)), 2).reshape(cells.shape)
+
+
+def unknown_argument(name: str, where: str, way_round: str = "") -> str:
+    return (
+        f"The argument {name!r} is needed {where}, where the table has no value of it, and it is "
+        "not constant within the unit or within the period. Give it a mechanism, as a "
+        f"`pyro.sample` site or a formula; or compute it in the model from the time.{way_round}"
+    )
+
+
+class _Histories:
+    """The cells of a long table, and what the model's ends and lags make of them."""
+
+    def __init__(
+        self,
+        program: Program,
+        panel: Panel,
+        by_row: Evidence,
+        rows: np.ndarray,
+        fitted: Timeline | None,
+    ) -> None:
+        """See `evidence_over_time`."""
+        self.program, self.panel = program, panel
+        place = torch.from_numpy(panel.row_units[rows]), torch.from_numpy(panel.row_periods[rows])
+
+        def spread(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {
+                name: cells.new_full((*panel.shape, *cells.shape[1:]), torch.nan).index_put_(
+                    place, cells
+                )
+                for name, cells in arrays.items()
+                if program.variables[name].per_unit
+            }
+
+        self.values, self.bounds = spread(by_row.values), spread(by_row.bounds)
+        self.first, self.last = (torch.from_numpy(end)[:, None] for end in panel.spans)
+        self.period = torch.arange(panel.shape[1])
+        self.nowhere = torch.zeros(panel.shape, dtype=torch.bool)
+        in_order = sorted(program.variables.values(), key=lambda v: program.order[v.name])
+        self.sites = [v for v in in_order if v.is_site and v.per_unit]
+        self.arguments = [v.name for v in in_order if not v.is_site and v.name in self.values]
+        for name in self.arguments:
+            self.values[name] = _extended(self.values[name], program.variables[name], panel, fitted)
+        self.carried = {v.name: self.nowhere.clone() for v in program.lagged.values()}
+        self.given: dict[str, Tensor] = {}
+        self.derived: dict[str, Tensor] = {}  # the equations that the data settles
+
+    def _any(self, masks: Iterable[Tensor]) -> Tensor:
+        return reduce(torch.logical_or, masks, self.nowhere)
+
+    def _seen(self, name: str) -> Tensor:
+        arrays = (of_kind[name] for of_kind in (self.values, self.bounds) if name in of_kind)
+        return self._any(in_periods(~array.isnan()) for array in arrays)
+
+    def _lacks(self, name: str) -> Tensor:
+        cells = self.derived.get(name, self.values.get(name))
+        return ~self.nowhere if cells is None else in_periods(cells.isnan())
+
+    def _has_past(self, lag: Lag) -> Tensor:
+        return self.period - lag.steps >= self.first
+
+    def apply_ends(self) -> None:
+        """Refuse what comes after an end, and note that no end came before what was seen."""
+        names = [v.name for v in self.program.variables.values() if v in self.sites]
+        ends, has_ended = self.program.ends, self.nowhere
+        happened = {end: self.values[end] == 1 for end in ends if end in self.values}
+        earlier = shifted(self._any(happened.values()).cumsum(1) > 0, 1, False)
+        if (is_late := earlier & self._any(map(self._seen, names))).any():
+            raise DataError(
+                f"A unit has values after its end, {self.panel.where(is_late)}. `ends` says that "
+                f"nothing follows the first 1 in {' or '.join(map(repr, ends))}. Drop those rows, "
+                "or if the event can recur, leave it out of `ends`."
+            )
+        for name in names:
+            if name in ends and name in self.values:  # a later end's 0 only says that it is absent
+                is_idle = has_ended & (self.values[name] == 0)
+                self.values[name] = self.values[name].masked_fill(is_idle, torch.nan)
+            if (is_late := has_ended & self._seen(name)).any():
+                raise DataError(
+                    f"{name!r} has a value {self.panel.where(is_late)}, although an end comes "
+                    "before it in that period. If it happened first, put its site or formula "
+                    "before that end. Otherwise leave those cells empty."
+                )
+            has_ended = has_ended | happened.get(name, self.nowhere)
+        seen = self._any(map(self._seen, names))
+        goes_on = shifted(seen.flip(1).cumsum(1) > 0, 1, False).flip(1)
+        for name in reversed(names):
+            if name in ends:
+                cells = self.values.get(name, torch.full(self.panel.shape, torch.nan).double())
+                survived = goes_on & (self.period >= self.first)
+                self.values[name] = cells.masked_fill(survived, 0.0)
+            goes_on = goes_on | self._seen(name)
+
+    def _reads_own_past(self, v: Variable) -> bool:
+        """Whether an equation comes back to itself through equations alone."""
+        variables = self.program.variables
+        sources = {lag.argument: [x.name] for lag, x in self.program.lagged.items()}
+
+        def inputs(name: str) -> Collection[str]:
+            is_equation = variables[name].kind == "deterministic"
+            return variables[name].parents if is_equation else sources.get(name, ())
+
+        return v.name in closure(v.parents, inputs)
+
+    def find_given(self) -> None:
+        """A site is given where it lacks a lag, or an equation that does and has no value there."""
+        undefined: dict[str, Tensor] = {}
+        has_ended = self._any(
+            self.values[end] == 1 for end in self.program.ends if end in self.values
+        )
+        has_started, count = self.period >= self.first, -1
+        while count != (
+            count := sum(int(mask.sum()) for mask in undefined.values()) + bool(undefined)
+        ):
+            for lag, v in self.program.lagged.items():
+                inherited = shifted(undefined.get(v.name, self.nowhere), lag.steps, False)
+                lacking = self.nowhere if lag.has_initial else has_started & ~self._has_past(lag)
+                undefined[lag.argument] = inherited | lacking
+            for v in self.sites:
+                cells = self._any(undefined[name] for name in v.parents if name in undefined)
+                if cells.any():
+                    self.given[v.name] = cells
+                if v.kind == "deterministic":
+                    undefined[v.name] = cells & self._lacks(v.name)
+                    if undefined[v.name].any() and self._reads_own_past(v):
+                        raise ModelError(
+                            f"{v.name!r} reads its own past, and has no value to start from. Give "
+                            f"its lag one, as in `cfpp.lag({v.name!r}, initial=0)`."
+                        )
+        is_over = has_ended.cumsum(1) > 0
+        for v in (v for v in self.sites if v.kind == "sample" and v.name in self.given):
+            if (is_empty := self.given[v.name] & self._lacks(v.name) & ~is_over).any():
+                raise DataError(
+                    f"{v.name!r} reads a lag that has no `initial`, so it is taken as given at the "
+                    f"start, but it has no exact value {self.panel.where(is_empty)}. Give the lag "
+                    "a value before the first row, as in `lag(..., initial=0)`, or fill those in."
+                )
+
+    def _lagged(self, lag: Lag, periods: slice) -> Tensor:
+        """A lag's argument in some periods. It is NaN where the earlier value is not known."""
+        v = self.program.lagged[lag]
+        earlier = self.derived.get(v.name, self.values.get(v.name))
+        filler = self.program.variables[lag.argument].example.double()
+        has_past = self.period[periods] - lag.steps >= self.first
+        if earlier is not None:
+            earlier = earlier[:, (self.period[periods] - lag.steps).clamp(min=0)]
+        has_past = padded(has_past, 2 + len(v.shape))
+        return torch.where(has_past, torch.nan if earlier is None else earlier, filler)
+
+    def derive_equations(self) -> None:
+        """Step through the periods, for running totals and the like that a lag reads."""
+        program = self.program
+        equations = equations_of_data(program, [v.name for v in program.lagged.values()])
+        for v in (program.variables[name] for name in equations):
+            blank = torch.full((*self.panel.shape, *v.shape), torch.nan, dtype=torch.float64)
+            self.derived[v.name] = self.values.get(v.name, blank).clone()
+        for t in range(self.panel.shape[1] if equations else 0):
+            cells = {name: array[:, t] for name, array in self.values.items()}
+            for lag in program.lagged:
+                cells[lag.argument] = self._lagged(lag, slice(t, t + 1))[:, 0]
+                cells[lag.has_past] = (t - lag.steps >= self.first[:, 0]).double()
+            settled = settle(program, cells, equations).cells
+            for name in equations:
+                self.derived[name][:, t] = settled[name]
+
+    def find_needs(self) -> dict[str, Tensor]:
+        """For each variable and lag, where what was observed depends on it. From the end back."""
+        program = self.program
+        needs = {k: self.nowhere.clone() for k, v in program.variables.items() if v.per_unit}
+        in_table = (self.period >= self.first) & (self.period <= self.last)
+        seen = {v.name: in_table if v.kind == "factor" else self._seen(v.name) for v in self.sites}
+        lacks = {v.name: self._lacks(v.name) for v in (*self.sites, *program.lagged.values())}
+        is_simple = not any((lacks[name] & in_table).any() for name in self.carried)
+        periods = [slice(None)] if is_simple else reversed(range(self.panel.shape[1]))
+        for t in periods:
+            for v in reversed(self.sites):
+                runs = seen[v.name][:, t] | needs[v.name][:, t]
+                runs = runs & ~self.given[v.name][:, t] if v.name in self.given else runs
+                for parent in v.parents & needs.keys():
+                    needs[parent][:, t] |= runs
+            for lag, v in program.lagged.items():
+                if isinstance(t, int) and (then := t - lag.steps) >= 0:
+                    is_read = needs[lag.argument][:, t] & (then >= self.first[:, 0])
+                    self.carried[v.name][:, then] |= is_read & lacks[v.name][:, then]
+                    needs[v.name][:, then] |= self.carried[v.name][:, then]
+        return needs
+
+    def as_rows(self, order: np.ndarray, units: Units) -> Evidence:
+        """The evidence of the `units`, each of which has the history at its place in `order`."""
+        program, needs = self.program, self.find_needs()
+        in_table = ((self.period >= self.first) & (self.period <= self.last))[order]
+        unit, period = in_table.nonzero(as_tuple=True)
+        place = torch.from_numpy(order)[unit], period
+        values = {name: array[place] for name, array in self.values.items()}
+        hidden_lags = {}
+        for lag in program.lagged:
+            cells, filler = self._lagged(lag, slice(None)), program.variables[lag.argument].example
+            values[lag.argument] = torch.where(cells.isnan(), filler.double(), cells)[place]
+            values[lag.has_past] = self._has_past(lag).double()[place]
+            hidden_lags[lag.argument] = in_periods(cells.isnan()) & needs[lag.argument]
+        for name in self.arguments:
+            if (is_lacking := needs[name] & self._lacks(name)).any():
+                raise DataError(unknown_argument(name, self.panel.where(is_lacking)))
+            filler = program.variables[name].example.double()
+            values[name] = torch.where(values[name].isnan(), filler, values[name])
+
+        def by_row(masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {name: mask[place] for name, mask in masks.items() if mask[place].any()}
+
+        panel = self.panel if units is self.panel.units else self.panel.repeated(order, units)
+        given = {name: mask[order] for name, mask in self.given.items()}
+        arguments = {name: self.values[name][order] for name in self.arguments}
+        timeline = Timeline(
+            panel, unit, period, arguments, given, by_row(self.carried), by_row(hidden_lags)
+        )
+        bounds = {name: array[place] for name, array in self.bounds.items()}
+        return Evidence(_row_labels(self.panel, *place), values, bounds, timeline=timeline)
+
+
+def _row_labels(panel: Panel, units: Tensor, periods: Tensor) -> Units:
+    if panel.units.single:
+        return Units(panel.times[periods.numpy()], noun="period")
+    levels, codes = [panel.units.index, panel.times], [units.numpy(), periods.numpy()]
+    return Units(pd.MultiIndex(levels, codes, names=panel.timing.columns, verify_integrity=False))
+
+
+def _of_units(panel: Panel, rows: np.ndarray, by_row: np.ndarray, what: str) -> np.ndarray:
+    """A sampling keyword's value for each unit."""
+    by_unit = pd.Series(by_row).groupby(panel.row_units[rows])
+    low, high = (end.reindex(range(len(panel.units))) for end in (by_unit.min(), by_unit.max()))
+    if (differs := (low != high).to_numpy()).any():
+        raise DataError(
+            f"{what} must be the same in all the rows of a unit, as whole units are sampled, but "
+            f"it differs {panel.units.where(differs)}. Give each unit its value at the start."
+        )
+    return low.to_numpy(copy=True)
+
+
+def evidence_over_time(
+    program: Program,
+    panel: Panel,
+    by_row: Evidence,
+    rows: np.ndarray,
+    counts: np.ndarray | None,
+    fitted: Timeline | None,
+) -> Evidence:
+    """The evidence on every period of each unit's span, from that on these `rows` of its table.
+
+    Any table that was `fitted` shows which arguments are constant. Where an argument or a lag is
+    not known, the result has a filler.
+    """
+    histories, design = _Histories(program, panel, by_row, rows, fitted), by_row.design
+    if program.ends:
+        histories.apply_ends()
+    histories.find_given()
+    histories.derive_equations()
+    units, order = panel.units, np.arange(len(panel.units))
+    if counts is not None:
+        counts = _of_units(panel, rows, counts, f"`counts={design.counts!r}`")
+        units, order = units.repeated(counts), order.repeat(counts)
+    evidence = histories.as_rows(order, units)
+    timeline, weights, clusters = evidence.timeline, None, None
+    assert timeline
+    if by_row.weights is not None:
+        of_units = _of_units(panel, rows, by_row.weights.numpy(), f"`weights={design.weights!r}`")
+        weights, clusters = torch.from_numpy(of_units[order])[timeline.units], timeline.units
+        weights = weights / weights.mean()
+    if by_row.clusters is not None:
+        codes = _of_units(panel, rows, by_row.clusters.numpy(), f"`cluster={design.cluster!r}`")
+        clusters = torch.from_numpy(np.unique(codes[order], return_inverse=True)[1])[timeline.units]
+    row_units, first_copies = (
+        panel.row_units[rows],
+        np.searchsorted(order, np.arange(len(panel.units))),
+    )
+    places = timeline.first_rows.numpy()[first_copies[row_units]]
+    places = places + panel.row_periods[rows] - panel.spans[0][row_units]
+    shared = {k: cells for k, cells in by_row.values.items() if not program.variables[k].per_unit}
+    return replace(
+        evidence,
+        values={**evidence.values, **shared},
+        keys=[timeline.units.int().numpy(), timeline.periods.int().numpy()],
+        unread=by_row.unread.moved(np.where(np.isin(row_units, order), places, -1)),
+        design=design,
+        weights=weights,
+        clusters=clusters,
+    )
