@@ -17,6 +17,7 @@ from cfpp.runtime.opaque import opaque
 from cfpp.scm import SCM
 from cfpp.storage.parquet import to_parquet
 from cfpp.storage.portable import to_zarr
+from cfpp.synthetic import synthetic_control
 from cfpp.twins.models import condition, twin_world
 from cfpp.twins.twin_world_guide import TwinWorldGuide
 from cfpp.worlds.world import World
@@ -46,6 +47,7 @@ __all__ = [
     "plots",
     "principal_strata",
     "summary",
+    "synthetic_control",
     "terms",
     "to_parquet",
     "to_zarr",

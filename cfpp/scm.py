@@ -14,7 +14,7 @@ from cfpp.data.design import Design
 from cfpp.data.panel import with_unit_and_time
 from cfpp.data.table import Table, blank
 from cfpp.data.timing import Timing
-from cfpp.errors import DataError, FitWarning, ModelError, listing, nearest
+from cfpp.errors import DataError, FitWarning, ModelError, QueryError, listing, nearest
 from cfpp.fit import Fit
 from cfpp.formulas import building
 from cfpp.formulas import fitting as formula_fitting
@@ -39,10 +39,12 @@ from cfpp.structure.spec import Spec, each
 from cfpp.structure.variables import Program
 from cfpp.worlds import conditioning
 from cfpp.worlds.abduction import Abduction
+from cfpp.worlds.plan import Output
 from cfpp.worlds.simulation import simulated
 from cfpp.worlds.world import World
 
 _CAREFUL = 0.95  # a `target_accept` for weights whose scale is itself a parameter
+_CHECKED_DRAWS = 20
 
 
 class SCM:
@@ -109,6 +111,11 @@ class SCM:
         families: Mapping[str, str] | None = None,
         priors: Mapping[str, Any] | None = None,
         noise: Mapping[str, Noise] | None = None,
+        *,
+        unit: str | None = None,
+        time: str | None = None,
+        ends: str | Sequence[str] = (),
+        step: float | str | None = None,
     ) -> "SCM":
         """A model with one formula for each outcome, whose variables are the table's own columns.
 
@@ -124,8 +131,9 @@ class SCM:
             `"bernoulli"`, `"ordered"`, `"categorical"` or `"normal"`.
         priors
             Pyro distributions, by the names of parameters that `print(scm)` shows.
-        noise
-            As in `SCM`.
+        noise, unit, time, ends, step
+            As in `SCM`. With `time`, a formula may use `lag(x)`, `lag(x, 2, initial=0)`,
+            `cumsum(x)` and `cummean(x)`.
 
         Returns
         -------
@@ -137,17 +145,25 @@ class SCM:
         >>> scm = cfpp.SCM.from_formulas(["t ~ age", "y ~ t + s(age)"], df)
         >>> cfpp.effect(scm.fit(df).abduct(), "t", "y")
         """
-        return cls(building.build(formulas, data, families or {}, priors or {}), noise=noise)
+        timing = Timing.of(unit, time, ends, step)
+        model = building.build(formulas, data, families or {}, priors or {}, timing)
+        return cls(model, noise=noise, unit=unit, time=time, ends=ends, step=step)
 
     @classmethod
     def from_graph(
         cls,
-        graph: Graph | Iterable[tuple[str, str]],
+        graph: Graph | Iterable[tuple[str, str] | tuple[str, str, int]],
         data: Any,
         treatments: str | Sequence[str] = (),
         families: Mapping[str, str] | None = None,
         priors: Mapping[str, Any] | None = None,
         noise: Mapping[str, Noise] | None = None,
+        *,
+        unit: str | None = None,
+        time: str | None = None,
+        ends: str | Sequence[str] = (),
+        step: float | str | None = None,
+        initial: Mapping[str, Any] | None = None,
     ) -> "SCM":
         """A model in which each variable that has parents is a flexible function of them all.
 
@@ -155,11 +171,14 @@ class SCM:
         ----------
         graph
             Pairs `(cause, effect)` of columns, or a `Graph`. A hidden common cause is refused.
+            For a long table, `(cause, effect, steps)` is an edge from that many periods earlier.
         treatments
             The parents that get an effect function of their own, so that their effect is not
             shrunk away among many covariates. Any variable can still be set.
-        data, families, priors, noise
+        data, families, priors, noise, unit, time, ends, step
             As in `from_formulas`.
+        initial
+            For a cause that is lagged, its value before a unit's first row. See `cfpp.lag`.
 
         Returns
         -------
@@ -172,8 +191,11 @@ class SCM:
         >>> edges = [("age", "t"), ("age", "y"), ("t", "y")]
         >>> fit = cfpp.SCM.from_graph(edges, df, treatments=["t"]).fit(df)
         """
-        formulas = formulas_of(graph, data, treatments, families or {})
-        return cls.from_formulas(formulas, data, families, priors, noise)
+        timing = Timing.of(unit, time, ends, step)
+        formulas = formulas_of(graph, data, treatments, families or {}, timing, initial or {})
+        return cls.from_formulas(
+            formulas, data, families, priors, noise, **(timing.keywords if timing else {})
+        )
 
     @property
     def model(self) -> Model:
@@ -309,6 +331,8 @@ class SCM:
             scm = self._with_model(posterior.unknowns.program.spec.model)
         else:
             posterior, scm = sampling.fit(program, evidence, "all", options), self
+        if program.integrates:
+            posterior = _with_integrals_checked(posterior, options)
         _warn(posterior)
         abduction = conditioning.abduction_of(posterior, chains, draws, options.seed)
         return Fit(scm, abduction, posterior, used_part(program, table, design))
@@ -417,6 +441,25 @@ class SCM:
         with suppress(DataError):
             abduction = replace(abduction, source_table=bind(program, table))
         return World(simulated(abduction))
+
+
+def _with_integrals_checked(
+    posterior: sampling.Posterior, options: SamplerOptions
+) -> sampling.Posterior:
+    """A world checks its integrals, so this computes the first draws of the factual one."""
+    world = World(conditioning.abduction_of(posterior, options.chains, options.draws, options.seed))
+    sites = [
+        v for v in world.state.program.variables.values() if v.kind in ("sample", "deterministic")
+    ]
+    outputs = [
+        Output(v.name, "natural" if v.kind == "deterministic" else lambda _, x: x) for v in sites
+    ]
+    try:
+        world.state.compute(outputs, slice(_CHECKED_DRAWS))
+    except QueryError as error:
+        problems = (*posterior.diagnostics.problems, str(error))
+        return replace(posterior, diagnostics=replace(posterior.diagnostics, problems=problems))
+    return posterior
 
 
 def _warn(posterior: sampling.Posterior) -> None:

@@ -21,6 +21,7 @@ LAYERS = [
     ["fit", "twins"],
     ["scm"],
     ["estimands", "bounds", "loading"],
+    ["synthetic"],
     ["plots"],
     ["checks"],
     ["__init__"],

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import xarray as xr
 
 from cfpp import plots
@@ -20,11 +18,13 @@ from cfpp.checks import (
 )
 from cfpp.checks.columns import data_column
 from cfpp.checks.html_page import Audit, Section
+from cfpp.checks.over_time.auditing import audit_of_plan
 from cfpp.checks.question import Question
-from cfpp.checks.report import Report, abduction_of, outcome_in_words
+from cfpp.checks.report import abduction_of, outcome_in_words
 from cfpp.checks.second_opinions import second_opinions
+from cfpp.checks.sections import attempted, convergence, section_of
 from cfpp.checks.simulated_effect import simulated_effect
-from cfpp.errors import CfppError, listing
+from cfpp.errors import QueryError, listing
 from cfpp.estimands.summary import summary
 from cfpp.estimands.treatments import arms, levels_of
 from cfpp.fit import Fit
@@ -34,13 +34,6 @@ from cfpp.worlds.soundness.missingness import missingness_graph
 
 _SEVERITY = {True: 0, None: 1, False: 2}
 _MAX_SUBGROUPS = 12
-
-
-def _section(report: Report, table: pd.DataFrame | None = None) -> Section:
-    if report.passed is None:
-        return Section(None, report.verdict)
-    shown = report if table is None else table
-    return Section(report.passed, report.verdict, shown, png(report.plot()))
 
 
 def _graph(fit: Fit, treatment: str, outcome: str) -> Section:
@@ -68,49 +61,29 @@ def _graph(fit: Fit, treatment: str, outcome: str) -> Section:
     return Section(identification.identified, " ".join(notes), picture=png(graph.plot()))
 
 
-def _convergence(fit: Fit) -> Section:
-    diagnostics = fit.diagnostics
-    if not diagnostics.figures:
-        return Section(None, "No sampler or optimiser was run, so nothing had to converge.")
-    table = pd.DataFrame([diagnostics.figures], [diagnostics.method])
-    if diagnostics.problems:
-        return Section(False, " ".join(diagnostics.problems), table)
-    if diagnostics.method == "nuts" and fit._abduction.chains < 2:
-        verdict = "One chain cannot show that chains agree. Fit again with `chains=4`."
-        return Section(None, verdict, table)
-    unknown = [name for name, figure in diagnostics.figures.items() if np.isnan(figure)]
-    verdict = f"{diagnostics.method.upper()} shows no sign of trouble."
-    if unknown == ["sd_ratio"]:  # it needs few parameters, and Pareto k covers the same ground
-        verdict += " The guide's width was not measured."
-    elif unknown:
-        verdict = f"Convergence is not known, as {listing(unknown)} could not be computed."
-        return Section(None, verdict, table)
-    return Section(True, verdict, table)
-
-
 def _overlap(question: Question) -> Section:
     fit, treatment, values = question.fit, question.treatment, question.values
     abduction, group = fit._abduction, question.among
     if abduction.levels(abduction.program.target(treatment)) is not None:
-        return _section(propensity.overlap(fit, treatment, values, among=group))
+        return section_of(propensity.overlap(fit, treatment, values, among=group))
     # A dose has no two arms to overlap, so this shows the worse of its two values.
     if group.kind in ("treated", "untreated"):
         group = group.within(data_column(abduction, treatment) == values[group.kind == "treated"])
     worlds = arms(question.world, treatment, question.outcome, values, question.options["hold"])
     reports = [positivity.extrapolation(world, among=group) for world in worlds]
-    return _section(max(reports, key=lambda r: (_SEVERITY[r.passed], len(r.attrs["units"]))))
+    return section_of(max(reports, key=lambda r: (_SEVERITY[r.passed], len(r.attrs["units"]))))
 
 
 def _balance(question: Question) -> Section:
     report = propensity.balance(
         question.fit, question.treatment, question.values, among=question.among
     )
-    return _section(report, report.sort_values("before", ascending=False))
+    return section_of(report, report.sort_values("before", ascending=False))
 
 
 def _simulated_units(question: Question) -> Section:
     options = {k: value for k, value in question.options.items() if k != "target"}
-    return _section(
+    return section_of(
         simulated_effect(
             question.fit, question.treatment, question.outcome, question.values, **options
         )
@@ -124,14 +97,7 @@ def _hidden_confounding(question: Question) -> Section:
     report = confounding.tipping_point(
         question.fit, question.treatment, question.outcome, question.values, **options
     )
-    return _section(report, report.iloc[::4])
-
-
-def _attempted(check: Callable[..., Section], *arguments: Any) -> Section:
-    try:
-        return check(*arguments)
-    except CfppError as error:
-        return Section(None, str(error))
+    return section_of(report, report.iloc[::4])
 
 
 def _in_each_subgroup(check: Callable[[Question], Section], question: Question) -> Section:
@@ -143,7 +109,7 @@ def _in_each_subgroup(check: Callable[[Question], Section], question: Question) 
         return Section(
             None, f"`by` makes over {_MAX_SUBGROUPS} subgroups. Audit one at a time, with `among`."
         )
-    sections = {name: _attempted(check, subgroup) for name, subgroup in subgroups.items()}
+    sections = {name: attempted(check, subgroup) for name, subgroup in subgroups.items()}
     worst_first = sorted(sections.items(), key=lambda item: -_SEVERITY[item[1].passed])
     verdict = " ".join(f"For {name}: {section.verdict}" for name, section in worst_first)
     return replace(worst_first[0][1], verdict=verdict)
@@ -173,6 +139,7 @@ def audit(
     outcome: str,
     values: Sequence[Any] | None = None,
     *,
+    plan: Any = None,
     event: Any = None,
     among: Any = None,
     by: Any = None,
@@ -188,6 +155,9 @@ def audit(
     ----------
     fit, treatment, outcome, values, event, among, by, hold, scale, target, weights, cluster
         The fit, and the effect as in `effect`. The checks are of that effect, in those units.
+    plan
+        For a long table, in place of `values`: a plan for the treatment as `do` takes it, or a dict
+        of plans by variable. It is compared with the natural course.
 
     Returns
     -------
@@ -195,9 +165,13 @@ def audit(
         It prints its verdicts, shows itself in a notebook, and has `save(path)`. In `sections`,
         each check has `passed`, which is None, with the reason, if it could test nothing.
     """
-    abduction_of(fit)
     options = {"event": event, "among": among, "by": by, "hold": hold, "scale": scale}
     options |= {"target": target, "weights": weights, "cluster": cluster}
+    if isinstance(fit, Fit) and fit._abduction.evidence.timeline:
+        return audit_of_plan(fit, treatment, outcome, values, plan, options)
+    abduction_of(fit)
+    if plan is not None:
+        raise QueryError("`plan` is for a long table. With one row for each unit, pass `values`.")
     question = Question(
         fit, treatment, outcome, levels_of(fit.abduct(), treatment, values), options
     )
@@ -213,16 +187,16 @@ def audit(
     }
     checks: dict[str, Callable[[], Section]] = {
         "Graph and identification": lambda: _graph(fit, treatment, outcome),
-        "Implied independences": lambda: _section(independence.independences(fit)),
-        "Convergence": lambda: _convergence(fit),
-        "Predictive check": lambda: _section(replicates.predictive(fit, outcome)),
-        "Noise": lambda: _section(residuals.noise(fit)),
+        "Implied independences": lambda: section_of(independence.independences(fit)),
+        "Convergence": lambda: convergence(fit),
+        "Predictive check": lambda: section_of(replicates.predictive(fit, outcome)),
+        "Noise": lambda: section_of(residuals.noise(fit)),
         "Simulated units": lambda: _simulated_units(question),
         "Overlap": lambda: _in_each_subgroup(_overlap, question),
         "Balance": lambda: _in_each_subgroup(_balance, question),
         "Second opinions": lambda: _in_each_subgroup(second_opinions, question),
         "Hidden confounding": lambda: _in_each_subgroup(_hidden_confounding, question),
     }
-    sections |= {name: _attempted(check) for name, check in checks.items()}
+    sections |= {name: attempted(check) for name, check in checks.items()}
     subject = outcome if event is None else outcome_in_words(outcome, event)
     return Audit(f"Audit of the effect of {treatment} on {subject}", sections)

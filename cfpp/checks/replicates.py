@@ -11,7 +11,16 @@ from matplotlib.axes import Axes
 from scipy import stats
 
 from cfpp.checks.columns import is_censored, observed_rows
-from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, counted, report, too_few_rows
+from cfpp.checks.report import (
+    LEVEL,
+    Report,
+    abduction_of,
+    alarms,
+    counted,
+    refuse_long,
+    report,
+    too_few_rows,
+)
 from cfpp.checks.sample import Sample
 from cfpp.data.design import Design
 from cfpp.errors import QueryError, listing
@@ -323,6 +332,7 @@ def prior_predictive(
     Report
         As for `predictive`.
     """
+    refuse_long(scm._spec)
     world = scm.simulate(data, draws=_DRAWS, chains=1, seed=seed, counts=counts, weights=weights)
     program, _, evidence = read_evidence(scm._spec, data, Design(counts, weights))
     target = program.target(variable)

@@ -9,6 +9,7 @@ import pandas as pd
 from cfpp.errors import QueryError
 from cfpp.estimands.summary import Summary
 from cfpp.fit import Fit
+from cfpp.structure.spec import Spec
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.scoring import event_in_words
 
@@ -81,4 +82,13 @@ def abduction_of(fit: Fit) -> Abduction:
         raise QueryError(
             f"A check takes a Fit, not a {type(fit).__name__}. Get one with `SCM(model).fit(data)`."
         )
+    refuse_long(fit.scm._spec)
     return fit._abduction
+
+
+def refuse_long(spec: Spec) -> None:
+    if spec.timing:
+        raise QueryError(
+            "This check takes the rows for independent units. For a long table, use `cfpp.audit`, "
+            "or `natural_course`, `plan_positivity`, `marginal_structural` and `noise_over_time`."
+        )

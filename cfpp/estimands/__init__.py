@@ -7,6 +7,7 @@ from cfpp.estimands.attribution import causation, fairness, what_if
 from cfpp.estimands.conditional import conditional_effects
 from cfpp.estimands.effects import contrast, effect, response
 from cfpp.estimands.interference import spillover
+from cfpp.estimands.long_tables import event_study, risk
 from cfpp.estimands.pathways import mediation
 from cfpp.estimands.potential import (
     ignorability,
@@ -33,6 +34,7 @@ __all__ = [
     "contrast",
     "coupling_sweep",
     "effect",
+    "event_study",
     "fairness",
     "finish",
     "ignorability",
@@ -42,6 +44,7 @@ __all__ = [
     "quantile_effect",
     "response",
     "restricted_mean",
+    "risk",
     "shares",
     "spillover",
     "survival",

@@ -8,7 +8,8 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError
-from cfpp.estimands.outcomes import expectation_of, scalar_scoring
+from cfpp.estimands.expectations import expectation_of
+from cfpp.estimands.outcomes import scalar_scoring
 from cfpp.estimands.treatments import arms, levels_of, names_in
 from cfpp.structure.evidence import Evidence
 from cfpp.worlds import conditioning

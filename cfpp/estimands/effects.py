@@ -45,7 +45,7 @@ def compare(a: xr.DataArray, b: xr.DataArray, scale: str, outcome: str) -> xr.Da
     return a / b if scale == "ratio" else a * (1 - b) / (b * (1 - a))
 
 
-def _contrast(
+def contrast_in(
     worlds: Sequence[World], outcome: str, population: Population, scale: str, event: Any
 ) -> xr.DataArray:
     first, second = outcome_means(worlds, [outcome], population, event)
@@ -88,7 +88,7 @@ def contrast(
     same_units(world_a, world_b)
     world_a, world_b = world_a.population_world(target), world_b.population_world(target)
     population = Population(world_a.state.abduction, among, by, weights, target, cluster)
-    result = _contrast([world_a, world_b], outcome, population, scale, event).rename("contrast")
+    result = contrast_in([world_a, world_b], outcome, population, scale, event).rename("contrast")
     return finish(result, [world_a, world_b], outcome, population, event=event)
 
 
@@ -113,7 +113,8 @@ def effect(
     ----------
     values
         The reference and the treatment. They may be left out for a Boolean or 0/1 treatment.
-        With more than two, each of the others is compared with the first, along a dimension.
+        With more than two, each of the others is compared with the first, along a dimension. For a
+        long table, each of two may be any plan that `do` takes, and the result is over `time`.
     hold
         Variables kept at their factual values, which closes the paths through them.
     among
@@ -127,7 +128,7 @@ def effect(
     options = {"by": by, "weights": weights, "target": target, "cluster": cluster}
     population = treatment_group(world, treatment, values, among, **options)
     worlds = [treated, reference]
-    result = _contrast(worlds, outcome, population, scale, event).rename("effect")
+    result = contrast_in(worlds, outcome, population, scale, event).rename("effect")
     notes = [ignorability(world, treatment, outcome, hold).reason] if hold else []
     return finish(
         result, worlds, outcome, population, notes=notes, event=event, treatment=treatment

@@ -44,6 +44,13 @@ def row_asked(abduction: Abduction, unit: Any, group: Mapping[str, Any]) -> int 
     chosen = [option for option in ("among", "by", "weights") if group.get(option) is not None]
     if unit is not None and chosen:
         raise QueryError(f"`unit` names one unit, and `{chosen[0]}` a group. Give one of them.")
+    if abduction.by_row and unit is not None:
+        raise QueryError(
+            "For one unit of a long table, take its history in each world, as in "
+            f"`world.do(...).unit({unit!r}, name)`, or select it from `estimands.unit_effects`."
+        )
+    if abduction.by_row:
+        return None
     if unit is None and (len(abduction.units) > 1 or abduction.simulated or chosen):
         return None
     # The other options mean nothing for one unit, but they must exist.

@@ -8,10 +8,8 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError
-from cfpp.noise.families import Distribution, unwrap
-from cfpp.noise.means import mean_of
-from cfpp.structure import validity
-from cfpp.structure.variables import Target, Variable
+from cfpp.estimands.expectations import expectation_of, noise_averages_out
+from cfpp.estimands.histories import means_over_time
 from cfpp.worlds.averaging import NotFinite
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.population import Population
@@ -46,6 +44,12 @@ def averaged_world(world: World, group: Mapping[str, Any]) -> World:
 def scalar_scoring(world: World, outcome: str, event: Any) -> Scoring:
     """The scoring of an outcome that must have one value for each unit."""
     target = world.state.target(outcome)
+    if target.variable.over_time:
+        raise QueryError(
+            f"This question is for a table with one row for each unit, and {outcome!r} has a value "
+            "in each period. Use `effect`, `unit_effects`, `trajectory` or `risk`, or compare the "
+            f"arrays `world.do(...)[{outcome!r}]` and average them with `world.mean`."
+        )
     if target.as_rows_see_it().shape or not target.variable.as_rows_see_it().per_unit:
         raise QueryError(f"{outcome!r} does not have one value for each unit.")
     return outcome_scoring(target, outcome, event)
@@ -78,51 +82,6 @@ def differs(a: Tensor, b: Tensor, margin: float = 0.0) -> Tensor:
     return (a - b).abs() > margin + 1e-12 * torch.maximum(a.abs(), b.abs()).nan_to_num(0, 0)
 
 
-def expectation_of(v: Variable, scoring: Scoring) -> Callable[[Distribution, Tensor], Any] | None:
-    """The expected score as a function of a site's distribution, if the family has a formula."""
-    if v.kind != "sample" or not v.per_unit:
-        return None
-    if scoring.event is None and scoring.amounts is None and v.has_mean:
-        return lambda dist, value: mean_of(dist).expand(value.shape)  # type: ignore[union-attr]
-    if not (v.discrete and v.elementwise):
-        return None
-    if v.classes:
-        codes = torch.arange(v.classes, dtype=torch.float64)
-    elif isinstance(scoring.event, Tensor):
-        codes = scoring.event.unique()
-    else:
-        return None
-    scores = [(code, score) for code, score in zip(codes, scoring(codes), strict=True) if score]
-
-    def expectation(dist: Distribution, value: Tensor) -> Tensor:
-        total = torch.zeros_like(value)
-        for code, score in scores:
-            log_mass = validity.log_density(unwrap(dist), code.expand(value.shape))
-            total = total + score * log_mass.exp()
-        return total
-
-    return expectation
-
-
-def _noise_averages_out(worlds: Sequence[World], target: Target, population: Population) -> bool:
-    """Whether the outcome's own noise is unrelated to who is in the group and to what is set."""
-    v, abduction = target.variable, population.abduction
-    after = abduction.program.descendants([v.name])
-    interventions = [s for world in worlds for s in world.state.interventions]
-    # Units may have been chosen for their outcomes, unless they are the ones that were fitted.
-    given = (
-        set()
-        if abduction.fitted_units
-        else {*abduction.evidence.values, *abduction.evidence.bounds}
-    )
-    return not (
-        population.target != "population"
-        or population.of_unknown_origin
-        or after & (population.named | given)
-        or any(s.of_unknown_origin or s.target.variable is v for s in interventions)
-    )
-
-
 def _mean_in_each_world(
     worlds: Sequence[World], streams_of: Callable[[World], list[TiledArray]], population: Population
 ) -> list[xr.DataArray]:
@@ -139,11 +98,14 @@ def outcome_means(
     leaves out the luck of the few units in a small group, which is not part of a population mean.
     """
     same_units(*worlds)
+    if worlds[0].state.program.period:
+        by_name = [means_over_time(worlds, name, population, event) for name in outcomes]
+        return [means[i] for i in range(len(worlds)) for means in by_name]
     targets = {name: worlds[0].state.target(name) for name in outcomes}
     scorings = {name: outcome_scoring(target, name, event) for name, target in targets.items()}
     by_outcome = (expectation_of(t.variable, scorings[name]) for name, t in targets.items())
     expectations = [expectation for expectation in by_outcome if expectation]
-    averages_out = all(_noise_averages_out(worlds, t, population) for t in targets.values())
+    averages_out = all(noise_averages_out(worlds, t, population) for t in targets.values())
     if not (averages_out and len(expectations) == len(targets)):
         return _mean_in_each_world(
             worlds, lambda world: world.state.scores_together(scorings), population

@@ -9,6 +9,7 @@ import xarray as xr
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.effects import compare
+from cfpp.estimands.histories import without_ends
 from cfpp.estimands.outcomes import averaged_world, outcome_means
 from cfpp.estimands.treatments import arms, doses, levels_of, names_in, treatment_group
 from cfpp.worlds.intervention import Factual, Intervention
@@ -21,6 +22,9 @@ def _with_mediators(world: World, source: World, mediators: Sequence[str]) -> Wo
     """`world`, with the mediators as they are in `source`: which owe nothing to the outcome."""
     abduction, nested = world.state.abduction, world.do(dict.fromkeys(mediators, Factual()))
 
+    # Whoever ends in `source` may live on in `world`, and needs the mediators that they would have.
+    source = without_ends(source) if abduction.program.ends else source
+
     def from_source(intervention: Intervention) -> Intervention:
         if not intervention.target.variable.per_unit:
             return replace(intervention, value=source.state.values(intervention.name)[:, None])
@@ -31,14 +35,16 @@ def _with_mediators(world: World, source: World, mediators: Sequence[str]) -> Wo
     interventions = [
         s if s in world.state.interventions else from_source(s) for s in nested.state.interventions
     ]
-    refuse_stale_columns(abduction, interventions)
+    if not abduction.by_row:  # a long table's were checked by `do`
+        refuse_stale_columns(abduction, interventions)
     return World(abduction, interventions, {**source.state.grid, **nested.state.grid})
 
 
 def _factual_mean(world: World, name: str) -> np.ndarray:
     if not world.state.target(name).variable.per_unit:
         return world.factual[name].mean(["chain", "draw"]).values
-    return world.factual.mean(name, target="sample").mean(["chain", "draw"]).values
+    means = world.factual.mean(name, target="sample")
+    return means.mean([dim for dim in ("chain", "draw", "time") if dim in means.dims]).values
 
 
 def _controlled_values(world: World, mediators: Sequence[str], at: Any) -> dict[str, Any]:
@@ -95,7 +101,8 @@ def mediation(
     world = averaged_world(world, group)
     abduction, program = world.state.abduction, world.state.program
     t, y, *ms = (program.target(name).variable.name for name in (treatment, outcome, *mediators))
-    if not ms or set(ms) & (program.ancestors([t]) | program.descendants([y])):
+    elsewhere = program.ancestors([t]) | program.descendants([y])
+    if not ms or set(ms) & ({t, y, *program.ends} if program.period else elsewhere):
         raise QueryError(
             f"{listing(mediators)} must come after {treatment!r} and before {outcome!r} to "
             "mediate between them."
@@ -109,19 +116,19 @@ def mediation(
     fixed = _controlled_values(world, mediators, at)
     population = treatment_group(world, treatment, values, among, **group)
 
-    def mean(arm: World, source: World | None = None) -> xr.DataArray:
-        arm = arm if source is None else _with_mediators(arm, source, mediators)
-        return outcome_means([arm], [outcome], population, event)[0]
-
-    y00, y11, y10, y01 = mean(off), mean(on), mean(on, off), mean(off, on)
-    g00, g10, g11 = mean(off, random_off), mean(on, random_off), mean(on, random_on)
+    nested = [(on, off), (off, on), (off, random_off), (on, random_off), (on, random_on)]
+    compared = [off, on, off.do(fixed), on.do(fixed)]
+    compared += [_with_mediators(arm, source, mediators) for arm, source in nested]
+    y00, y11, c0, c1, y10, y01, g00, g10, g11 = outcome_means(
+        compared, [outcome], population, event
+    )
     pairs = {
         "total": (y11, y00),
         "natural_direct": (y10, y00),
         "natural_indirect": (y11, y10),
         "total_direct": (y11, y01),
         "pure_indirect": (y01, y00),
-        "controlled_direct": (mean(on.do(fixed)), mean(off.do(fixed))),
+        "controlled_direct": (c1, c0),
         "interventional_direct": (g10, g00),
         "interventional_indirect": (g11, g10),
     }

@@ -11,6 +11,7 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError, listing
+from cfpp.estimands.histories import history_scores
 from cfpp.estimands.one_unit import means_over_noise, row_asked, unit_scores
 from cfpp.estimands.outcomes import averaged_world, differs, outcome_scores
 from cfpp.estimands.summary import Summary, notes_of
@@ -77,13 +78,19 @@ def unit_effects(
     Returns
     -------
     xarray.DataArray
-        Posterior draws over `(chain, draw, unit)`.
+        Posterior draws over `(chain, draw, unit)`, and for a long table over `time` too.
     """
     worlds = arms(world, treatment, outcome, levels_of(world, treatment, values), hold)
-    reference, treated = (outcome_scores(w, outcome, event) for w in worlds)
+    world.state.refuse_grid()
+    scores = history_scores if world.state.program.period else outcome_scores
+    reference, treated = (scores(w, outcome, event) for w in worlds)
     effects = tiled_outputs.array_of(world.state.abduction, treated.map(torch.sub, reference))
     attrs = {"treatment": treatment, "outcome": outcome, "scale": "difference"}
-    result = labelled(world.state.abduction, effects, "effect", ["unit"], {}, attrs)
+    result = labelled(
+        world.state.abduction, effects, "effect", ["unit", *treated.dims], treated.coords, attrs
+    )
+    if world.state.program.period:
+        return finish(result, worlds, outcome, event=event)
 
     def of_one_unit(worlds: Sequence[World], row: int) -> xr.DataArray:
         reference, treated = unit_scores(worlds, outcome, event, row)

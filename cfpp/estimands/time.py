@@ -1,4 +1,4 @@
-"""Treatment and outcomes over time. A plan is a `do` on each step's treatment."""
+"""Treatment and outcomes over time, in a long table or with a variable for each step."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,25 +6,51 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
+from pandas.api.types import is_list_like
 from torch import Tensor
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.effects import effect
-from cfpp.estimands.outcomes import averaged_world, outcome_means
-from cfpp.estimands.treatments import levels_of
+from cfpp.estimands.long_tables import blip_at, risk
+from cfpp.estimands.outcomes import averaged_world, outcome_means, same_units
+from cfpp.estimands.treatments import levels_of, names_in
 from cfpp.worlds.results import finish
 from cfpp.worlds.world import World
 
 
 def trajectory(
-    world: World, outcomes: Sequence[str] | Mapping[Any, str], *, event: Any = None, **group: Any
+    world: World,
+    outcomes: str | Sequence[str] | Mapping[Any, str],
+    *,
+    event: Any = None,
+    **group: Any,
 ) -> xr.DataArray:
-    """The mean of each step's outcome, over `(chain, draw, step)`, in one run of the model.
+    """The mean of an outcome at each step, in one run of the model.
 
-    `outcomes` names a variable for each step, or maps each time to one. For variables that say who
-    is still alive, this is the survival curve. Other options are those of `World.mean`.
+    Parameters
+    ----------
+    world
+        The world, with any plan set by `do`.
+    outcomes
+        For a long table, the outcome's name. Otherwise a variable for each step, or a dict from
+        each time to one. For variables that say who is still alive, this is the survival curve.
+    event, **group
+        As in `World.mean`.
+
+    Returns
+    -------
+    xarray.DataArray
+        Posterior draws over `(chain, draw, ..., time)` for a long table, and otherwise with `step`.
     """
     world = averaged_world(world, group)
+    if world.state.program.period:
+        if not isinstance(outcomes, str):
+            raise QueryError("For a long table, `outcomes` is the name of one variable.")
+        population = world.state.population(**group)
+        (curve,) = outcome_means([world], [outcomes], population, event)
+        return finish(
+            curve.rename("mean"), [world], outcomes, population, event=event, quantity=outcomes
+        )
     steps = dict(outcomes if isinstance(outcomes, Mapping) else enumerate(outcomes))
     if isinstance(outcomes, str) or not steps or len(set(steps.values())) < len(steps):
         raise QueryError("`outcomes` is a list with a different variable for each step.")
@@ -38,19 +64,37 @@ def trajectory(
 
 def blip(
     world: World,
-    treatments: Sequence[str],
-    step: str,
+    treatments: str | Sequence[str],
+    step: Any,
     outcome: str,
     history: Any = None,
     values: Sequence[Any] | None = None,
     **options: Any,
 ) -> xr.DataArray:
-    """The effect of one last dose: treating at `step` and never again, against not treating from
-    then.
+    """The effect of one last dose: treating at `step` and never again, against stopping before it.
 
-    `treatments` names every step's treatment, in any order, and `step` is one of them. `history`
-    picks the units by their factual past, as `among` does. Other options are those of `effect`.
+    Parameters
+    ----------
+    world, outcome, values, **options
+        As in `effect`.
+    treatments, step
+        For a long table, the treatment's name and a time. Otherwise the names of every step's
+        treatment, in any order, and one of them.
+    history
+        Picks the units by their factual past, as `among` does. In a long table a name means its
+        value in that period, and `(name, time)` an earlier one.
+
+    Returns
+    -------
+    xarray.DataArray
+        Posterior draws over `(chain, draw, ...)`, and for a long table over `time` from that step.
     """
+    same_units(world)
+    history = options.pop("among", None) if history is None else history
+    if world.state.program.period:
+        if len(names := names_in(treatments)) != 1:
+            raise QueryError("For a long table, `treatments` is one name, and `step` is a time.")
+        return blip_at(world, names[0], step, outcome, history, values, **options)
     if step not in treatments:
         raise QueryError(f"`step` is one of the treatments, {listing(treatments)}, not {step!r}.")
     values, program = levels_of(world, step, values), world.state.program
@@ -62,7 +106,6 @@ def blip(
             now.column or 0,
         )
 
-    history = options.pop("among", None) if history is None else history
     for name in filter(is_later, history if isinstance(history, Mapping) else ()):
         if program.target(name).variable.name in program.descendants(
             program.target(k).variable.name for k in treatments if k == step or is_later(k)
@@ -81,6 +124,8 @@ def _of_time(
     group: Any,
 ) -> xr.DataArray:
     world = averaged_world(world, group)
+    if world.state.program.period:
+        raise QueryError("For a long table, add up `estimands.survival` over its `time` dimension.")
     target, points = (
         world.state.target(time),
         torch.tensor(np.atleast_1d(at), dtype=torch.float64),
@@ -110,12 +155,38 @@ def _of_time(
     return finish(result, [world], time, population, quantity=name.replace("_", " "), time=time)
 
 
-def survival(world: World, time: str, at: float | Sequence[float], **group: Any) -> xr.DataArray:
-    """The share of units whose event comes after each time in `at`.
+def survival(world: World, time: str, at: Any = None, **group: Any) -> xr.DataArray:
+    """The share of units whose event comes after each time.
 
-    A censored unit, given as a `pandas.Interval`, counts by draws of its time. Curves of worlds of
-    the same units can be subtracted. Other options are those of `World.mean`.
+    Parameters
+    ----------
+    world
+        The world. Curves of worlds of the same units can be subtracted.
+    time
+        The time to the event. A censored unit, given as a `pandas.Interval`, counts by draws of
+        its time. For a long table it is one of the `ends`, and the result is 1 less its `risk`.
+    at
+        A time, or several. For a long table it is by default every period.
+    **group
+        Who is averaged over, as in `World.mean`.
+
+    Returns
+    -------
+    xarray.DataArray
+        Posterior draws over `(chain, draw, ..., time)`.
     """
+    same_units(world)
+    if world.state.program.period:
+        risks = risk(world, time, **group)
+        curve = (1 - risks).rename("survival").assign_attrs(risks.attrs, quantity="survival")
+        if at is None:
+            return curve
+        periods = world.state.abduction.timeline.panel.positions(
+            at if is_list_like(at) else [at], "`at`"
+        )
+        return curve.isel(time=periods if is_list_like(at) else periods[0])
+    if at is None:
+        raise QueryError("`at` is the time, or the times, at which survival is wanted.")
     return _of_time(world, time, "survival", at, torch.gt, group)
 
 

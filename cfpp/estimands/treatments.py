@@ -31,7 +31,8 @@ def _some_values(world: World, name: str) -> Tensor:
     if len(seen) > 1:
         return seen
     some = slice(min(200, 1 + 2**22 // len(world.state.units)))
-    return world.factual.state.values(name, draws=some).flatten()
+    values = world.factual.state.values(name, draws=some)
+    return values[~values.isnan()]
 
 
 def doses(world: World, name: str, count: int = 15, share: float = 0.95) -> list[Any]:
@@ -113,6 +114,13 @@ def _overlap_weights(world: World, treatment: str, values: Sequence[Any]) -> Til
     )
 
 
+def _ever_treated(population: Population, treatment: str, values: Sequence[Any]) -> TiledArray:
+    """Whether each unit of a long table had `values[1]` in any period."""
+    code = codes_of(population.abduction.program.target(treatment), values[1], "`values`")
+    history = population.factual_history(treatment)
+    return history.map(lambda cells: (cells == code).any(2), dims=(), coords={})
+
+
 def treatment_group(
     world: World, treatment: str, values: Sequence[Any], among: Any, **options: Any
 ) -> Population:
@@ -125,6 +133,12 @@ def treatment_group(
     if among == "overlap":
         population.weigh(_overlap_weights(world, treatment, values))
         population.named |= world.state.target(treatment).variable.parents
+    elif among in ("treated", "untreated") and world.state.target(treatment).variable.over_time:
+        population.weigh(
+            _ever_treated(population, treatment, values).map(
+                lambda ever: (ever == (among == "treated")).double()
+            )
+        )
     elif among in ("treated", "untreated"):
         population.restrict({treatment: values[among == "treated"]})
     else:

@@ -117,7 +117,8 @@ def _redrawn_cells(
                 law = family.distribution(values)
                 drawn = Default().to_value(law, torch.randn(Default().shape(law)))
                 tried[name] = torch.where(is_empty & is_new, drawn, tried[name])
-            log_weights += torch.where(is_empty, 0, family.log_likelihood(values, tried[name]))
+            is_unscored = is_empty | ~given.are_defined(mechanism.parents)
+            log_weights += torch.where(is_unscored, 0, family.log_likelihood(values, tried[name]))
         gumbels = -torch.empty_like(log_weights).exponential_().log()
         scores = log_weights.nan_to_num(-torch.inf) + gumbels
         picks = scores.reshape(-1, _CANDIDATES).argmax(1) + _CANDIDATES * torch.arange(len(places))

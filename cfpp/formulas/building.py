@@ -10,11 +10,13 @@ import networkx as nx
 import torch
 from torch import Tensor
 
+from cfpp.data.timing import Timing
 from cfpp.data.units import Units
 from cfpp.errors import DataError, ModelError, listing, nearest
 from cfpp.formulas.expressions import column_named, columns_in, function_named
 from cfpp.formulas.model import FormulaModel, Mechanism
 from cfpp.formulas.parsing import Formula, parse
+from cfpp.formulas.past import PastTerm, with_past_as_columns
 from cfpp.formulas.predictor_building import PredictorBuilder
 from cfpp.formulas.predictors import Constant, Predictor
 from cfpp.formulas.table import (
@@ -24,6 +26,7 @@ from cfpp.formulas.table import (
     default_family,
     heaped_value,
     read_columns,
+    read_long_columns,
     table_with,
 )
 from cfpp.runtime.isolation import isolated
@@ -63,7 +66,7 @@ class _ChosenPriors:
             )
 
 
-def _causal_order(formulas: Sequence[Formula]) -> list[str]:
+def _causal_order(formulas: Sequence[Formula], past: Sequence[PastTerm]) -> list[str]:
     """The outcomes, causes first. Each must have one formula, and at most one for a parameter."""
     for (outcome, parameter), count in Counter((f.outcome, f.parameter) for f in formulas).items():
         if count > 1:
@@ -77,12 +80,14 @@ def _causal_order(formulas: Sequence[Formula]) -> list[str]:
             f"`families={{{formula.outcome!r}: 'lognormal'}}`."
         )
     graph = nx.DiGraph((cause, f.outcome) for f in formulas for cause in f.columns)
+    graph.add_edges_from((cause, term.name) for term in past for cause in term.needs)
     graph.add_nodes_from(outcomes)
     if not nx.is_directed_acyclic_graph(graph):
         cycle = [cause for cause, _ in nx.find_cycle(graph)]
         raise ModelError(
             f"The formulas make a cycle: {' -> '.join(map(repr, [*cycle, cycle[0]]))}. A variable "
-            "cannot be among its own causes. If they act over time, give each period its column."
+            "cannot be among its own causes. If one acts with a delay, write `lag(x)`, and pass "
+            "`unit=` and `time=`."
         )
     places = {name: i for i, name in enumerate(outcomes)}
     ordered = nx.lexicographical_topological_sort(graph, lambda name: places.get(name, -1))
@@ -112,6 +117,9 @@ def _mechanism(
 ) -> Mechanism:
     outcome, by_parameter = formulas[0].outcome, {f.parameter: f for f in formulas}
     is_observed = family.gives(table.rows.cells[outcome])
+    is_observed &= table.rows.are_defined(name for f in formulas for name in f.columns)
+    if not is_observed.any():
+        raise DataError(f"No row has both {outcome!r} and the earlier periods that its lags read.")
     rows = table.rows.filled().take(is_observed)
     units, y = Units(table.units.index[is_observed.numpy()]), rows.cells[outcome]
     parameters = family.parameters(y)
@@ -200,25 +208,45 @@ def _check_groupings(groupings: Collection[str], formulas: Sequence[Formula]) ->
 
 
 def build(
-    texts: str | Sequence[str], data: Any, families: Mapping[str, str], priors: Mapping[str, Any]
+    texts: str | Sequence[str],
+    data: Any,
+    families: Mapping[str, str],
+    priors: Mapping[str, Any],
+    timing: Timing | None,
 ) -> FormulaModel:
-    formulas = [parse(text) for text in ([texts] if isinstance(texts, str) else texts)]
+    parsed = [parse(text) for text in ([texts] if isinstance(texts, str) else texts)]
+    formulas, past = with_past_as_columns(parsed)
     if not formulas:
         raise ModelError('There are no formulas. Give one for each outcome, as in "y ~ t + x".')
-    outcomes = _causal_order(formulas)
+    if past and not timing:
+        raise ModelError(
+            f"`{past[0].name}` reads earlier periods, but nothing says which period a row is. Pass "
+            "`unit=` and `time=`, with the names of those two columns."
+        )
+    outcomes = _causal_order(formulas, past)
+    for end in (end for end in (timing.ends if timing else ()) if end not in outcomes):
+        raise ModelError(f"`ends` names {end!r}, which has no formula. {nearest(end, outcomes)}")
     groupings = list(dict.fromkeys(group.grouping for f in formulas for group in f.groups))
     _check_groupings(groupings, formulas)
-    covariates = list(dict.fromkeys(k for f in formulas for k in f.columns if k not in outcomes))
+    read = [*(name for f in formulas for name in f.columns), *(term.source for term in past)]
+    computed = {*outcomes, *(term.name for term in past)}
+    covariates = [name for name in dict.fromkeys(read) if name not in computed]
     names = [*covariates, *groupings, *outcomes]
     families = {name: Family(str(family).casefold()).name for name, family in families.items()}
     in_c = {
         column_named(c.args[0]) or "" for f in formulas for c in f.calls("C", "factor") if c.args
     }
-    choose = _ChosenPriors(priors)
+    compared = {name for formula in formulas for name in formula.compared}
+    for used in (in_c, compared):  # a lag is read as its source is
+        used |= {term.source for term in past if term.is_lag and term.name in used}
+    choose, uses = _ChosenPriors(priors), Uses(outcomes, families, groupings, in_c, compared)
     with isolated():
-        compared = {name for formula in formulas for name in formula.compared}
-        uses = Uses(outcomes, families, groupings, in_c, compared)
-        table = read_columns(table_with(data, names), names, uses)
+        given = table_with(data, names, timing)
+        table = (
+            read_long_columns(given, names, uses, past, timing)
+            if timing
+            else read_columns(given, names, uses)
+        )
         modelled = [*outcomes, *(name for name in covariates if table.inexact[name].any())]
         for name in (name for name in families if name not in modelled):
             raise ModelError(
@@ -231,4 +259,4 @@ def build(
                 _mechanism([f for f in formulas if f.outcome == name], family, table, choose)
             )
     choose.refuse_unused()
-    return FormulaModel(tuple(table.rows.columns.values()), tuple(mechanisms))
+    return FormulaModel(tuple(table.rows.columns.values()), tuple(mechanisms), past)

@@ -24,6 +24,11 @@ class Column:
     is_grouping: bool = False
 
 
+def defined(name: str) -> str:
+    """The name of the cells that are 0 where a lag has no value, in a unit's first rows."""
+    return f"{name} is defined"
+
+
 @dataclass(frozen=True)
 class ColumnValues:
     """The cells of some columns, by name. In a table, those that are empty are NaN."""
@@ -45,6 +50,11 @@ class ColumnValues:
                 f"`I({name} == {labels.levels[0]!r})`."
             )
         return self.look_up(name, torch.tensor(labels.numbers, dtype=torch.float64))
+
+    def are_defined(self, names: Iterable[str]) -> Tensor:
+        """A mask of the rows in which each lag among these columns has a period to read."""
+        masks = [self.cells[defined(name)] == 1 for name in names if defined(name) in self.cells]
+        return torch.stack(masks).all(0) if masks else torch.tensor(True)
 
     def are_complete(self, names: Iterable[str]) -> Tensor:
         """A mask of the rows that have a value in each of these columns."""

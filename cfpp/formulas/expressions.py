@@ -172,15 +172,11 @@ class Expression:
 
     def _called(self, call: ast.Call, arguments: list[ast.expr], rows: ColumnValues) -> Tensor:
         name = function_named(call) or ""
-        if name == "lag":
-            raise ModelError(
-                "Formulas have no `lag`. Give each unit one row, with a column for each period."
-            )
         if name in WHOLE_TERMS:
             raise ModelError(f"`{name}(...)` cannot be used inside an expression: `{self.label}`.")
         known = [*_OF_ONE, *_STANDARDISERS, *_OF_TWO]
         if name not in known:
-            choices = [*WHOLE_TERMS, *known]
+            choices = [*WHOLE_TERMS, "lag", "cumsum", "cummean", *known]
             raise ModelError(f"Formulas have no function {name!r}. {nearest(name, choices)}")
         if len(arguments) != (count := 2 if name in _OF_TWO else 1):
             raise ModelError(f"In `{self.label}`, `{name}` takes {count} argument(s).")

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from cfpp.data.table import Table
 from cfpp.errors import DataError
-from cfpp.formulas import alone, flexible
+from cfpp.formulas import alone, flexible, past
 from cfpp.formulas.columns import ColumnValues, typical_cells
 from cfpp.formulas.model import FormulaModel, Mechanism
 from cfpp.formulas.predictors import Predictor
@@ -38,8 +38,9 @@ def _rows_of(model: FormulaModel, evidence: Evidence) -> ColumnValues:
     cells = {
         name: typical_cells(evidence.values.get(name, empty), evidence.bounds.get(name))
         for name in model.columns_by_name
+        if name not in model.past_terms
     }
-    return ColumnValues(model.columns_by_name, cells)
+    return past.in_evidence(ColumnValues(model.columns_by_name, cells), model.past, evidence)
 
 
 def _on_another_scale(name: str) -> DataError:
@@ -73,9 +74,14 @@ def _check_determined(mechanism: Mechanism, rows: ColumnValues) -> None:
             require_variation(term.process.name, term.process.labels, inputs)
 
 
-def _can_be_alone(mechanisms: Sequence[Mechanism], evidence: Evidence) -> bool:
+def _can_be_alone(mechanisms: Sequence[Mechanism], model: FormulaModel, evidence: Evidence) -> bool:
     """For a set of mechanisms that empty cells tie together."""
-    if evidence.design.needs_sandwich or evidence.design.selected:
+    if evidence.design.needs_sandwich or evidence.design.selected or evidence.has_hidden_lags:
+        return False
+    totalled = (
+        evidence.values.get(term.source) for term in model.past if term.function == "cumsum"
+    )
+    if any(cells is None or cells.isnan().any() for cells in totalled):
         return False
     if any(k in evidence.bounds for m in mechanisms for k in (m.outcome, *m.parents)):
         return False
@@ -88,16 +94,18 @@ def _read_as(model: FormulaModel, program: Program, table: Table) -> Program:
     spec, names = program.spec, model.columns_by_name
     columns = {name: column for name, column in spec.columns.items() if name in names}
     noise = {name: coupling for name, coupling in spec.noise.items() if name in model.sites}
-    return read(
-        replace(spec, model=model, columns=columns, noise=noise, groups={}), table, for_fit=True
-    )
+    ends = tuple(end for end in program.ends if end in model.sites)
+    timing = spec.timing and replace(spec.timing, ends=ends)
+    spec = replace(spec, model=model, columns=columns, noise=noise, timing=timing)
+    return read(replace(spec, groups={}, lags={}), table, for_fit=True)
 
 
 def _sampled(
     model: FormulaModel, program: Program, table: Table, evidence: Evidence, options: SamplerOptions
 ) -> sampling.Posterior:
     """The posterior of a model that has some of the program's mechanisms."""
-    program, names = _read_as(model, program, table), model.columns_by_name
+    program = _read_as(model, program, table)
+    names = program.variables
     values = {name: cells for name, cells in evidence.values.items() if name in names}
     bounds = {name: cells for name, cells in evidence.bounds.items() if name in names}
     return sampling.fit(program, replace(evidence, values=values, bounds=bounds), "all", options)
@@ -160,7 +168,7 @@ def fit(
         check_size(count, "The draws of the columns that have empty cells", "Use fewer draws.")
         sets = [s for s in alone.tied_sets(model, rows) if any(sites[k].processes for k in s)]
         for names in tqdm(sets, "Flexible mechanisms", disable=not (options.progress and sets)):
-            is_alone = _can_be_alone([sites[name] for name in names], evidence)
+            is_alone = _can_be_alone([sites[name] for name in names], model, evidence)
             for name in (name for name in names if sites[name].processes):
                 tuned[name] = flexible.tuned(sites[name], sites[name].observed_in(rows), is_alone)
                 sites[name] = tuned[name].mechanism

@@ -1,16 +1,18 @@
 """The Pyro model that formulas make."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cfpp.data.labels import Labels
 from cfpp.errors import ModelError, listing
 from cfpp.formulas.columns import Column, ColumnValues
+from cfpp.formulas.past import PastTerm
 from cfpp.formulas.predictors import Constant, Predictor, ProcessTerm
 from cfpp.handlers import hints
 from cfpp.handlers.hints import Hints
@@ -35,9 +37,10 @@ class Mechanism:
         return [term for predictor in self.predictors for term in predictor.processes]
 
     def observed_in(self, table: ColumnValues) -> ColumnValues:
-        """Its own columns, in the rows that have a value of its outcome."""
+        """Its own columns, in the rows that have a value of its outcome, which is not given."""
         cells = {name: table.cells[name] for name in (self.outcome, *self.parents)}
-        return ColumnValues(table.columns, cells).take(self.family.gives(cells[self.outcome]))
+        is_explained = self.family.gives(cells[self.outcome]) & table.are_defined(self.parents)
+        return ColumnValues(table.columns, cells).take(is_explained)
 
     def describe(self) -> Iterator[str]:
         if self.is_imputation:
@@ -72,6 +75,7 @@ class FormulaModel(FixesLabels):
 
     columns: tuple[Column, ...]
     mechanisms: tuple[Mechanism, ...]  # causes before effects
+    past: tuple[PastTerm, ...] = ()  # each is among the `columns` too, and after its source
 
     @cached_property
     def columns_by_name(self) -> dict[str, Column]:
@@ -86,8 +90,22 @@ class FormulaModel(FixesLabels):
         return {mechanism.outcome: mechanism for mechanism in self.mechanisms}
 
     @cached_property
+    def past_terms(self) -> dict[str, PastTerm]:
+        return {term.name: term for term in self.past}
+
+    @cached_property
+    def _computed(self) -> set[str]:
+        return {*self.sites, *self.past_terms}
+
+    def _add_past(self, names: Iterable[str], rows: ColumnValues, cells: dict[str, Tensor]) -> None:
+        """Give the `cells` of the rows those of these columns that read the past."""
+        for term in (self.past_terms[k] for k in names if k in self.past_terms and k not in cells):
+            self._add_past(term.needs, rows, cells)
+            cells[term.name] = term.value(rows)
+
+    @cached_property
     def __signature__(self) -> inspect.Signature:
-        names = (column.name for column in self.columns if column.name not in self.sites)
+        names = (column.name for column in self.columns if column.name not in self._computed)
         return inspect.Signature(list(map(_ColumnParameter, names)))
 
     def __call__(self, /, **arguments: Any) -> None:
@@ -98,10 +116,11 @@ class FormulaModel(FixesLabels):
             )
         cells = {name: torch.as_tensor(arguments[name]) for name in names}
         size = next((len(column) for column in cells.values() if column.dim()), None)
-        functions = [[p.draw(self.sites) for p in m.predictors] for m in self.mechanisms]
+        functions = [[p.draw(self._computed) for p in m.predictors] for m in self.mechanisms]
         rows = ColumnValues(self.columns_by_name, cells)
         with units(size):
             for mechanism, predictors in zip(self.mechanisms, functions, strict=True):
+                self._add_past(mechanism.parents, rows, cells)
                 if mechanism.processes and hints.is_ignored(mechanism.outcome):
                     values = [torch.zeros((), dtype=torch.float64)] * len(predictors)
                 else:
@@ -109,13 +128,17 @@ class FormulaModel(FixesLabels):
                 law = mechanism.family.distribution(values)
                 about = Hints(imputation=mechanism.is_imputation)
                 cells[mechanism.outcome] = hints.sample(mechanism.outcome, law, about)
+            self._add_past(self.past_terms, rows, cells)  # the totals that only a lag reads
 
     def without(self, outcomes: Collection[str]) -> "FormulaModel":
         """The other mechanisms, to which any of these outcomes that they read is an argument."""
         kept = tuple(m for m in self.mechanisms if m.outcome not in outcomes)
         names = {name for m in kept for name in (m.outcome, *m.parents)}
+        for term in reversed(self.past):
+            names |= {term.source, *term.needs} if term.name in names else set()
         columns = tuple(column for column in self.columns if column.name in names)
-        return replace(self, columns=columns, mechanisms=kept)
+        past = tuple(term for term in self.past if term.name in names)
+        return replace(self, columns=columns, mechanisms=kept, past=past)
 
     def __repr__(self) -> str:
         outcomes = (m.outcome for m in self.mechanisms if not m.is_imputation)

@@ -4,16 +4,22 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from cfpp.data.cells import to_numbers
 from cfpp.data.labels import Labels, find_groups, find_labels
+from cfpp.data.panel import Panel, with_unit_and_time
 from cfpp.data.table import Table, readings
+from cfpp.data.timing import Timing
 from cfpp.data.units import Units
 from cfpp.errors import DataError, ModelError, listing, nearest
 from cfpp.formulas.columns import Column, ColumnValues, typical_cells
+from cfpp.formulas.past import PastTerm, in_table
+from cfpp.reading.long_models import with_time_as_number
+from cfpp.structure.evidence import constant_within
 from cfpp.terms.families import OF_CLASSES, Family
 
 _MAX_CLASSES = 20
@@ -29,9 +35,10 @@ class BuildTable:
     inexact: Mapping[str, Tensor]  # for each column, a mask of its empty cells and its intervals
 
 
-def table_with(data: Any, names: Sequence[str], advice: str = "") -> Table:
+def table_with(data: Any, names: Sequence[str], timing: Timing | None, advice: str = "") -> Table:
     """The data as a table that has these columns, give or take the case of their headers."""
-    table = readings(data)[0].respelled([[name] for name in names], taken=names)
+    table = with_unit_and_time(readings(data)[0], timing) if timing else readings(data)[0]
+    table = table.respelled([[name] for name in names], taken=names)
     for name in (name for name in names if name not in table):
         if name in table.units.index.names:
             advice = " It is in the index: call `.reset_index()`."
@@ -132,6 +139,31 @@ def read_columns(table: Table, names: Sequence[str], uses: Uses) -> BuildTable:
                 "determine anything about it. Leave it out."
             )
     return BuildTable(ColumnValues(columns, cells), table.units, inexact)
+
+
+def read_long_columns(
+    table: Table, names: Sequence[str], uses: Uses, past: Sequence[PastTerm], timing: Timing
+) -> BuildTable:
+    """With the terms that read the past, and without the rows that only stand for a period."""
+    panel = Panel.of(table, timing)
+    is_empty = {name: np.asarray(cells_of(table, name).isna()) for name in names}
+    has_no_outcome = np.all([is_empty[name] for name in uses.outcomes], axis=0)
+    lacks_covariate = np.any([is_empty[k] for k in names if k not in uses.outcomes], axis=0)
+    rows = np.flatnonzero(~(has_no_outcome & lacks_covariate))
+    columns = read_columns(with_time_as_number(table, panel).take(rows), names, uses)
+    places = torch.from_numpy(panel.row_units[rows]), torch.from_numpy(panel.row_periods[rows])
+    for name in (
+        name for name in names if name not in uses.outcomes and columns.inexact[name].any()
+    ):
+        cells = torch.full(panel.shape, torch.nan).index_put_(places, columns.rows.cells[name])
+        if constant_within(cells) is not None:
+            raise DataError(
+                f"{name!r} never changes within a unit, and is empty "
+                f"{columns.units.where(columns.inexact[name])}. Imputing it anew in each period "
+                "would be wrong. Fill it in from the unit's other rows, as with `groupby(...)"
+                ".transform('first')`, and drop or impute the units that have none."
+            )
+    return replace(columns, rows=in_table(columns.rows, past, panel, places, list(uses.in_c)))
 
 
 def heaped_value(table: BuildTable, name: str) -> float | None:

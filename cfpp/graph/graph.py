@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import networkx as nx
@@ -22,13 +23,18 @@ def _subsets(nodes: Sequence[str]) -> Iterator[tuple[str, ...]]:
     return (s for size in range(1, len(nodes) + 1) for s in itertools.combinations(nodes, size))
 
 
+def _is(names: Sequence[str]) -> str:
+    return "is" if len(names) == 1 else "are"
+
+
 class Graph:
     """A causal graph over observed variables.
 
     Parameters
     ----------
     edges
-        Pairs `(cause, effect)`.
+        Pairs `(cause, effect)`. For a long table, `(cause, effect, steps)` is an edge from that
+        many periods earlier. Those are kept in `lagged`.
     confounded
         Pairs, or larger groups, that share an unobserved cause: the bidirected edges.
     nodes
@@ -44,7 +50,7 @@ class Graph:
 
     def __init__(
         self,
-        edges: Iterable[tuple[str, str]],
+        edges: Iterable[tuple[str, str] | tuple[str, str, int]],
         confounded: Iterable[Collection[str]] = (),
         *,
         nodes: Iterable[str] = (),
@@ -52,20 +58,28 @@ class Graph:
         groups: Mapping[str, Collection[str]] | None = None,
         missing: Mapping[str, Names] | None = None,
     ) -> None:
-        edges, confounded = list(edges), list(confounded)
+        listed: list[Any] = list(edges)
+        confounded = list(confounded)
         nodes, given = ([n] if isinstance(n, str) else list(n) for n in (nodes, given))
-        if any(isinstance(edge, str) or len(edge) < 2 for edge in (*edges, *confounded)):
+        if any(isinstance(edge, str) or len(edge) < 2 for edge in (*listed, *confounded)):
             raise QueryError(
                 "Give edges as pairs of names, as in `Graph([('x', 'y')], confounded=[('x', "
                 "'y')])`."
             )
         dag = nx.empty_graph([*nodes, *given], nx.DiGraph)
-        dag.add_edges_from(edges)
+        lagged = [
+            tuple(edge) for edge in listed if len(edge) == 3 and isinstance(edge[2], Integral)
+        ]
+        if any(steps < 0 for _, _, steps in lagged):
+            raise QueryError("The `steps` of an edge count periods into the past, from 1.")
+        self.lagged: list[tuple[str, str, int]] = [e for e in dict.fromkeys(lagged) if e[2]]
+        dag.add_edges_from(edge[:2] for edge in listed if tuple(edge) not in self.lagged)
+        dag.add_nodes_from(node for edge in self.lagged for node in edge[:2])
         dag.add_nodes_from(node for group in confounded for node in group)
         if not nx.is_directed_acyclic_graph(dag):
             raise QueryError(
-                f"The edges form a cycle: {listing(a for a, _ in nx.find_cycle(dag))}. Give each "
-                "time its own node."
+                f"The edges form a cycle: {listing(a for a, _ in nx.find_cycle(dag))}. If one acts "
+                "with a delay, write it as `(cause, effect, 1)`, or give each time its own node."
             )
         self.nodes: list[str] = list(nx.lexicographical_topological_sort(dag, list(dag).index))
         self.edges: list[tuple[str, str]] = list(dag.edges)
@@ -74,13 +88,48 @@ class Graph:
         )
         self.confounded: list[tuple[str, str]] = list(dict.fromkeys(pairs))
         self.given, self._groups = self._listed(given), dict(groups or {})
-        self._mixed = Mixed(
+        self._in_a_period = Mixed(
             dag, tuple(frozenset(g) for g in (*self.confounded, self.given) if len(g) > 1)
         )
         self.missing: dict[str, tuple[str, ...]] = {}
         for name, indicators in (missing or {}).items():
             partial, selecting = self._sets(name, indicators)
             self.missing |= dict.fromkeys(partial, self._listed(selecting))
+
+    @property
+    def _mixed(self) -> Mixed:
+        """The graph that the algorithms work on."""
+        if self.lagged:
+            raise QueryError(
+                "This graph has edges from earlier periods, so its nodes stand for many variables. "
+                "Ask this of `graph.unrolled(periods)`, which has a node for each."
+            )
+        return self._in_a_period
+
+    def unrolled(self, periods: int) -> "Graph":
+        """The graph with a copy of each node for every period, named as in `"dose[0]"`.
+
+        Parameters
+        ----------
+        periods
+            How many. Edges from before the first are left out.
+
+        Returns
+        -------
+        Graph
+            It has no lagged edges.
+        """
+
+        def copies(names: Iterable[str]) -> list[list[str]]:
+            return [[f"{name}[{t}]" for name in names] for t in range(periods)]
+
+        edges = [*((a, b, 0) for a, b in self.edges), *self.lagged]
+        return Graph(
+            [(f"{a}[{t - k}]", f"{b}[{t}]") for a, b, k in edges for t in range(k, periods)],
+            [copy for pair in self.confounded for copy in copies(pair)],
+            nodes=itertools.chain(*copies(self.nodes)),
+            given=list(itertools.chain(*copies(self.given))),
+        )
 
     def _listed(self, nodes: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(set(nodes), key=self.nodes.index))
@@ -289,16 +338,16 @@ class Graph:
         sentences = []
         if unexplained := [n for n in partial if not self.missing[n]]:
             sentences.append(
-                f"This assumes that {listing(unexplained)} is missing at random: given what is "
-                "observed, being missing does not depend on the missing value."
+                f"This assumes that {listing(unexplained)} {_is(unexplained)} missing at random: "
+                "given what is observed, being missing does not depend on the missing value."
             )
         if explained := [n for n in partial if self.missing[n]]:
             selecting = indicators_of(explained, self.missing)
             causes = self._mixed.ancestors(selecting) - selecting
             how = "" if causes & self.missing.keys() else "at random, "
             sentences.append(
-                f"This assumes that {listing(explained)} is missing {how}only for the reasons that "
-                f"the graph gives to {listing(self._listed(selecting))}."
+                f"This assumes that {listing(explained)} {_is(explained)} missing {how}only for "
+                f"the reasons that the graph gives to {listing(self._listed(selecting))}."
             )
         return " ".join(sentences)
 
@@ -367,10 +416,12 @@ class Graph:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw it with matplotlib. Dashed arcs are unobserved causes, grey nodes are taken as
-        given, and dotted nodes are partly observed."""
+        given, and dotted nodes are partly observed. Numbered arcs come from earlier periods."""
         from cfpp.plots.causal_graph import draw  # matplotlib is slow to import
 
-        return draw(self._mixed.dag, self.confounded, self.given, self.missing, ax)
+        return draw(
+            self._in_a_period.dag, self.confounded, self.given, self.missing, self.lagged, ax
+        )
 
     def _repr_png_(self) -> bytes:
         from cfpp.plots.style import png
@@ -381,8 +432,11 @@ class Graph:
         lines = [
             f"{', '.join(parents)} -> {n}"
             for n in self.nodes
-            if (parents := self._listed(self._mixed.dag.pred[n]))
+            if (parents := self._listed(self._in_a_period.dag.pred[n]))
         ]
+        for node in self.nodes:
+            if lags := [f"lag({a}{f', {k}' * (k > 1)})" for a, b, k in self.lagged if b == node]:
+                lines.append(f"{', '.join(lags)} -> {node}")
         lines += [f"{a} <-> {b}" for a, b in self.confounded]
         if self.given:
             lines.append(f"given: {', '.join(self.given)}")

@@ -57,6 +57,12 @@ def is_ignored(name: str) -> bool | None:
     return None
 
 
+@effectful(type="integration_errors")
+def integration_errors() -> list[Tensor] | None:
+    """A list for masks of the elements that an integrator got too roughly, if anyone will look."""
+    return None
+
+
 def sample(name: str, fn: Distribution, hints: Hints) -> Tensor:
     """`pyro.sample`, with hints."""
     return pyro.sample(name, fn, infer={_KEY: hints})

@@ -1,6 +1,6 @@
 """Draws of everything unknown at once, by NUTS or SVI."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,10 @@ from cfpp.runtime.tiles import check_size
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
 
+Start = Callable[[np.random.Generator], np.ndarray]
+_SCOUTS, _SCOUT_WARMUP, _SCOUT_DRAWS = 12, 150, 30
+_NEGLIGIBLE = 15.0  # nats
+
 
 @dataclass(frozen=True)
 class Posterior:
@@ -39,14 +43,29 @@ class Posterior:
     completions: tuple[Any, ...] = ()
 
 
+def _scouted(log_density: LogDensity, options: SamplerOptions) -> Start:
+    """Starts where short chains have ended, but for those in a mode that has next to no mass.
+
+    A differential equation has many such modes, in which its cycles miss those of the data.
+    """
+    short = replace(
+        options, chains=_SCOUTS, warmup=_SCOUT_WARMUP, draws=_SCOUT_DRAWS, progress=False
+    )
+    x, stats = _nuts(log_density, short, log_density.nearby)
+    levels, best = stats["lp"].mean(1), stats["lp"].mean(1).argmax()
+    is_rival = levels > levels[best] - _NEGLIGIBLE - 3 * stats["lp"][best].std()
+    ends = x.reshape(_SCOUTS, _SCOUT_DRAWS, -1)[is_rival, -1]
+    return lambda rng: rng.choice(ends)
+
+
 def _nuts(
-    log_density: LogDensity, options: SamplerOptions
+    log_density: LogDensity, options: SamplerOptions, start: Start
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     # Threads that keep coming back to Python lose more in waiting for it than they gain.
     crowded = log_density.hindrance and log_density.sample.width < 20_000
     x, stats = nuts.sample(
         log_density.density,
-        log_density.nearby,
+        start,
         log_density.dim,
         draws=options.draws,
         chains=options.chains,
@@ -75,7 +94,10 @@ def _sample(log_density: LogDensity, options: SamplerOptions) -> Posterior:
     if not log_density.dim:
         x = np.zeros((count, 0))
     elif options.method == "nuts":
-        x, stats = _nuts(log_density, options)
+        start = (
+            _scouted(log_density, options) if log_density.program.integrates else log_density.nearby
+        )
+        x, stats = _nuts(log_density, options, start)
     elif options.guide is None:
         x, diagnostics = default.fit(log_density, options)
     else:

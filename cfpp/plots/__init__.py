@@ -2,6 +2,7 @@
 
 from cfpp.plots.curves import coupling, curve
 from cfpp.plots.heterogeneity import conditional_effects
+from cfpp.plots.histories import history, synthetic_control
 from cfpp.plots.intervals import bounds, effects, mediation, strata
 from cfpp.plots.style import panels
 from cfpp.plots.units import unit
@@ -13,9 +14,11 @@ __all__ = [
     "coupling",
     "curve",
     "effects",
+    "history",
     "mediation",
     "panels",
     "strata",
+    "synthetic_control",
     "unit",
     "what_if",
 ]

@@ -12,6 +12,7 @@ from matplotlib.patches import FancyArrowPatch
 from cfpp.plots.style import colour, figure, text
 
 _MERGE = 4  # given nodes with the same children, from which they are drawn as one
+_LAG_BEND = 0.3
 
 
 def _merged(dag: Any, given: Collection[str]) -> tuple[Any, set[str]]:
@@ -43,9 +44,12 @@ def draw(
     confounded: Sequence[tuple[str, str]],
     given: Collection[str],
     partial: Collection[str],
+    lagged: Sequence[tuple[str, str, int]],
     ax: Axes | None,
 ) -> Axes:
-    dag, grey = _merged(dag, [n for n in given if not any(n in pair for pair in confounded)])
+    dag, grey = _merged(
+        dag, [n for n in given if not any(n in pair for pair in (*confounded, *lagged))]
+    )
     places = _layout(dag)
     corners = np.array([*places.values(), np.zeros(2)])
     low, high = corners.min(0) - 0.6, corners.max(0) + 0.6
@@ -85,6 +89,22 @@ def draw(
         arrow(a, b, 0.18 * (places[b][0] - places[a][0] > 1), arrowstyle="-|>", color="0.2")
     for a, b in confounded:
         arrow(a, b, -0.45, arrowstyle="<|-|>", color=colour(1), linestyle="--")
+    delays = defaultdict(list)
+    for a, b, steps in sorted(lagged):
+        delays[a, b].append(str(steps))
+    for (a, b), of_edge in delays.items():
+        (x, y), (dx, dy) = (places[a] + places[b]) / 2, places[b] - places[a]
+        if a == b:
+            loop = {"connectionstyle": "arc3,rad=-2.2", "arrowstyle": "-|>", "color": colour(0)}
+            ax.annotate("", (x + 0.09, y + 0.14), (x - 0.09, y + 0.14), arrowprops=loop)
+        else:
+            arrow(a, b, -_LAG_BEND, arrowstyle="-|>", color=colour(0))
+        top = (x, y + 0.55) if a == b else (x - _LAG_BEND * dy / 2, y + _LAG_BEND * dx * 0.8)
+        box = {"fc": "white", "ec": "none", "pad": 0.5}
+        ax.text(
+            *top, ", ".join(of_edge), color=colour(0), ha="center", va="center", bbox=box, zorder=5
+        )
+        low, high = np.minimum(low, np.subtract(top, 0.2)), np.maximum(high, np.add(top, 0.2))
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1] + 0.4 * bool(confounded)))
     ax.axis("off")
     return ax

@@ -9,7 +9,17 @@ from matplotlib.axes import Axes
 
 from cfpp.errors import QueryError
 from cfpp.estimands.sensitivity import CORRELATIONS, coupling_sweep
-from cfpp.plots.style import axes, band, colour, effect_label, no_effect, pooled, text
+from cfpp.plots.style import (
+    axes,
+    band,
+    colour,
+    effect_label,
+    label_axis,
+    no_effect,
+    pooled,
+    positions,
+    text,
+)
 from cfpp.worlds.world import World
 
 _MAX_LINES = 12
@@ -47,25 +57,25 @@ def curve(
     prob: float = 0.9,
     ax: Axes | None = None,
 ) -> Axes:
-    """Posterior means with their bands: a dose-response curve, quantile effects, trajectories or
-    survival.
+    """Posterior means with their bands: a dose-response curve, a trajectory, a risk or survival.
 
     The curves run along the last dimension, or `along`. Other dimensions, a Dataset's variables and
     the entries of a dict each give a curve.
     """
     (along, lines), ax, marks = _lines(x, along), axes(ax), []
     for i, line in enumerate(lines.values()):
-        draws, at = pooled(line), line[along].values
+        draws, at = pooled(line), positions(line[along])
         kept = ~np.isnan(draws).all(0)
         mean, ends = np.nanmean(draws[:, kept], 0), band(draws[:, kept], prob)
-        if at.dtype.kind in "iuf" and len(at) > 2:
+        if at.dtype.kind in "iufM" and len(at) > 2:
             marks += ax.plot(at[kept], mean, color=colour(i))
+            label_axis(ax, at)
             ax.fill_between(at[kept], *ends, color=colour(i), alpha=0.2, lw=0)
         else:  # levels, with nothing between them
             places = np.flatnonzero(kept) + 0.1 * (i - (len(lines) - 1) / 2)
             ax.vlines(places, *ends, color=colour(i))
             marks += ax.plot(places, mean, "o", color=colour(i))
-            ax.set_xticks(range(len(at)), map(text, at))
+            ax.set_xticks(range(len(at)), map(text, line.indexes.get(along, at)))
             ax.set_xlim(-0.5, len(at) - 0.5)
     if any(lines):
         ax.legend(marks, list(map(text, lines)), frameon=False)

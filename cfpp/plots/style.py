@@ -5,9 +5,12 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import xarray as xr
+from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from cfpp.errors import QueryError, size_in_words
 
@@ -59,6 +62,25 @@ def pooled(x: xr.DataArray) -> np.ndarray:
     return values.reshape(-1, *values.shape[2:])
 
 
+def positions(labels: xr.DataArray) -> np.ndarray:
+    """A dimension's labels for an axis. Dates and periods become local dates without a zone."""
+    index = labels.to_index()
+    if isinstance(index, pd.PeriodIndex) or index.inferred_type == "period":
+        return pd.PeriodIndex(index).to_timestamp().to_numpy()
+    if index.inferred_type in ("datetime64", "datetime", "date"):
+        return pd.DatetimeIndex(index).tz_localize(None).to_numpy()
+    return labels.values
+
+
+def label_axis(ax: Axes, at: np.ndarray) -> None:
+    """Few and short ticks for dates, and whole ones for whole numbers."""
+    if at.dtype.kind == "M":
+        ax.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=8))
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    elif at.dtype.kind in "iu":
+        ax.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True))
+
+
 def band(draws: np.ndarray, prob: float) -> np.ndarray:
     return np.nanquantile(draws, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
 
@@ -67,6 +89,8 @@ def effect_label(x: xr.DataArray | xr.Dataset) -> str:
     outcome, treatment = x.attrs.get("outcome"), x.attrs.get("treatment")
     if "event" in x.attrs:
         outcome = f"P({x.attrs['event']})"
+    if "risk_of" in x.attrs:
+        outcome = f"the risk of {x.attrs['risk_of']}"
     if "scale" not in x.attrs:
         return text(x.attrs.get("quantity") or outcome or getattr(x, "name", None) or "")
     scale = "" if x.attrs["scale"] == "difference" else f" ({x.attrs['scale'].replace('_', ' ')})"

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from cfpp.errors import QueryError
+from cfpp.plots.histories import history
 from cfpp.plots.style import axes, band, colour, pooled, text
 from cfpp.worlds.results import under_independent_noise
 from cfpp.worlds.world import World
@@ -77,6 +78,7 @@ def unit(
     """One unit's outcome in each world: a line where it is known, and a distribution where not.
 
     Where the outcome rests on a coupling, dashes show what it would be with independent noise.
+    For a long table, this draws the unit's `history`.
 
     Parameters
     ----------
@@ -97,6 +99,8 @@ def unit(
     """
     if isinstance(worlds, World):
         worlds = {"factual": worlds.factual, "counterfactual": worlds}
+    if next(iter(worlds.values())).state.target(outcome).variable.over_time:
+        return history(worlds, outcome, unit, ax, prob=prob)
     answers = {label: _answer(world, outcome, unit) for label, world in worlds.items()}
     draws = {label: pooled(answer) for label, answer in answers.items()}
     uncoupled = {label: under_independent_noise(answer) for label, answer in answers.items()}

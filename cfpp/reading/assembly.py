@@ -79,6 +79,7 @@ def assemble(call: CallArguments, runs: list[Capture], axes: Axes, size: int | N
         writes=any(run.tracer.writes for run in runs),
         escaped=NOTHING.union(*(analysis.escaped for analysis in analyses)),
         returns_more=first.returns_more,
+        integrates=first.integrates,
     )
     program = with_rows_read(program, analyses, runs)
     _check_acyclic(program)

@@ -308,7 +308,7 @@ def _check_computed_indices(program: Program, units: Units, values: Mapping[str,
         model_run = ModelRun(
             draw, program.initial_params(), dict(draw.arrays), users.values(), held
         )
-        model_run.watch_indices()
+        model_run.watch()
         model_run.execute()
         none = torch.zeros(draw.n, dtype=torch.bool)
         return Results({place: model_run.bad_indices.get(place, none) for place in users}, {})

@@ -175,6 +175,7 @@ class Capture(Execution):
         self.sites: dict[str, SiteRecord] = {}
         self.arguments: dict[str, Tensor] = {}
         self.returns_more = False  # the model returns a value that is none of its variables
+        self.integrates = False  # it calls `terms.integrate`
         self.plate_sizes: set[str] = set()  # the arguments that are the size of a plate
         self.covariances: list[Node] = []  # of distributions over all the rows
         self._closed, self._passed = closed, dict[str, Tensor]()
@@ -211,6 +212,9 @@ class Capture(Execution):
             return self.tracer.variable(
                 self.params_met.meet(site).initial, Source("param", site["name"])
             )
+
+    def _pyro_integration_errors(self, msg: Site) -> None:
+        self.integrates = True
 
     def _pyro_sample(self, msg: Site) -> None:
         if sites.kind(msg) == "plate" and (name := self.argument_that_is(msg["fn"].size)):

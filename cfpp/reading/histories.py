@@ -47,7 +47,10 @@ def _by_constancy(cells: Tensor, reference: Tensor) -> Tensor:
 def _extended(cells: Tensor, v: Variable, panel: Panel, fitted: Timeline | None) -> Tensor:
     """An argument in the periods without a row, if it follows from the unit or from the period."""
     if v.columns == (panel.timing.time,):
-        return torch.from_numpy(panel.grid.numbers_of(panel.periods)).expand(panel.shape)
+        numbers = panel.grid.numbers_of(panel.periods)
+        if labels := v.labels.get(None):
+            numbers = np.array([labels.code(number) for number in numbers.tolist()], dtype=float)
+        return torch.from_numpy(numbers).expand(panel.shape)
     if not cells.isnan().any():
         return cells
     reference = fitted.arguments.get(v.name, cells) if fitted else cells

@@ -11,6 +11,7 @@ from cfpp.data.table import Table
 from cfpp.errors import ModelError, listing, nearest
 from cfpp.handlers.declarations import LagWanted
 from cfpp.handlers.lags import Lag
+from cfpp.reading.arguments import probe_rows
 from cfpp.structure.rows import RowKind
 from cfpp.structure.spec import FixesLabels, Spec
 from cfpp.structure.variables import Program
@@ -37,9 +38,11 @@ def _telling_rows(spec: Spec, table: Table) -> np.ndarray:
         if cells.dtype.kind in "iuf" and cells.notna().any():
             is_fraction = (cells % 1).fillna(0).to_numpy(bool)
             rows.append(np.array([cells.idxmin(), cells.idxmax(), is_fraction.argmax()]))
-            if name != spec.timing.unit and is_fraction.any():
+            if name not in spec.timing.columns and is_fraction.any():
                 continue
-        rows.append(np.flatnonzero(~cells.astype(str).duplicated()))
+        rows.append(
+            np.flatnonzero(~(cells.astype(str) if cells.dtype == object else cells).duplicated())
+        )
     return np.unique(np.concatenate(rows))
 
 
@@ -54,19 +57,15 @@ def for_reading(spec: Spec, table: Table) -> tuple[Spec, Table]:
     return replace(spec, panel=panel), table.take(_telling_rows(spec, table))
 
 
-def with_lag(spec: Spec, wanted: LagWanted, rows: int) -> Spec:
-    """With a lag that the model asks for, in the shape that its columns or its `initial` suggest.
-
-    An `initial` that has at least this many `rows` on its first axis has one value for each.
-    """
-    columns = spec.columns.get(wanted.lag.name)
-    initial = wanted.initial
+def with_lag(spec: Spec, wanted: LagWanted, table: Table) -> Spec:
+    """With a lag that the model asks for, in the shape that its data or its `initial` suggest."""
+    name, initial = wanted.lag.name, wanted.initial
     shape = tuple(initial.shape if isinstance(initial, torch.Tensor) else np.shape(initial))
-    shape = shape[1:] if shape and shape[0] >= rows else shape
-    known = [of_lag for lag, of_lag in spec.lags.items() if lag.name == wanted.lag.name]
-    if isinstance(columns, tuple):
-        known.append((len(columns),))
-    return replace(spec, lags={**spec.lags, wanted.lag: max([shape, *known], key=len)})
+    shapes = [shape[1:] if shape[:1] == (probe_rows(table),) else shape]
+    shapes += [of_lag for lag, of_lag in spec.lags.items() if lag.name == name]
+    if columns := spec.locate(table, name):
+        shapes = [(len(columns),) if isinstance(columns, tuple) else table.shape(columns)[1:]]
+    return replace(spec, lags={**spec.lags, wanted.lag: max(shapes, key=len)})
 
 
 def check_lag(program: Program, lag: Lag) -> None:

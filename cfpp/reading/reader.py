@@ -87,7 +87,7 @@ def _with_what_it_asks_for(spec: Spec, table: Table, for_fit: bool) -> Program:
         except GroupsWanted as grouping:
             spec = with_grouping(spec, table, grouping.argument)
         except LagWanted as lag:
-            spec = long_models.with_lag(spec, lag, arguments.probe_rows(table))
+            spec = long_models.with_lag(spec, lag, table)
 
 
 def _as_unit_or_rows(spec: Spec, table: Table, for_fit: bool) -> Program:

@@ -61,14 +61,24 @@ class ModelRun(Execution):
         self._may_write = self.program.writes or bool(self.program.branched)
         self._left = set(self.program.variables if self.program.branched else active)
         self._left = {name for name in self._left if self.program.variables[name].is_site}
+        self._rough: list[Tensor] | None = None  # since the last site, if they are watched
+        self.rough_rows: dict[str, Tensor] = {}  # by the site that follows the integral
 
-    def watch_indices(self) -> None:
-        """Note computed indices that are out of range, instead of failing or wrapping around."""
+    def watch(self) -> None:
+        """Note computed indices that are out of range, instead of failing or wrapping around.
+
+        Rough integrals are noted too.
+        """
+        self._rough = []
         self.arithmetic.bad_indices = {place: [] for place in self.program.computed_indices}
 
     @cached_property
     def bad_indices(self) -> dict[Place, Tensor]:
         """After a watched run: for each place met, the rows whose index was out of range."""
+        noted = self.arithmetic.bad_indices.items()
+        return {place: self._in_rows(bad) for place, bad in noted if bad}
+
+    def _in_rows(self, masks: list[Tensor]) -> Tensor:
         n = self.draw.n
 
         def by_row(bad: Tensor) -> Tensor:
@@ -76,8 +86,10 @@ class ModelRun(Execution):
                 return bad.any().expand(n)
             return bad.movedim(bad.shape.index(n), 0).reshape(n, -1).any(1)
 
-        noted = self.arithmetic.bad_indices.items()
-        return {place: reduce(torch.logical_or, map(by_row, bad)) for place, bad in noted if bad}
+        return reduce(torch.logical_or, map(by_row, masks))
+
+    def _pyro_integration_errors(self, msg: Site) -> None:
+        msg["value"] = self._rough
 
     def _held(self, variable: Variable) -> Tensor:
         held = self.values.get(variable.name)
@@ -110,6 +122,8 @@ class ModelRun(Execution):
         variable = self.program.variables.get(site["name"])
         if variable is None:
             raise different_sites([site["name"]])
+        if self._rough:
+            self.rough_rows[variable.name], self._rough = self._in_rows(self._rough), []
         if variable.name not in self.active:
             if kind == "sample" or (kind == "deterministic" and variable.name in self.values):
                 site["value"] = self._for_model(variable, self._held(variable))

@@ -70,6 +70,7 @@ def _observed(abduction: Abduction) -> list[Variable]:
     given = {*abduction.evidence.values, *abduction.evidence.bounds}
     if abduction.is_selected:
         given -= {abduction.evidence.selection_site(abduction.program).name}
+    given -= {"time"} if abduction.by_row else set()  # which is a coordinate
     return [v for v in abduction.program.variables.values() if v.per_unit and v.name in given]
 
 
@@ -115,6 +116,17 @@ def _log_densities(
     return by_site, by_row
 
 
+def _by_history(by_row: Abduction, values: Tensor, has_data: Tensor) -> xr.DataArray:
+    """Each unit's log likelihood. For one series it is each period's, if those are apart."""
+    histories = World(by_row).state.abduction
+    timeline = histories.timeline
+    if histories.units.single and not by_row.evidence.has_hidden_lags:
+        times = timeline.panel.times[timeline.periods[has_data].numpy()]
+        return arrays.labelled(histories, values[:, has_data], "history", ["time"], {"time": times})
+    totals = values.new_zeros(histories.size).index_add(1, timeline.units, values)
+    return arrays.labelled(histories, totals, "history", ["unit"], {})
+
+
 def _density_groups(abduction: Abduction, fitted: Posterior) -> dict[str, xr.Dataset]:
     """The log prior of each shared latent, and the log likelihood of each observed site.
 
@@ -130,9 +142,9 @@ def _density_groups(abduction: Abduction, fitted: Posterior) -> dict[str, xr.Dat
     ]
     observed = [v for v in _observed(abduction) if v.is_site]
     tied = bool(unknowns.summed or unknowns.links or unknowns.free or abduction.is_selected)
-    whole_rows = (
-        tied and bool(observed) and not (unknowns.free and abduction.program.rows.interfere)
-    )
+    tied = tied or bool(abduction.evidence.timeline)
+    reach_other_rows = abduction.program.rows.interfere or abduction.evidence.has_hidden_lags
+    whole_rows = tied and bool(observed) and not (unknowns.free and reach_other_rows)
     separate = [] if tied else [v.name for v in observed if v.kind == "sample"]
     by_site, by_row = _log_densities(abduction, fitted, [*priors, *separate], whole_rows)
 
@@ -151,6 +163,11 @@ def _density_groups(abduction: Abduction, fitted: Posterior) -> dict[str, xr.Dat
         name = observed[0].name if len(observed) == 1 else "row"
         likelihoods[name] = by_row, torch.stack(list(has_data.values())).any(0)
     log_prior = {name: arrays.labelled(abduction, by_site[name], name, [], {}) for name in priors}
+    if abduction.evidence.timeline:
+        of_histories = (
+            {"history": _by_history(abduction, *likelihoods[name])} if likelihoods else {}
+        )
+        return {"log_prior": xr.Dataset(log_prior), "log_likelihood": xr.Dataset(of_histories)}
     log_likelihood = {
         name: _only_rows(arrays.labelled(abduction, values, name, ["unit"], {}), rows, name)
         for name, (values, rows) in likelihoods.items()
@@ -198,15 +215,16 @@ def _stored_groups(abduction: Abduction, fitted: Posterior) -> dict[str, xr.Data
 
 def plain_groups(abduction: Abduction, fitted: Posterior) -> dict[str, xr.Dataset]:
     """The groups that take no run of the model over draws and units, ready to be written."""
+    abduction = World(abduction).state.abduction  # for a long table, of whole histories
     return portable_groups(_with_integers(abduction, _stored_groups(abduction, fitted)))
 
 
 def to_arviz(abduction: Abduction, fitted: Posterior, replicates: World) -> Any:
     """Every group, in the installed ArviZ's container."""
-    groups = _stored_groups(abduction, fitted)
-    program = abduction.program
+    densities, abduction = _density_groups(abduction, fitted), World(abduction).state.abduction
+    groups, program = _stored_groups(abduction, fitted), abduction.program
     undrawable = program.descendants(k for k, v in program.variables.items() if v.total_from_data)
     sites = [v.name for v in _observed(abduction) if v.is_site and v.name not in undrawable]
     groups["posterior_predictive"] = replicates.to_dataset(sites).compute()  # ArviZ needs it whole
-    groups = _with_integers(abduction, groups) | _density_groups(abduction, fitted)
+    groups = _with_integers(abduction, groups) | densities
     return arviz_bridge.container(portable_groups(groups))

@@ -13,6 +13,7 @@ from cfpp.formulas.alone import Completion
 from cfpp.formulas.columns import Column
 from cfpp.formulas.expressions import Expression
 from cfpp.formulas.model import FormulaModel, Mechanism
+from cfpp.formulas.past import PastTerm
 from cfpp.formulas.variational import Approximation
 from cfpp.terms.basis import Basis
 from cfpp.terms.families import Family
@@ -27,7 +28,7 @@ _CLASSES = {
     cls.__name__: cls
     for cls in (
         *(FormulaModel, Mechanism, Family, Column, Labels, Expression),
-        *(Completion, Approximation),
+        *(Completion, Approximation, PastTerm),
         *(products.Product, products.Amounts, products.Indicators),
         *(predictors.Predictor, predictors.Constant),
         *(predictors.SmoothTerm, predictors.GroupTerm, predictors.ProcessTerm),

@@ -45,15 +45,18 @@ def used_part(program: Program, table: Table, design: Design) -> Table:
                 entries[column] = table.column(column).copy()
             else:
                 entries[column] = np.array(as_cells(table.entries[column]))
-    entries |= {
-        column: table.column(column).copy() for column in design_headers(program, table, design)
-    }
+    declared = [
+        *design_headers(program, table, design),
+        *(spec.timing.columns if spec.timing else ()),
+    ]
+    entries |= {column: table.column(column).copy() for column in declared}
     return Table(entries | dict(program.constants), table.units, table.is_mapping)
 
 
 def _options(spec: Spec) -> dict[str, Any]:
     couplings = {name: type(coupling).__qualname__ for name, coupling in spec.noise.items()}
-    return {"columns": dict(spec.columns), "noise": couplings, "interference": spec.interference}
+    options = {"columns": dict(spec.columns), "noise": couplings, "interference": spec.interference}
+    return options | (spec.timing.keywords if spec.timing else {})
 
 
 def _counts(evidence: Evidence) -> np.ndarray | None:
@@ -153,9 +156,9 @@ def _problems_of_0_2(program: Program, misread: Collection[str]) -> Iterator[str
 
 
 def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]:
-    for option, value in _options(spec).items():
-        if value != contents["options"][option]:
-            raise fingerprint.changed(f"it had `{option}={contents['options'][option]!r}`")
+    for option in _options(spec) | contents["options"]:
+        if (saved := contents["options"].get(option)) != _options(spec).get(option):
+            raise fingerprint.changed(f"it had `{option}={saved!r}`")
     table, shared, params = _table(contents["table"]), contents["shared"], contents["points"]
     design = contents["design"]
     try:

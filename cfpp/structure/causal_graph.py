@@ -53,6 +53,7 @@ def graph_of(
     if program.spec.counted or any(v.observed_from for v in of_units):
         of_units = [v for v in of_units if v.is_site or program.children[v.name]]
     kept = {v.name for v in of_units if observed is None or v.name in observed}
+    kept |= {v.name for v in program.lagged.values()}  # so that each lag has a node to start from
     edges: list[tuple[str, str]] = []
     children: dict[str, list[str]] = {}
     for v in (v for v in of_units if not v.is_given and v.name in kept):
@@ -77,7 +78,10 @@ def graph_of(
                     for i, n in enumerate(_nodes(parent))
                     if (every or i in read) and n != v.name
                 ]
-    shown = [v for v in of_units if v.name in kept]
+    of_lags = program.spec.lag_arguments
+    lags = {lag.argument: (v, lag.steps) for lag, v in program.lagged.items()}
+    lagged = [(n, b, lags[a][1]) for a, b in edges if a in lags for n in _nodes(lags[a][0])]
+    shown = [v for v in of_units if v.name in kept and v.name not in of_lags]
     sites = {v.name for v in shown if not v.is_given}
     aliases = {
         name: _nodes(v)
@@ -86,7 +90,7 @@ def graph_of(
         if name and name not in _nodes(v)
     }
     return Graph(
-        edges,
+        [*(edge for edge in edges if edge[0] not in of_lags), *lagged],
         [group for group in children.values() if len(group) > 1],
         nodes=[n for v in shown for n in _nodes(v)],
         given=[n for v in shown if v.is_given for n in _nodes(v) if n not in sites],

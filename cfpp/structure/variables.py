@@ -206,6 +206,7 @@ class Program:
     writes: bool = False  # the model changes tensors in place
     escaped: Sources = NOTHING  # all that Python reads, whether or not it is in `branched`
     returns_more: bool = False  # it returns a value that is none of its variables
+    integrates: bool = False  # it calls `terms.integrate`
     coords: Mapping[str, Any] = field(default_factory=dict)  # labels, by dimension
     # The groupings whose groups read each other, as in `u - u.mean()`, so that none can be added.
     closed_groups: frozenset[str] = frozenset()

@@ -6,7 +6,8 @@ Make a term once, outside the model, from the table that fixes its scales. In th
 
 from cfpp.terms.gaussian_process import gaussian_process
 from cfpp.terms.group_effects import group_effects
+from cfpp.terms.integration import integrate
 from cfpp.terms.linear import linear
 from cfpp.terms.smooth import smooth
 
-__all__ = ["gaussian_process", "group_effects", "linear", "smooth"]
+__all__ = ["gaussian_process", "group_effects", "integrate", "linear", "smooth"]

@@ -16,6 +16,9 @@ _OCCAM = 1.5  # above 1, so that an index must explain more than lengths alone c
 # The prior variance that is left for a column's slope, over that slope's sampling variance: in a
 # part whose direction the data has settled, and in any part.
 _DOUBT_IN_DIRECTION, _DOUBT = 12.0, 0.15
+# In a part with an index: a column's own inverse length over its slope in the index, and the least
+# variance of the Matérn kernel over that of the smooth one.
+_DEPARTURE, _ROUGH_SHARE = 0.7, 0.2
 
 
 class Penalised(NamedTuple):
@@ -97,20 +100,24 @@ class _LearnedKernel:
         signal = kernel.directions.square().sum(1) * self._direction_precisions(kernel, precisions)
         return -(squares + _OCCAM * (counts * signal.log1p()).sum()) / 2
 
-    def final(self, precisions: Tensor, dispersion: float) -> Kernel:
+    def final(self, precisions: Tensor, dispersion: float, batches: int) -> Kernel:
         """With lengths short enough for the posterior to allow for tuning's own errors.
 
-        Those are a direction that is a little off, and a column that was wrongly ignored. If the
-        likelihood overstates its precision by a `dispersion`, the prior is made as much tighter.
+        Those are a direction that is a little off, a column that was wrongly ignored, and bends
+        away from an index that the table shows and one of its `batches` does not. If the likelihood
+        overstates its precision by a `dispersion`, the prior is made as much tighter.
         """
         kernel = self.kernel()
         precision = self._direction_precisions(kernel, precisions / dispersion).clamp(min=1)
         signal = kernel.directions.square().sum(1) * precision
-        errors = (_DOUBT + _DOUBT_IN_DIRECTION * signal / (1 + signal)) / precision
+        is_settled, unseen = signal / (1 + signal), 1 - 1 / batches
+        errors = (_DOUBT + _DOUBT_IN_DIRECTION * is_settled) / precision
         squares = kernel.inverse_lengths**2 + errors[:, None] * self.is_read
-        return replace(
-            kernel, inverse_lengths=squares.sqrt(), variances=kernel.variances / dispersion
-        )
+        squares = squares + unseen * (_DEPARTURE * kernel.directions) ** 2
+        rough, smooth = kernel.variances.unbind(1)
+        rough = rough.maximum(_ROUGH_SHARE * unseen * is_settled * smooth)
+        variances = torch.stack([rough, smooth], 1) / dispersion
+        return replace(kernel, inverse_lengths=squares.sqrt(), variances=variances)
 
     def parts(self, rows: Tensor) -> Iterator[_Part]:
         kernel = self.kernel()

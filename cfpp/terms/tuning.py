@@ -145,7 +145,7 @@ def tune(family: Family, y: Tensor, predictors: Sequence[LatentPredictor]) -> Tu
     with torch.no_grad():
         kernels = [
             [
-                kernel.final(precisions[:, k], float(dispersions[:, k].mean()))
+                kernel.final(precisions[:, k], float(dispersions[:, k].mean()), len(batches))
                 for kernel in h.kernels
             ]
             for k, h in enumerate(learned)

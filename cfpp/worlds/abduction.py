@@ -286,11 +286,11 @@ class FactualDraw:
     def run(self, visited: Collection[str]) -> None:
         """Run the model, to learn these sites' mechanisms and to fill in their unknown cells."""
         run = ModelRun(self.draw, self.abduction.params, self.values, visited, self._value)
-        run.watch_indices()
+        run.watch()
         run.execute()
         for name in visited:
             v = self.abduction.program.variables[name]
-            self.problems.check_indices(v, run.bad_indices, "factual")
+            self.problems.check_run(v, run, "factual")
 
     def _value(self, v: Variable, site: Site) -> Tensor:
         known = self.draw.arrays.get(v.name)

@@ -61,10 +61,10 @@ class CounterfactualDraw:
             k: partial(self._act_on_site, k) for k in plan.interventions if k in plan.changed
         }
         run = ModelRun(self.draw, self.abduction.params, self.values, plan.changed, self._value)
-        run.watch_indices()
+        run.watch()
         run.execute(DoMessenger(actions), constants)
         for name in plan.replayed:
-            self.problems.check_indices(self.variables[name], run.bad_indices, "changed")
+            self.problems.check_run(self.variables[name], run, "changed")
 
     def answer(self, output: Output) -> Tensor:
         """What is asked of a variable, with its rows first."""

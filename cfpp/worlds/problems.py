@@ -1,6 +1,6 @@
 """What goes wrong in a batch of draws, where nothing can be raised until the batch is done."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from functools import reduce
 from typing import NamedTuple
 
@@ -10,16 +10,20 @@ from torch import Tensor
 from cfpp.data.units import Units
 from cfpp.errors import DataError, QueryError
 from cfpp.noise.families import Distribution
+from cfpp.runtime.model_run import ModelRun
 from cfpp.runtime.tiles import Results
 from cfpp.structure import validity
 from cfpp.structure.evidence import IMPOSSIBLE, bad_index
-from cfpp.structure.operators import Place
 from cfpp.structure.variables import Program, Variable
 
 _INVALID = (
     "The distribution of {name} has an invalid parameter {where}, such as a scale below zero or "
     "a probability above one. Keep to the range that the model was written for, or constrain "
     "the parameter."
+)
+_ROUGH = (
+    "The integral behind {name} is not accurate {where}, as the state changes too fast there. "
+    "Raise `steps` in `integrate`."
 )
 OVERFLOW = "{name} is not finite {where}. Check the model for overflow at these values."
 
@@ -51,11 +55,13 @@ class Problems:
         checks = validity.parameter_checks(dist, nan=v.discrete)  # elsewhere NaN shows by itself
         self.flag(v, _INVALID, world, *(~ok for ok in checks))
 
-    def check_indices(self, v: Variable, bad_rows: Mapping[Place, Tensor], world: str) -> None:
-        """`bad_rows` is what `ModelRun.bad_indices` gives."""
-        for place in sorted(v.computed_indices & bad_rows.keys()):
-            rows = bad_rows[place] if v.per_unit else bad_rows[place].any()[None]
-            self.flag_rows(v, bad_index(place), (world, place), rows)
+    def check_run(self, v: Variable, run: ModelRun, world: str) -> None:
+        """What a watched run has noted of a site's indices and integrals."""
+        places = sorted(v.computed_indices & run.bad_indices.keys())
+        noted = [(bad_index(place), run.bad_indices[place]) for place in places]
+        noted += [(_ROUGH, run.rough_rows[v.name])] if v.name in run.rough_rows else []
+        for i, (message, rows) in enumerate(noted):
+            self.flag_rows(v, message, (world, i), rows if v.per_unit else rows.any()[None])
 
 
 def raise_first(

@@ -1,5 +1,6 @@
 """Random processes over time, each as a Pyro model and with an exact oracle that shares no code."""
 
+import itertools
 from collections import defaultdict
 
 import numpy as np
@@ -15,7 +16,7 @@ NAMES = ("L", "A", "Y")
 
 
 def with_gaps(table, rng, share=0.25):
-    """With empty cells and skipped rows, in a random order. First rows stay, and so do the times."""
+    """With empty cells and skipped rows, in a random order. Each unit keeps its first row."""
     table = table.copy()
     names = [name for name in table if name not in ("id", "t")]
     table[names] = table[names].mask(rng.random(table[names].shape) < share)
@@ -147,7 +148,7 @@ class BinaryProcess:
             for (fact, other), weight in twins.items():
                 p, q = chance(fact, t, i), chance(other, t, i)
                 edges = sorted({0, 1, p or 0, q or 0})
-                for low, high in zip(edges, edges[1:], strict=False):
+                for low, high in itertools.pairwise(edges):
                     x, y = (None if c is None else int(low < c) for c in (p, q))
                     if i == 1 and y is not None:
                         y = int(plan(t, (other[-1], y), other[:-1][-3:] or (0, 0)))

@@ -7,7 +7,6 @@ noise there that is the prior's, and that all worlds share.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import reduce
 from typing import Literal, NamedTuple
 
 import torch

@@ -44,6 +44,9 @@ def coupled_sites(
         # The fitted units stand for the population. Others may have been chosen for their values.
         are_a_sample = abduction.fitted_units and population.target == "population"
         given = population.named if are_a_sample else population.named | abduction.known
+    if len(worlds) > 1 and _variables(program, outcomes).difference(program.ends):
+        # Such outcomes are compared in the units that are alive in all the worlds.
+        paired |= any(world.state.reached().intersection(program.ends) for world in worlds)
     outcomes = [*outcomes, *program.ends]  # which decide who has an outcome
     for world in worlds:
         moved = [s for s in world.state.interventions if not isinstance(s.value, Factual)]

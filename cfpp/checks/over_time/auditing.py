@@ -1,0 +1,103 @@
+"""Every check of a plan over time, each with a plain verdict."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import xarray as xr
+
+from cfpp import plots
+from cfpp.checks.html_page import Audit, Section
+from cfpp.checks.over_time.natural_course import natural_course
+from cfpp.checks.over_time.serial_noise import noise_over_time
+from cfpp.checks.over_time.weighting import marginal_structural, plan_positivity
+from cfpp.checks.report import Report, outcome_in_words
+from cfpp.checks.sections import attempted, convergence, section_of
+from cfpp.errors import QueryError
+from cfpp.estimands.effects import contrast, effect
+from cfpp.estimands.summary import summary
+from cfpp.estimands.treatments import levels_of
+from cfpp.fit import Fit
+from cfpp.plots.style import band, png, pooled
+
+
+def _estimate(estimate: xr.DataArray, compared: str, outcome: str, event: Any) -> Section:
+    table, time = summary(estimate), estimate.indexes["time"][-1]
+    quantity = (
+        f"the risk of {outcome!r}"
+        if "risk_of" in estimate.attrs
+        else outcome_in_words(outcome, event)
+    )
+    headline = f"The table gives {compared} for {quantity}."
+    if estimate.ndim == 3 and (last := estimate.isel(time=-1)).notnull().any():
+        low, high = band(pooled(last), 0.9)
+        headline = (
+            f"At time {time}, {compared} has a {estimate.attrs['scale'].replace('_', ' ')} of "
+            f"{float(last.mean()):.3g} in {quantity} (90%: {low:.3g} to {high:.3g})."
+        )
+    # Notes on whom a mean is over are no cause for doubt.
+    is_doubtful = any(
+        word in note for note in table.notes for word in ("rests on", "Rests on", "Extrapolation")
+    )
+    return Section(
+        not is_doubtful,
+        " ".join([headline, *table.notes]),
+        table.iloc[::-1, :4],
+        png(plots.curve(estimate)),
+    )
+
+
+def _graph(fit: Fit) -> Section:
+    verdict = (
+        "The answer assumes that each period's treatment has no cause, but for those in the graph, "
+        "that also affects the outcome. The data cannot check that."
+    )
+    return Section(None, verdict, picture=png(fit.graph().plot()))
+
+
+def audit_of_plan(
+    fit: Fit,
+    treatment: str,
+    outcome: str,
+    values: Sequence[Any] | None,
+    plan: Any,
+    options: Mapping[str, Any],
+) -> Audit:
+    """See `audit`. The checks are of all the units, whichever of them the estimate is of."""
+    world, event = fit.abduct(), options["event"]
+    if plan is None:
+        values = levels_of(world, treatment, values)
+        estimate, compared = (
+            effect(world, treatment, outcome, values, **options),
+            "the treatment against the reference",
+        )
+        plans = {
+            " of the treatment": {treatment: values[1]},
+            " of the reference": {treatment: values[0]},
+        }
+    elif values is not None or options["hold"]:
+        raise QueryError(
+            "A `plan` is compared with the natural course. Leave out `values` and `hold`."
+        )
+    else:
+        is_by_variable = isinstance(plan, Mapping) and treatment in plan
+        plans = {"": dict(plan) if is_by_variable else {treatment: plan}}
+        of_contrast = {name: value for name, value in options.items() if name != "hold"}
+        estimate = contrast(world.do(plans[""]), world, outcome, **of_contrast)
+        compared = "the plan against the natural course"
+    checks: dict[str, Callable[[], Report]] = {
+        "Natural course": partial(natural_course, fit, outcome if event is None else None)
+    }
+    for of, own in plans.items():
+        checks[f"Positivity{of}"] = partial(plan_positivity, fit, own)
+        checks[f"Second opinion{of}"] = partial(marginal_structural, fit, own, outcome, event=event)
+    checks["Noise over time"] = partial(noise_over_time, fit)
+    sections = {
+        "Estimate": _estimate(estimate, compared, outcome, event),
+        "Graph": _graph(fit),
+        "Convergence": convergence(fit),
+    }
+    sections |= {
+        name: attempted(lambda check: section_of(check()), check) for name, check in checks.items()
+    }
+    return Audit(f"Audit of the effect of {treatment} on {outcome} over time", sections)

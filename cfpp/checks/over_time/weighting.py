@@ -1,0 +1,179 @@
+"""Checks that rest on the units that followed a plan: positivity, and a weighted second opinion."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import stats
+from torch import Tensor
+
+from cfpp.checks.over_time.draws import over_time, rows_of
+from cfpp.checks.over_time.followers import Followers
+from cfpp.checks.report import LEVEL, MIN_ROWS, Report, report
+from cfpp.checks.study import EXTREME, TOLERATED
+from cfpp.errors import QueryError, listing
+from cfpp.estimands.histories import history_scores, is_end, means_over_time
+from cfpp.fit import Fit
+from cfpp.plots.style import colour
+from cfpp.worlds.lazy.tiled_array import TiledArray
+from cfpp.worlds.world import World
+
+
+def _followers(fit: Fit, plan: Mapping[str, Any]) -> Followers:
+    if not (isinstance(plan, Mapping) and plan):
+        raise QueryError("`plan` is a dict as for `do`, such as `{'treated': 1}`.")
+    return Followers(World(rows_of(fit)), plan)
+
+
+def _effective_size(weights: Tensor) -> np.ndarray:
+    """In each period, from weights over (draws, units, periods)."""
+    sizes = weights.sum(1) ** 2 / weights.square().sum(1)
+    return sizes.nan_to_num(0).median(0).values.cpu().numpy()
+
+
+def plan_positivity(fit: Fit, plan: Mapping[str, Any]) -> Report:
+    """Whether, in each period, the units that have followed a plan could all go on following it.
+
+    Parameters
+    ----------
+    fit
+        A fit to a long table.
+    plan
+        What `do` takes, for Bernoulli or categorical sites.
+
+    Returns
+    -------
+    Report
+        For each treatment and period: the number of `followers` up to and including it, their
+        `effective` number once weighted, and the weighted share of those so far for whom the
+        planned value is `rare`, with a chance under 2%.
+    """
+    followers, parts = _followers(fit, plan), {}
+    times = followers.world.state.abduction.timeline.panel.times
+    for name, choices in followers.choices.items():
+        before = torch.where(choices.taken.isnan(), 0.0, followers.weights(name))
+        after = before * followers.ratios[name]
+        is_rare = choices.planned > choices.natural / EXTREME
+        rare = (before * (choices.planned * is_rare).nan_to_num(0).sum(3)).sum(1) / before.sum(1)
+        columns = {
+            "followers": (after > 0).sum(1).median(0).values.cpu().numpy(),
+            "effective": _effective_size(after),
+            "rare": rare.nanmedian(0).values.cpu().numpy(),
+        }
+        parts[name] = pd.DataFrame(columns, times)[
+            (~choices.taken.isnan()).any(0).any(0).cpu().numpy()
+        ]
+    table, notes = pd.concat(parts, names=["treatment", "time"]), []
+    if (is_rare := table["rare"] > TOLERATED).any():
+        name, time = table.index[is_rare][0]
+        notes.append(
+            f"At time {time}, {table['rare'][name, time]:.0%} of the units that have followed the "
+            f"plan have under a {EXTREME:.0%} chance of the {name!r} that it asks for."
+        )
+    if (is_thin := table["effective"] < MIN_ROWS).any():
+        time = table.index[is_thin].get_level_values("time").min()
+        notes.append(f"By time {time}, the plan's followers are worth fewer than {MIN_ROWS} units.")
+
+    def draw(ax: Any) -> Any:
+        ax, at = over_time(ax, followers.world, "units that follow the plan")
+        last = table.loc[list(parts)[-1]].reindex(times)
+        for i, column in enumerate(["followers", "effective"]):
+            ax.plot(at, last[column], "o-", color=colour(i), ms=4, label=column)
+        ax.set_yscale("symlog")
+        ax.legend(frameon=False)
+        return ax
+
+    if notes:
+        advice = "From there the answer rests on the model's form. Try a plan nearer to practice."
+        return report(table, False, [*notes, advice], draw)
+    fewest = table["effective"].min()
+    return report(
+        table,
+        True,
+        [f"The plan is followed in every period, by {fewest:.0f} effective units at the least."],
+        draw,
+    )
+
+
+def marginal_structural(
+    fit: Fit, plan: Mapping[str, Any], outcome: str, *, event: Any = None, level: float = LEVEL
+) -> Report:
+    """Compare the model's answer under a plan with one by inverse-probability weighting.
+
+    That is a saturated marginal structural model. It uses the treatments' mechanisms and no
+    other, except that unobserved cells are filled in from the posterior.
+
+    Parameters
+    ----------
+    fit, plan
+        As in `plan_positivity`.
+    outcome, event
+        As in `effect`. For an end, its risk is compared.
+    level
+        The chance of a false alarm, over all the periods.
+
+    Returns
+    -------
+    Report
+        For each period: the `model`'s mean, the `weighted` one with its `sd`, the `effective`
+        number of followers, and the p-value of the gap, if they are at least 20.
+    """
+    followers = _followers(fit, plan)
+    if unweighable := followers.unweighable():
+        raise QueryError(
+            f"{listing(unweighable)} is taken as given in the first period, so it has no chance to "
+            "weight by. Give its lags an `initial=`, or start the plan in the second period."
+        )
+    world = followers.world
+    abduction, population = world.state.abduction, world.state.population()
+    scores = history_scores(world, outcome, event).read(*abduction.everything)
+    if scores.dim() > 3:
+        raise QueryError(f"{outcome!r} is a vector. Ask about one of its columns at a time.")
+    weights = followers.weights(world.state.target(outcome).variable.name)
+    weights = torch.where(scores.isnan(), 0.0, weights)
+    parts = (
+        TiledArray.of(part).map(Tensor.double, dims=("time",))
+        for part in (weights * scores.nan_to_num(0), weights)
+    )
+    weighted = pd.DataFrame(torch.div(*population.averages(*parts)).cpu().numpy())
+    model = means_over_time([world.do(plan)], outcome, population, event)[0][0].values
+    table = pd.DataFrame(
+        {"model": np.nanmean(model, 0), "weighted": weighted.mean(), "sd": weighted.std()}
+    )
+    table["effective"] = _effective_size(weights)
+    spread = np.hypot(table["sd"], model.std(0)).where(lambda sd: sd > 0)
+    p_values = 2 * stats.norm.sf(((table["model"] - table["weighted"]) / spread).abs())
+    table["p"] = np.where(table["effective"] >= MIN_ROWS, p_values, np.nan)
+    table = table.set_axis(abduction.timeline.panel.times.rename("time"))
+
+    def draw(ax: Any) -> Any:
+        ax, at = over_time(ax, world, f"risk of {outcome}" if is_end(world, outcome) else outcome)
+        ax.plot(at, table["model"], color=colour(1), label="model")
+        ax.errorbar(
+            at,
+            table["weighted"],
+            1.96 * table["sd"],
+            fmt="o",
+            color=colour(0),
+            ms=4,
+            label="weighted",
+        )
+        ax.legend(frameon=False)
+        return ax
+
+    tested = table.dropna(subset="p")
+    if tested.empty:
+        return report(table, None, ["Too few units follow the plan to weight them."], draw)
+    agrees = tested["p"].min() * len(tested) >= level
+    time = tested.index[-1] if agrees else tested["p"].idxmin()
+    row = tested.loc[time]
+    verdict = (
+        f"Weighting {'agrees' if agrees else 'disagrees'} with the model: at time {time} it gives "
+        f"{row['weighted']:.3g} (sd {row['sd']:.2g}), and the model {row['model']:.3g}."
+    )
+    advice = "" if agrees else "One of the mechanisms is wrong: add interactions or lags."
+    thin = int((table["effective"] < MIN_ROWS).sum())
+    untested = f"Too few units follow the plan in {thin} of the periods."
+    return report(table, agrees, [verdict, advice, untested * bool(thin)], draw)
