@@ -12,6 +12,7 @@ import pyro.distributions as dist
 import torch
 import xarray as xr
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from cfpp.data.cells import to_numbers
 from cfpp.data.panel import Panel
@@ -25,8 +26,9 @@ from cfpp.handlers.lags import lag
 from cfpp.handlers.units import units
 from cfpp.scm import SCM
 
-_SPARSITY = 2.0  # the prior sd of the weights' logarithms
-_SAMPLER: dict[str, Any] = {"target_accept": 0.98, "draws": 2000}
+# A donor counts once its standard normal score passes this, so about one in nine does beforehand.
+_THRESHOLD, _STEEPNESS = 1.2, 3.0
+_SAMPLER: dict[str, Any] = {"target_accept": 0.995, "draws": 2000}
 _FEWEST_PERIODS = 5  # before treatment
 
 
@@ -36,13 +38,12 @@ def model(donors: Tensor) -> None:
     All are in units of the sd of the treated unit's outcome before treatment.
     """
     scores = pyro.sample("scores", dist.Normal(torch.zeros(donors.shape[-1]), 1).to_event(1))
-    weights = pyro.deterministic("weights", (_SPARSITY * scores).softmax(-1))
+    shares = softplus(_STEEPNESS * (scores - _THRESHOLD))
+    weights = pyro.deterministic("weights", shares / shares.sum())
     spread = pyro.sample("spread", dist.HalfNormal(0.5))
     memory = pyro.sample("memory", dist.Beta(2, 2))
     with units():
-        error = (
-            lag("outcome", initial=0) - lag("donors", initial=torch.zeros_like(weights)) @ weights
-        )
+        error = lag("outcome", initial=0) - lag("donors", initial=0) @ weights
         is_first = 1 - lag("has_started", initial=0)  # then the error has its stationary spread
         mean = pyro.deterministic("synthetic", donors @ weights)
         sd = spread / (1 - is_first * memory**2).sqrt()

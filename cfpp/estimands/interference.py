@@ -102,6 +102,8 @@ def spillover(
         - `overall`: the mean outcome when everyone has the high coverage, less that under the low.
     """
     world = averaged_world(world, group)
+    if world.state.program.period:
+        raise QueryError("`spillover` is not for a long table. Compare worlds with `contrast`.")
     world.state.refuse_grid()
     if len(coverage) != 2 or not 0 <= coverage[0] < coverage[1] <= 1:
         raise QueryError("`coverage` is two probabilities, the lower first.")

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from cfpp.graph.graph import Graph
+from cfpp.handlers.lags import arguments_for
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.operators import closure
 from cfpp.structure.variables import Program, Variable
@@ -53,7 +54,10 @@ def graph_of(
     if program.spec.counted or any(v.observed_from for v in of_units):
         of_units = [v for v in of_units if v.is_site or program.children[v.name]]
     kept = {v.name for v in of_units if observed is None or v.name in observed}
-    kept |= {v.name for v in program.lagged.values()}  # so that each lag has a node to start from
+    for v in program.lagged.values():  # each lag starts from a node, unless it only counts periods
+        own = arguments_for([lag for lag, source in program.lagged.items() if source is v])
+        if v.kind != "deterministic" or v.parents.difference(own):
+            kept.add(v.name)
     edges: list[tuple[str, str]] = []
     children: dict[str, list[str]] = {}
     for v in (v for v in of_units if not v.is_given and v.name in kept):
@@ -79,7 +83,7 @@ def graph_of(
                     if (every or i in read) and n != v.name
                 ]
     of_lags = program.spec.lag_arguments
-    lags = {lag.argument: (v, lag.steps) for lag, v in program.lagged.items()}
+    lags = {lag.argument: (v, lag.steps) for lag, v in program.lagged.items() if v.name in kept}
     lagged = [(n, b, lags[a][1]) for a, b in edges if a in lags for n in _nodes(lags[a][0])]
     shown = [v for v in of_units if v.name in kept and v.name not in of_lags]
     sites = {v.name for v in shown if not v.is_given}

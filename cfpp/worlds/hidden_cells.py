@@ -43,7 +43,9 @@ class HiddenCells:
                 self._likelihoods = {(rows.start, rows.stop): likelihood}
             likelihood = self._likelihoods[rows.start, rows.stop]
             # Few distinct rows make small tables, which are worked out for many tiles at once.
-            runs = spans(slice(0, abduction.size[0]), likelihood.width)
+            is_chain = isinstance(likelihood, ChainLikelihood) and likelihood.is_only_branched
+            is_fixed = is_chain and not abduction.shared  # so that one evaluation serves all draws
+            runs = spans(slice(0, abduction.size[0]), 1 if is_fixed else likelihood.width)
             parts = [
                 self._draw(
                     abduction,

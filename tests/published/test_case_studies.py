@@ -190,12 +190,15 @@ def test_hiring():
 
 
 def test_asthma():
-    both, as_needed, first, second = asthma.answers(**OPTIONS).values()
-    middle, seen = stats.norm(-1, 1.36**0.5), asthma.load()["middle"]
-    assert_covers(both, -0.1, wrong=-0.3)
-    assert_covers(as_needed, -1.1 - middle.expect(lb=0), wrong=-1)
-    assert_covers(first, -1.1, wrong=-0.3)
-    assert_covers(second, -seen[seen > 0].mean(), wrong=-seen.mean())
+    always, as_needed, first, second = asthma.answers(**OPTIONS).values()
+    seen, rng = asthma.load().query("visit == 1")["symptoms"], np.random.default_rng(0)
+    symptoms = rng.normal(size=10**6)
+    for _ in range(2):
+        symptoms = rng.normal(0.6 * symptoms - (symptoms > 0) * (0.5 + 0.5 * symptoms))
+    assert_covers(always, -0.55, wrong=-0.8)
+    assert_covers(as_needed, symptoms.mean(), wrong=-0.45)
+    assert_covers(first, -0.3, wrong=-0.5)
+    assert_covers(second, -0.5 - 0.5 * seen[seen > 0].mean(), wrong=-0.5 - 0.5 * seen.mean())
 
 
 def test_couples():

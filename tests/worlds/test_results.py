@@ -76,7 +76,8 @@ def shown(result):
 
 def test_no_estimand_is_left_out_of_these_tests():
     passes_on_anothers_result, gives_no_numbers = "coupling_sweep", "ignorability"
-    parts = {"WorldState", "TiledArray", "Population", "finish"}
+    for_long_tables = {"risk", "event_study"}  # see `tests/over_time`
+    parts = for_long_tables | {"WorldState", "TiledArray", "Population", "finish"}
     assert set(estimands.__all__) - parts - QUESTIONS.keys() == {
         passes_on_anothers_result,
         gives_no_numbers,

@@ -38,6 +38,12 @@ class ChainLikelihood(RowLikelihood):
     def width(self) -> int:
         return max(self._of_edges.width, len(self._edges))
 
+    @property
+    def is_only_branched(self) -> bool:
+        """Whether a path through the trellis settles all the hidden cells."""
+        unknowns = self._of_edges.unknowns
+        return not (unknowns.summed or unknowns.free or unknowns.links or unknowns.bounded)
+
     def _spread(self, state: State) -> State:
         """With the free cells over the edges."""
         return replace(state, free={k: a[:, self._edge_rows] for k, a in state.free.items()})

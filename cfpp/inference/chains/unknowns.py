@@ -28,7 +28,7 @@ def _possible_trellis(roles: Roles, tops: Mapping[str, int]) -> Trellis:
                     f"The evidence is impossible {where}: no values of the unit's earlier unknowns "
                     "allow it. Check the data, or widen the model."
                 ) from None
-        top = min(3 * top, MAX_COUNT)
+        top = min(2 * top, MAX_COUNT)
         tops = {v.name: top for v in roles.sites}
 
 
@@ -37,6 +37,8 @@ class ChainedUnknowns(Unknowns):
 
     Each edge is a row of an ordinary table, whose unknowns are `of_edges`.
     """
+
+    growth = 1.25  # as the edges grow with a power of it
 
     def __init__(
         self,

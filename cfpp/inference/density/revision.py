@@ -96,7 +96,8 @@ def _tops(unknowns: Unknowns, state: State) -> dict[str, int]:
             crowded = ((evaluation.rows - lower.rows > 1e-6) | ~(evaluation.rows > NEVER / 2)).any()
             known = not unknowns.program.variables[name].noise_problem
             wanted = max(
-                3 * top if crowded else top, likelihood.far_quantile(state, name) if known else 0
+                unknowns.growth * top if crowded else top,
+                likelihood.far_quantile(state, name) if known else 0,
             )
             if wanted > top == MAX_COUNT:
                 raise DataError(

@@ -80,6 +80,8 @@ class Unknowns:
     `plan` says what else the likelihood of a row must allow for.
     """
 
+    growth = 3.0  # of the cut-off of a count, when that is found too low
+
     def __init__(
         self,
         program: Program,
