@@ -4,9 +4,11 @@ BIN := $(VENV)/bin
 
 PEERS := $(VENV)/peers
 SPECIALISTS := $(VENV)/specialists
-SECTIONS ?= nuts textbook svi replay families scaling million accuracy
-TIMINGS = $(filter-out accuracy,$(SECTIONS))
+LONGITUDINAL := $(VENV)/longitudinal
+SECTIONS ?= nuts textbook svi replay families scaling million accuracy long
+TIMINGS = $(filter-out accuracy long,$(SECTIONS))
 ACCURACY = $(filter accuracy,$(SECTIONS))
+LONG = $(filter long,$(SECTIONS))
 
 VERSIONED := storage compiling structure runtime/test_snapshot.py estimands/test_effects.py inference/test_fitting.py
 NEWEST := $(abspath $(VENV))/newest
@@ -48,13 +50,16 @@ $(NEWEST)/bin/python:
 calibration: $(VENV)/.examples
 	$(BIN)/python -m benchmarks.calibration
 
-bench: $(VENV)/.examples $(if $(TIMINGS),$(PEERS)/installed) $(if $(ACCURACY),$(SPECIALISTS)/installed)
+bench: $(VENV)/.examples $(if $(TIMINGS),$(PEERS)/installed) $(if $(ACCURACY),$(SPECIALISTS)/installed) \
+		$(if $(LONG),$(LONGITUDINAL)/installed)
 	$(if $(TIMINGS),$(BIN)/python -m benchmarks.run $(PEERS)/bin/python $(TIMINGS))
 	$(if $(ACCURACY),$(BIN)/python -m benchmarks.accuracy $(SPECIALISTS)/bin/python)
+	$(if $(LONG),$(BIN)/python -m benchmarks.long_tables $(LONGITUDINAL)/bin/python)
 
 $(PEERS)/installed: benchmarks/requirements.txt
 $(SPECIALISTS)/installed: benchmarks/specialists.txt
-$(PEERS)/installed $(SPECIALISTS)/installed:
+$(LONGITUDINAL)/installed: benchmarks/longitudinal.txt
+$(PEERS)/installed $(SPECIALISTS)/installed $(LONGITUDINAL)/installed:
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -r $^
 	touch $@

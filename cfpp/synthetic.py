@@ -12,7 +12,6 @@ import pyro.distributions as dist
 import torch
 import xarray as xr
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from cfpp.data.cells import to_numbers
 from cfpp.data.panel import Panel
@@ -26,8 +25,7 @@ from cfpp.handlers.lags import lag
 from cfpp.handlers.units import units
 from cfpp.scm import SCM
 
-# A donor counts once its standard normal score passes this, so about one in nine does beforehand.
-_THRESHOLD, _STEEPNESS = 1.2, 3.0
+_SPARSITY = 2.0  # the prior sd of the weights' logarithms
 _SAMPLER: dict[str, Any] = {"target_accept": 0.995, "draws": 2000}
 _FEWEST_PERIODS = 5  # before treatment
 
@@ -38,8 +36,7 @@ def model(donors: Tensor) -> None:
     All are in units of the sd of the treated unit's outcome before treatment.
     """
     scores = pyro.sample("scores", dist.Normal(torch.zeros(donors.shape[-1]), 1).to_event(1))
-    shares = softplus(_STEEPNESS * (scores - _THRESHOLD))
-    weights = pyro.deterministic("weights", shares / shares.sum())
+    weights = pyro.deterministic("weights", (_SPARSITY * scores).softmax(-1))
     spread = pyro.sample("spread", dist.HalfNormal(0.5))
     memory = pyro.sample("memory", dist.Beta(2, 2))
     with units():

@@ -50,24 +50,13 @@ def gformula(data, bootstrap_samples):
         )
         with joblib.parallel_config(backend="multiprocessing"):  # which inherits that module
             model.fit()
-        return (
-            [
-                risks[-1]
-                for risks in model.summary_dict["gformula_results"][
-                    "natural_course_and_interventions"
-                ]
-            ]
-            if False
-            else model
-        )
+        return model.summary_dict["gformula_results"].query("t0 == 6")
 
-    seconds, model = timed(run)
-    print(
-        model.summary_dict.keys(),
-        model.summary_dict["gformula_results"],
-        file=open("/tmp/pgout", "w"),
-    )
-    return {"seconds": seconds}
+    seconds, results = timed(run)
+    return {
+        "seconds": seconds,
+        "risks": results["g-formula risk (NICE-parametric)"].to_numpy(float),
+    }
 
 
 def lotka_volterra(data):

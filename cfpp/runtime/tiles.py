@@ -60,7 +60,7 @@ def tiles(
     """Cover draws by units with tiles. `whole` keeps all the units together."""
     # A large basis is evaluated anew for each tile's rows, which many draws should then share.
     size, least_draws = (4 * _TILE, 4096) if program.has_large_basis else (_TILE, 32)
-    across = rows.stop - rows.start
+    across, least_draws = rows.stop - rows.start, min(least_draws, draws.stop - draws.start)
     if not whole:
         across = even_size(across, max(size // width // least_draws, 1))
     for row in range(rows.start, rows.stop, across):

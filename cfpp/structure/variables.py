@@ -297,7 +297,7 @@ class Program:
         """The most numbers that one unit needs at one site, by which tiles are sized."""
         if self.period:  # a tile is stepped through time, so it must not get too small
             periods = len(self.coords["time"])
-            return self.period.width * max(min(periods, 32), periods // 256)
+            return self.period.width * max(min(periods, 8), min(periods // 16, 32), periods // 256)
         sites = [v for v in self.variables.values() if v.per_unit and v.is_site]
         return max((max(math.prod(v.shape), math.prod(v.noise_shape), 1) for v in sites), default=1)
 

@@ -288,12 +288,8 @@ class Population:
         """See `Averager.means`. Over time, each is of the units that have a value then."""
         if not (self.abduction.by_row and any("time" in q.dims for q in quantities)):
             return self._averager().means(*quantities)
-        totals = [q.map(lambda cells: torch.where(cells.isnan(), 0.0, cells)) for q in quantities]
-        shares = [q.map(lambda cells: (~cells.isnan()).double()) for q in quantities]
-        means = self._averager().means(
-            *(q for pair in zip(totals, shares, strict=True) for q in pair)
-        )
-        return list(map(torch.div, means[::2], means[1::2]))
+        pairs = self._averager().means(*(quantity.map(_with_presence) for quantity in quantities))
+        return [pair[..., 0] / pair[..., 1] for pair in pairs]
 
     def quantiles(self, quantity: TiledArray, shares: Tensor) -> Tensor:
         """See `Averager.quantiles`."""
@@ -353,6 +349,12 @@ class Population:
 
 def _is_name(given: Any, name: str | None) -> bool:
     return isinstance(given, str) and given == name
+
+
+def _with_presence(cells: Tensor) -> Tensor:
+    """Along a new last axis: each value or else 0, and whether there is one."""
+    is_absent = cells.isnan()
+    return torch.stack([cells.masked_fill(is_absent, 0), ~is_absent], -1)
 
 
 def _as_mask(values: Tensor) -> Tensor:

@@ -105,13 +105,12 @@ class Paths:
             if later:
                 states[:, torch.searchsorted(step.rows, later[0] - 1)] = later[1]
             shares = (of_edges - of_states.repeat_interleave(step.counts, 1)).exp()
-            totals = (
-                torch.nn.functional.pad(shares.cumsum(1), (1, 0)).expand(draws, -1).contiguous()
-            )
+            totals = torch.nn.functional.pad(shares.cumsum(1), (1, 0))
             stop = step.counts.cumsum(0)[states]
             start = stop - step.counts[states]
-            targets = totals.gather(1, start).lerp(totals.gather(1, stop), uniform(step.rows))
-            edges = (torch.searchsorted(totals, targets) - 1).clamp(start, stop - 1)
+            low, high = (totals.expand(draws, -1).gather(1, end) for end in (start, stop))
+            targets = low.lerp(high, uniform(step.rows))
+            edges = torch.searchsorted(totals.squeeze(0), targets).sub(1).clamp(start, stop - 1)
             chosen[:, step.rows] = step.edges[edges]
             later = None if step.previous is None else (step.rows, step.previous[edges])
         return chosen

@@ -119,11 +119,12 @@ class _Builder:
             for steps in range(1, lag.steps + 1):
                 self.is_joined[:-steps] |= self.timeline.hidden_lags[lag.argument][steps:]
         self.equations = equations_of_data(program, self.depths)
+        is_in_run = self.is_joined | self.is_joined.roll(1)
         self.branched = {
             v.name: cells
             for v in roles.sites
             if v.kind == "sample" and v.discrete
-            if (cells := roles.hidden[v.name] & padded(roles.carries, 1 + len(v.shape))).any()
+            if (cells := roles.hidden[v.name] & padded(is_in_run, 1 + len(v.shape))).any()
         }
         self._find_domains(tops)
         self.layers: list[_Layer] = []

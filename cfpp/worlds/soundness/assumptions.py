@@ -100,12 +100,21 @@ def _interventions_reaching(world: "World", outcomes: Collection[str]) -> list[I
     return [s for s in world.state.interventions if s.target.variable.name in causes]
 
 
+def _can_leave_data(abduction: Abduction, intervention: Intervention) -> bool:
+    """It cannot, if the variable has classes and its data has the first and the last."""
+    classes = intervention.target.variable.classes
+    ends = torch.tensor([[0], [(classes or 0) - 1]], dtype=torch.float64)
+    ends = padded(ends, 2 + len(intervention.target.shape))
+    return not classes or bool(beyond_data(abduction, intervention, ends).any())
+
+
 def _extrapolated(world: "World", outcomes: Collection[str]) -> list[str]:
     """The variables set beyond the data. Values that vary by draw are judged by the first two."""
     abduction, reaching = world.state.abduction, _interventions_reaching(world, outcomes)
     interventions = [s for s in reaching if fitted_values(abduction, s) is not None]
     values = {s: s.value[:2] for s in interventions if isinstance(s.value, Tensor)}
-    if computed := [s for s in interventions if s.is_rule or s.is_random]:
+    computed = [s for s in interventions if s.is_rule or s.is_random]
+    if computed := [s for s in computed if _can_leave_data(abduction, s)]:
         outputs = [Output(s.target.variable.name) for s in computed]
         if not world.state.plan(outputs).inputs:  # a user's lazy array is not computed for a note
             for s, first_draws in zip(
