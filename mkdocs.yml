@@ -29,6 +29,8 @@ nav:
       - Pass data: data.md
       - Say how it was sampled: sampling.md
       - Model groups: groups.md
+      - Use a long table: time.md
+      - Study one series, or a few: series.md
       - Fit: fitting.md
       - Abduct: abduction.md
       - Intervene: worlds.md

@@ -1,6 +1,6 @@
 """Risks under always and never treating, with a competing event, from a long table as it is.
 
-It takes the path of pygformula's example table `data_competing_event` (MIT licence), as a CSV file.
+It takes the path of pygformula's example table `example_data_basicdata.csv` (MIT licence).
 """
 
 import sys

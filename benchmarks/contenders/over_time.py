@@ -55,7 +55,7 @@ def gformula(data, bootstrap_samples):
     seconds, results = timed(run)
     return {
         "seconds": seconds,
-        "risks": results["g-formula risk (NICE-parametric)"].to_numpy(float),
+        "risks": results["g-form risk (NICE-parametric)"].to_numpy(float),
     }
 
 
