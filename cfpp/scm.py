@@ -446,7 +446,10 @@ class SCM:
 def _with_integrals_checked(
     posterior: sampling.Posterior, options: SamplerOptions
 ) -> sampling.Posterior:
-    """A world checks its integrals, so this computes the first draws of the factual one."""
+    """A world checks its integrals, so this computes the first draws of the factual one.
+
+    Whatever that refuses is a problem of the fit.
+    """
     world = World(conditioning.abduction_of(posterior, options.chains, options.draws, options.seed))
     sites = [
         v for v in world.state.program.variables.values() if v.kind in ("sample", "deterministic")
@@ -512,7 +515,7 @@ def _check_fittable(program: Program, table: Table, evidence: Evidence, method: 
             f"NUTS cannot learn the point parameters {listing(program.params)}. Give them priors "
             "with `pyro.sample`, freeze them, or use `method='svi'`."
         )
-    carried = evidence.timeline.carried if evidence.timeline else ()
+    carried = evidence.timeline.needed_later if evidence.timeline else ()
     informed = program.ancestors({*seen, *evidence.values, *carried})
     for v in (v for v in sites if v.kind == "sample" and v.name not in informed):
         idle = [

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from cfpp.data.cells import to_numbers
 from cfpp.data.labels import find_groups
@@ -104,6 +105,14 @@ class Panel:
     @cached_property
     def times(self) -> pd.Index:
         return self.grid.times_of(self.periods)
+
+    def since_start(self, units: slice = slice(None)) -> torch.Tensor:
+        """Over (units, periods): the periods since the unit's first row, negative before it."""
+        return torch.arange(len(self.periods)) - torch.from_numpy(self.spans[0][units])[:, None]
+
+    def is_after_last_row(self, units: slice = slice(None)) -> torch.Tensor:
+        """A mask over (units, periods)."""
+        return torch.arange(len(self.periods)) > torch.from_numpy(self.spans[1][units])[:, None]
 
     def repeated(self, order: np.ndarray, units: Units) -> "Panel":
         """For `units` that repeat these, in this `order`."""

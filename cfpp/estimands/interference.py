@@ -102,7 +102,7 @@ def spillover(
         - `overall`: the mean outcome when everyone has the high coverage, less that under the low.
     """
     world = averaged_world(world, group)
-    if world.state.program.period:
+    if world.state.program.is_long:
         raise QueryError("`spillover` is not for a long table. Compare worlds with `contrast`.")
     world.state.refuse_grid()
     if len(coverage) != 2 or not 0 <= coverage[0] < coverage[1] <= 1:

@@ -10,17 +10,16 @@ from torch import Tensor
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.effects import contrast_in
-from cfpp.estimands.histories import history_scores, is_end, means_over_time
 from cfpp.estimands.outcomes import same_units
-from cfpp.estimands.treatments import arms, levels_of
+from cfpp.estimands.period_means import history_scores, is_end, means_over_time, while_followed
+from cfpp.estimands.treatments import arms, level_code, levels_of
 from cfpp.worlds.results import finish
-from cfpp.worlds.scoring import codes_of
 from cfpp.worlds.world import World
 
 
 def _require_long(world: World, question: str, instead: str) -> None:
     same_units(world)
-    if not world.state.program.period:
+    if not world.state.program.is_long:
         raise QueryError(
             f"`{question}` is for a long table, declared with `SCM(model, unit=..., time=...)`. "
             f"With one row for each unit, use {instead}."
@@ -148,7 +147,7 @@ def event_study(
     values, population = levels_of(world, treatment, values), world.state.population(**group)
     worlds = [world, *arms(world, treatment, outcome, values[:1])]
     treated, never = (history_scores(one, outcome, event) for one in worlds)
-    code = codes_of(world.state.target(treatment), values[1], "`values`")
+    code = level_code(world.state.target(treatment), values[1], "`event_study`")
 
     def since_adoption(gaps: Tensor, doses: Tensor) -> Tensor:
         gaps, doses = torch.broadcast_tensors(gaps, doses)
@@ -160,7 +159,8 @@ def event_study(
         raise QueryError(f"{outcome!r} is a vector. Ask about one of its columns at a time.")
     since = {"time": np.arange(len(treated.coords["time"]))}
     doses = world.state.tiled(treatment)
-    effects = treated.map(torch.sub, never).map(since_adoption, doses, name="effect", coords=since)
+    gaps = while_followed(world.state.abduction, treated.map(torch.sub, never))
+    effects = gaps.map(since_adoption, doses, name="effect", coords=since)
     result = population.label(population.averages(effects)[0], effects).rename(time="since")
     if result.isnull().all():
         raise QueryError(f"No unit ever has {treatment!r} equal to {values[1]!r} in this world.")

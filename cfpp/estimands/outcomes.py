@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cfpp.errors import QueryError
 from cfpp.estimands.expectations import expectation_of, noise_averages_out
-from cfpp.estimands.histories import means_over_time
+from cfpp.estimands.period_means import means_over_time
 from cfpp.worlds.averaging import NotFinite
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.population import Population
@@ -98,7 +98,7 @@ def outcome_means(
     leaves out the luck of the few units in a small group, which is not part of a population mean.
     """
     same_units(*worlds)
-    if worlds[0].state.program.period:
+    if worlds[0].state.program.is_long:
         by_name = [means_over_time(worlds, name, population, event) for name in outcomes]
         return [means[i] for i in range(len(worlds)) for means in by_name]
     targets = {name: worlds[0].state.target(name) for name in outcomes}

@@ -9,8 +9,8 @@ import xarray as xr
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.effects import compare
-from cfpp.estimands.histories import without_ends
 from cfpp.estimands.outcomes import averaged_world, outcome_means
+from cfpp.estimands.period_means import without_ends
 from cfpp.estimands.treatments import arms, doses, levels_of, names_in, treatment_group
 from cfpp.worlds.intervention import Factual, Intervention
 from cfpp.worlds.results import dataset, finish
@@ -102,7 +102,7 @@ def mediation(
     abduction, program = world.state.abduction, world.state.program
     t, y, *ms = (program.target(name).variable.name for name in (treatment, outcome, *mediators))
     elsewhere = program.ancestors([t]) | program.descendants([y])
-    if not ms or set(ms) & ({t, y, *program.ends} if program.period else elsewhere):
+    if not ms or set(ms) & ({t, y, *program.ends} if program.is_long else elsewhere):
         raise QueryError(
             f"{listing(mediators)} must come after {treatment!r} and before {outcome!r} to "
             "mediate between them."

@@ -11,9 +11,9 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.histories import history_scores
 from cfpp.estimands.one_unit import means_over_noise, row_asked, unit_scores
 from cfpp.estimands.outcomes import averaged_world, differs, outcome_scores
+from cfpp.estimands.period_means import history_scores
 from cfpp.estimands.summary import Summary, notes_of
 from cfpp.estimands.treatments import arms, levels_of, names_in, treatment_group
 from cfpp.worlds.arrays import labelled
@@ -82,14 +82,14 @@ def unit_effects(
     """
     worlds = arms(world, treatment, outcome, levels_of(world, treatment, values), hold)
     world.state.refuse_grid()
-    scores = history_scores if world.state.program.period else outcome_scores
+    scores = history_scores if world.state.program.is_long else outcome_scores
     reference, treated = (scores(w, outcome, event) for w in worlds)
     effects = tiled_outputs.array_of(world.state.abduction, treated.map(torch.sub, reference))
     attrs = {"treatment": treatment, "outcome": outcome, "scale": "difference"}
     result = labelled(
         world.state.abduction, effects, "effect", ["unit", *treated.dims], treated.coords, attrs
     )
-    if world.state.program.period:
+    if world.state.program.is_long:
         return finish(result, worlds, outcome, event=event)
 
     def of_one_unit(worlds: Sequence[World], row: int) -> xr.DataArray:

@@ -43,7 +43,7 @@ def trajectory(
         Posterior draws over `(chain, draw, ..., time)` for a long table, and otherwise with `step`.
     """
     world = averaged_world(world, group)
-    if world.state.program.period:
+    if world.state.program.is_long:
         if not isinstance(outcomes, str):
             raise QueryError("For a long table, `outcomes` is the name of one variable.")
         population = world.state.population(**group)
@@ -91,7 +91,7 @@ def blip(
     """
     same_units(world)
     history = options.pop("among", None) if history is None else history
-    if world.state.program.period:
+    if world.state.program.is_long:
         if len(names := names_in(treatments)) != 1:
             raise QueryError("For a long table, `treatments` is one name, and `step` is a time.")
         return blip_at(world, names[0], step, outcome, history, values, **options)
@@ -124,7 +124,7 @@ def _of_time(
     group: Any,
 ) -> xr.DataArray:
     world = averaged_world(world, group)
-    if world.state.program.period:
+    if world.state.program.is_long:
         raise QueryError("For a long table, add up `estimands.survival` over its `time` dimension.")
     target, points = (
         world.state.target(time),
@@ -176,7 +176,7 @@ def survival(world: World, time: str, at: Any = None, **group: Any) -> xr.DataAr
         Posterior draws over `(chain, draw, ..., time)`.
     """
     same_units(world)
-    if world.state.program.period:
+    if world.state.program.is_long:
         risks = risk(world, time, **group)
         curve = (1 - risks).rename("survival").assign_attrs(risks.attrs, quantity="survival")
         if at is None:
@@ -193,5 +193,18 @@ def survival(world: World, time: str, at: Any = None, **group: Any) -> xr.DataAr
 def restricted_mean(
     world: World, time: str, horizon: float | Sequence[float], **group: Any
 ) -> xr.DataArray:
-    """The mean time lived up to a horizon, which is the area under the survival curve."""
+    """The mean time lived up to a horizon, which is the area under the survival curve.
+
+    Parameters
+    ----------
+    world, time, **group
+        As in `survival`, for a table with one row for each unit.
+    horizon
+        A time, or several.
+
+    Returns
+    -------
+    xarray.DataArray
+        Posterior draws over `(chain, draw, ...)`, and over `time` for several horizons.
+    """
     return _of_time(world, time, "restricted_mean", horizon, torch.minimum, group)

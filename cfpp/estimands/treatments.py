@@ -1,6 +1,6 @@
 """The values of a treatment that are compared, their worlds, and groups defined by them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from cfpp.errors import QueryError
 from cfpp.estimands.outcomes import same_units
+from cfpp.estimands.period_means import while_followed
 from cfpp.noise.families import Distribution
 from cfpp.structure import validity
+from cfpp.structure.variables import Target
 from cfpp.worlds.intervention import Factual
 from cfpp.worlds.lazy import tiled_outputs
 from cfpp.worlds.lazy.tiled_array import TiledArray
@@ -114,10 +116,21 @@ def _overlap_weights(world: World, treatment: str, values: Sequence[Any]) -> Til
     )
 
 
+def level_code(target: Target, level: Any, asked_by: str) -> Tensor:
+    """The code of the level that makes a unit of a long table a treated one."""
+    if np.ndim(level) or callable(level) or isinstance(level, Mapping):
+        raise QueryError(
+            f"{asked_by} takes a unit for treated if it ever has `values[1]`, so that must be one "
+            f"value, and not a plan. Pick units with `among={{({target.variable.name!r}, time): "
+            "value}`, and compare plans with `cfpp.contrast`."
+        )
+    return codes_of(target, level, "`values`")
+
+
 def _ever_treated(population: Population, treatment: str, values: Sequence[Any]) -> TiledArray:
-    """Whether each unit of a long table had `values[1]` in any period."""
-    code = codes_of(population.abduction.program.target(treatment), values[1], "`values`")
-    history = population.factual_history(treatment)
+    """Whether each unit of a long table had `values[1]` in any period, up to its last row."""
+    code = level_code(population.abduction.program.target(treatment), values[1], "`among`")
+    history = while_followed(population.abduction, population.factual_history(treatment))
     return history.map(lambda cells: (cells == code).any(2), dims=(), coords={})
 
 

@@ -16,10 +16,10 @@ from cfpp.formulas.model import FormulaModel, Mechanism
 from cfpp.formulas.predictors import Predictor
 from cfpp.formulas.products import design_matrix
 from cfpp.inference import sampling
-from cfpp.inference.chains.unknowns import unknowns_of
 from cfpp.inference.density.revision import few, guesses
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.diagnostics import Diagnostics
+from cfpp.inference.hidden_past.unknowns import unknowns_of
 from cfpp.inference.sampler_options import SamplerOptions
 from cfpp.reading.reader import read
 from cfpp.runtime.isolation import isolated

@@ -103,6 +103,24 @@ class FormulaModel(FixesLabels):
             self._add_past(term.needs, rows, cells)
             cells[term.name] = term.value(rows)
 
+    def _within_levels(self, names: Iterable[str], rows: ColumnValues) -> ColumnValues:
+        """A total that is a factor may pass its last level. A world refuses the rows that do."""
+        cells = dict(rows.cells)
+        for term in (self.past_terms[name] for name in names if name in self.past_terms):
+            labels = self.columns_by_name[term.name].labels
+            is_label = term.source not in self.past_terms and rows.columns[term.source].labels
+            if labels and not (term.is_lag and is_label):
+                last = len(labels.levels) - 1
+                cells[term.name] = rows.cells[term.name].round().clamp(0, last)
+                message = (
+                    f"The mechanism of {{name}} has coefficients for `C({term.name})` from 0 to "
+                    f"{last}, and meets another value {{where}}. Ask about a plan that stays "
+                    "within those, as `estimands.event_study` does, or use that term as a number."
+                )
+                if (flaws := hints.flaws(message)) is not None:
+                    flaws.append(cells[term.name] != rows.cells[term.name])
+        return ColumnValues(rows.columns, cells)
+
     @cached_property
     def __signature__(self) -> inspect.Signature:
         names = (column.name for column in self.columns if column.name not in self._computed)
@@ -124,7 +142,8 @@ class FormulaModel(FixesLabels):
                 if mechanism.processes and hints.is_ignored(mechanism.outcome):
                     values = [torch.zeros((), dtype=torch.float64)] * len(predictors)
                 else:
-                    values = [predictor(rows) for predictor in predictors]
+                    known = self._within_levels(mechanism.parents, rows)
+                    values = [predictor(known) for predictor in predictors]
                 law = mechanism.family.distribution(values)
                 about = Hints(imputation=mechanism.is_imputation)
                 cells[mechanism.outcome] = hints.sample(mechanism.outcome, law, about)

@@ -19,7 +19,7 @@ from cfpp.formulas.columns import Column, ColumnValues, defined
 from cfpp.formulas.expressions import as_identifier, column_named, function_named, written
 from cfpp.formulas.parsing import Formula, Term
 from cfpp.handlers.lags import Lag, lag
-from cfpp.reading.histories import shifted
+from cfpp.reading.long_evidence import shifted
 from cfpp.structure.evidence import Evidence
 
 
@@ -81,7 +81,10 @@ def _constant(node: ast.expr, call: ast.Call) -> Any:
     except ValueError:
         value = None
     if not isinstance(value, int | float | str):
-        raise ModelError(f"In `{written(call)}`, `{written(node)}` must be a number or a label.")
+        raise ModelError(
+            f"In `{written(call)}`, `{written(node)}` must be a number or a label. To start from "
+            "a baseline value, give it a row of its own, and leave `initial` out."
+        )
     return value
 
 
@@ -113,8 +116,10 @@ class _AsColumns(ast.NodeTransformer):
         Lag.of(source, term.steps, term.initial)
         if source in self.terms and self.terms[source].is_lag:
             raise ModelError(f"In `{written(call)}`, put `lag` outermost, with the steps it takes.")
-        for needed in [PastTerm("cumsum", source)] * (function == "cummean") + [term]:
-            self.terms[needed.name] = needed
+        if function == "cummean":
+            total = PastTerm("cumsum", source)
+            self.terms[total.name] = total
+        self.terms[term.name] = term
         return ast.Name(as_identifier(term.name), ast.Load())
 
 
@@ -151,7 +156,7 @@ def in_table(
 ) -> ColumnValues:
     """The rows, which stand at these `places` of the panel, with a column for each term."""
     columns, cells = dict(rows.columns), dict(rows.cells)
-    so_far = torch.arange(panel.shape[1]) - torch.from_numpy(panel.spans[0])[:, None]
+    so_far = panel.since_start()
 
     def history(values: Tensor) -> Tensor:
         return torch.full(panel.shape, torch.nan).index_put_(places, values)

@@ -46,6 +46,9 @@ class Graph:
     missing
         The partly observed variables, each with its indicator: the node, or nodes, whose value says
         when it is missing. With none, as in `{"y": ()}`, it is assumed to be missing at random.
+    hidden, computed
+        With lagged edges: the nodes that are not observed, such as a hidden state, and those that
+        have no noise of their own, such as a running total. `unrolled` turns both into edges.
     """
 
     def __init__(
@@ -57,6 +60,8 @@ class Graph:
         given: Collection[str] = (),
         groups: Mapping[str, Collection[str]] | None = None,
         missing: Mapping[str, Names] | None = None,
+        hidden: Names = (),
+        computed: Names = (),
     ) -> None:
         listed: list[Any] = list(edges)
         confounded = list(confounded)
@@ -91,6 +96,9 @@ class Graph:
         self._in_a_period = Mixed(
             dag, tuple(frozenset(g) for g in (*self.confounded, self.given) if len(g) > 1)
         )
+        self.hidden, self.computed = map(self._listed, self._sets(hidden, computed))
+        if (self.hidden or self.computed) and not self.lagged:
+            raise QueryError("Without lagged edges, give a hidden cause's effects in `confounded`.")
         self.missing: dict[str, tuple[str, ...]] = {}
         for name, indicators in (missing or {}).items():
             partial, selecting = self._sets(name, indicators)
@@ -117,17 +125,33 @@ class Graph:
         Returns
         -------
         Graph
-            It has no lagged edges.
+            It has no lagged edges, and no hidden or computed nodes.
         """
 
         def copies(names: Iterable[str]) -> list[list[str]]:
             return [[f"{name}[{t}]" for name in names] for t in range(periods)]
 
         edges = [*((a, b, 0) for a, b in self.edges), *self.lagged]
+        dag = nx.empty_graph(itertools.chain(*copies(self.nodes)), nx.DiGraph)
+        dag.add_edges_from(
+            (f"{a}[{t - k}]", f"{b}[{t}]") for a, b, k in edges for t in range(k, periods)
+        )
+        hidden = set(itertools.chain(*copies([*self.hidden, *self.computed])))
+        from_hidden = nx.subgraph_view(dag, filter_edge=lambda cause, _: cause in hidden)
+
+        def observed_effects(*causes: str) -> list[str]:
+            """The observed nodes among these, and the first ones on each path from the others."""
+            reached = set(causes).union(*(nx.descendants(from_hidden, node) for node in causes))
+            return [node for node in dag if node in reached and node not in hidden]
+
+        observed = [node for node in dag if node not in hidden]
+        causes = [copy for pair in self.confounded for copy in copies(pair)]
+        causes += [copy for node in self.hidden for copy in copies([node])]
+        groups = [observed_effects(*group) for group in causes]
         return Graph(
-            [(f"{a}[{t - k}]", f"{b}[{t}]") for a, b, k in edges for t in range(k, periods)],
-            [copy for pair in self.confounded for copy in copies(pair)],
-            nodes=itertools.chain(*copies(self.nodes)),
+            [(a, b) for a in observed for b in observed_effects(*dag.succ[a])],
+            [group for group in groups if len(group) > 1],
+            nodes=observed,
             given=list(itertools.chain(*copies(self.given))),
         )
 
@@ -416,11 +440,16 @@ class Graph:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw it with matplotlib. Dashed arcs are unobserved causes, grey nodes are taken as
-        given, and dotted nodes are partly observed. Numbered arcs come from earlier periods."""
+        given, and dotted nodes are hidden or partly so. Numbered arcs come from earlier periods."""
         from cfpp.plots.causal_graph import draw  # matplotlib is slow to import
 
         return draw(
-            self._in_a_period.dag, self.confounded, self.given, self.missing, self.lagged, ax
+            self._in_a_period.dag,
+            self.confounded,
+            self.given,
+            [*self.missing, *self.hidden],
+            self.lagged,
+            ax,
         )
 
     def _repr_png_(self) -> bytes:
@@ -440,6 +469,8 @@ class Graph:
         lines += [f"{a} <-> {b}" for a, b in self.confounded]
         if self.given:
             lines.append(f"given: {', '.join(self.given)}")
+        if self.hidden:
+            lines.append(f"hidden: {', '.join(self.hidden)}")
         for name, indicators in self.missing.items():
             why = f"as {', '.join(indicators)} says" if indicators else "assumed at random"
             lines.append(f"{name} is partly missing, {why}")

@@ -57,9 +57,18 @@ def is_ignored(name: str) -> bool | None:
     return None
 
 
-@effectful(type="integration_errors")
-def integration_errors() -> list[Tensor] | None:
-    """A list for masks of the elements that an integrator got too roughly, if anyone will look."""
+ROUGH_INTEGRAL = (
+    "The integral behind {name} is not accurate {where}, as the state changes too fast there. "
+    "Raise `steps` in `integrate`."
+)
+
+
+@effectful(type="flaws")
+def flaws(message: str) -> list[Tensor] | None:
+    """A list for masks of the rows in which the next site is unsound, if anyone will look.
+
+    A world refuses those rows with the `message`, in which it fills in `{name}` and `{where}`.
+    """
     return None
 
 

@@ -2,8 +2,8 @@
 
 from cfpp.plots.curves import coupling, curve
 from cfpp.plots.heterogeneity import conditional_effects
-from cfpp.plots.histories import history, synthetic_control
 from cfpp.plots.intervals import bounds, effects, mediation, strata
+from cfpp.plots.paths import history, synthetic_control
 from cfpp.plots.style import panels
 from cfpp.plots.units import unit
 from cfpp.plots.widget import what_if

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from cfpp.errors import QueryError
-from cfpp.plots.histories import history
+from cfpp.plots.paths import history
 from cfpp.plots.style import axes, band, colour, pooled, text
 from cfpp.worlds.results import under_independent_noise
 from cfpp.worlds.world import World

@@ -20,7 +20,7 @@ from cfpp.errors import DataError, ModelError, listing
 from cfpp.handlers.sites import Site
 from cfpp.reading.arguments import missing_argument
 from cfpp.reading.groups import by_group
-from cfpp.reading.histories import evidence_over_time
+from cfpp.reading.long_evidence import evidence_over_time
 from cfpp.reading.long_models import with_time_as_number
 from cfpp.reading.sampling_design import design_headers, read_counts, with_design
 from cfpp.reading.tidying import tidied

@@ -16,7 +16,7 @@ from torch.distributions import constraints, transform_to
 from cfpp.errors import ModelError, NoiseError
 from cfpp.handlers import sites
 from cfpp.handlers.base import joint_shape, template
-from cfpp.handlers.hints import NO_HINTS, Hints, hints_of
+from cfpp.handlers.hints import NO_HINTS, ROUGH_INTEGRAL, Hints, hints_of
 from cfpp.handlers.sites import Site
 from cfpp.noise import Default, Noise
 from cfpp.noise.couplings import describe
@@ -213,8 +213,8 @@ class Capture(Execution):
                 self.params_met.meet(site).initial, Source("param", site["name"])
             )
 
-    def _pyro_integration_errors(self, msg: Site) -> None:
-        self.integrates = True
+    def _pyro_flaws(self, msg: Site) -> None:
+        self.integrates |= msg["args"][0] == ROUGH_INTEGRAL
 
     def _pyro_sample(self, msg: Site) -> None:
         if sites.kind(msg) == "plate" and (name := self.argument_that_is(msg["fn"].size)):

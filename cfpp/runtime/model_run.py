@@ -61,15 +61,15 @@ class ModelRun(Execution):
         self._may_write = self.program.writes or bool(self.program.branched)
         self._left = set(self.program.variables if self.program.branched else active)
         self._left = {name for name in self._left if self.program.variables[name].is_site}
-        self._rough: list[Tensor] | None = None  # since the last site, if they are watched
-        self.rough_rows: dict[str, Tensor] = {}  # by the site that follows the integral
+        self._new_flaws: dict[str, list[Tensor]] | None = None  # since the last site, if watched
+        self.flaws: dict[str, dict[str, Tensor]] = {}  # rows, by site and then by message
 
     def watch(self) -> None:
         """Note computed indices that are out of range, instead of failing or wrapping around.
 
-        Rough integrals are noted too.
+        What terms report through `hints.flaws` is noted too.
         """
-        self._rough = []
+        self._new_flaws = {}
         self.arithmetic.bad_indices = {place: [] for place in self.program.computed_indices}
 
     @cached_property
@@ -88,8 +88,9 @@ class ModelRun(Execution):
 
         return reduce(torch.logical_or, map(by_row, masks))
 
-    def _pyro_integration_errors(self, msg: Site) -> None:
-        msg["value"] = self._rough
+    def _pyro_flaws(self, msg: Site) -> None:
+        if self._new_flaws is not None:
+            msg["value"] = self._new_flaws.setdefault(msg["args"][0], [])
 
     def _held(self, variable: Variable) -> Tensor:
         held = self.values.get(variable.name)
@@ -122,8 +123,9 @@ class ModelRun(Execution):
         variable = self.program.variables.get(site["name"])
         if variable is None:
             raise different_sites([site["name"]])
-        if self._rough:
-            self.rough_rows[variable.name], self._rough = self._in_rows(self._rough), []
+        if self._new_flaws:
+            self.flaws[variable.name] = {k: self._in_rows(m) for k, m in self._new_flaws.items()}
+            self._new_flaws = {}
         if variable.name not in self.active:
             if kind == "sample" or (kind == "deterministic" and variable.name in self.values):
                 site["value"] = self._for_model(variable, self._held(variable))

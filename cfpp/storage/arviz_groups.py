@@ -9,9 +9,9 @@ import xarray as xr
 from torch import Tensor
 
 from cfpp.inference import arviz_bridge
-from cfpp.inference.chains.likelihood import likelihood_of
 from cfpp.inference.density.roles import in_rows
 from cfpp.inference.density.row_likelihood import State
+from cfpp.inference.hidden_past.likelihood import likelihood_of
 from cfpp.inference.sampling import Posterior
 from cfpp.inference.selection import selection_chances
 from cfpp.inference.units import routes

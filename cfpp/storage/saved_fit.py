@@ -18,9 +18,9 @@ from cfpp.formulas.alone import outcomes_of
 from cfpp.formulas.fitting import drawn_from
 from cfpp.formulas.model import FormulaModel
 from cfpp.handlers.sites import Model
-from cfpp.inference.chains.unknowns import unknowns_of
 from cfpp.inference.density.revision import few, guesses
 from cfpp.inference.diagnostics import Diagnostics
+from cfpp.inference.hidden_past.unknowns import unknowns_of
 from cfpp.inference.sampling import Posterior
 from cfpp.inference.svi.encoder import Encoder
 from cfpp.reading.binding import bind

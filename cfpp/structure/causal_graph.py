@@ -87,6 +87,8 @@ def graph_of(
     lagged = [(n, b, lags[a][1]) for a, b in edges if a in lags for n in _nodes(lags[a][0])]
     shown = [v for v in of_units if v.name in kept and v.name not in of_lags]
     sites = {v.name for v in shown if not v.is_given}
+    without_data = sites - set(observed) if lagged and observed is not None else set()
+    with_noise = {v.name for v in shown if v.kind == "sample"}.union(*children.values())
     aliases = {
         name: _nodes(v)
         for v in shown
@@ -100,4 +102,6 @@ def graph_of(
         given=[n for v in shown if v.is_given for n in _nodes(v) if n not in sites],
         groups=aliases,
         missing=missing,
+        hidden=without_data & with_noise,
+        computed=without_data - with_noise,
     )

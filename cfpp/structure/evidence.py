@@ -76,7 +76,7 @@ class Evidence:
     def of_arguments(self, program: Program) -> "Evidence":
         """The same units, sampled in the same way, with nothing known but their arguments."""
         given = {k: a for k, a in self.values.items() if program.variables[k].is_given}
-        timeline = self.timeline and replace(self.timeline, carried={}, hidden_lags={})
+        timeline = self.timeline and replace(self.timeline, needed_later={}, hidden_lags={})
         for name, cells in self.values.items():
             if (rows := self.given_rows(name)) is not None:
                 given[name] = torch.where(padded(rows, cells.dim()), cells, torch.nan)
@@ -110,7 +110,7 @@ class Evidence:
     def group_codes(self, program: Program, grouping: str) -> Tensor | None:
         """Each row's group, if the table says. A unit's history has one if it never changes."""
         codes = self.values.get(program.carried[grouping].name)
-        if codes is not None and program.period:
+        if codes is not None and program.is_long:
             codes = constant_within(codes)
         return None if codes is None else codes.long()
 

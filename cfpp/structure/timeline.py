@@ -25,7 +25,7 @@ class Timeline:
     given
         For each site that lacks a lag in a unit's first periods, a mask of those, over (units,
         periods). It has no mechanism there.
-    carried
+    needed_later
         For each variable, the rows in which it is not known, and in which a later row needs it.
     hidden_lags
         For each lag, by its argument, the rows that need such a value.
@@ -36,7 +36,7 @@ class Timeline:
     periods: Tensor
     arguments: Mapping[str, Tensor]
     given: Mapping[str, Tensor] = field(default_factory=dict)
-    carried: Mapping[str, Tensor] = field(default_factory=dict)
+    needed_later: Mapping[str, Tensor] = field(default_factory=dict)
     hidden_lags: Mapping[str, Tensor] = field(default_factory=dict)
 
     def take(self, rows: Tensor) -> "Timeline":
@@ -47,7 +47,7 @@ class Timeline:
             self,
             units=self.units[rows],
             periods=self.periods[rows],
-            carried=taken(self.carried),
+            needed_later=taken(self.needed_later),
             hidden_lags=taken(self.hidden_lags),
         )
 
@@ -59,7 +59,7 @@ class Timeline:
     def rows_of(self, units: slice) -> slice:
         return slice(int(self.first_rows[units.start]), int(self.first_rows[units.stop]))
 
-    def over_time(self, by_row: Tensor, fill: float | bool = torch.nan) -> Tensor:
+    def as_histories(self, by_row: Tensor, fill: float | bool = torch.nan) -> Tensor:
         """From an array over (rows, ...) to one over (units, periods, ...)."""
         dense = by_row.new_full((*self.panel.shape, *by_row.shape[1:]), fill)
         return dense.index_put_((self.units, self.periods), by_row)

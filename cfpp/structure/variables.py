@@ -212,7 +212,12 @@ class Program:
     closed_groups: frozenset[str] = frozenset()
     # If its variables are whole histories, the program of one period. Its own parents then take in
     # the lags, so they may form cycles, and it is never run.
-    period: "Program | None" = None
+    of_one_period: "Program | None" = None
+
+    @property
+    def is_long(self) -> bool:
+        """Whether its variables are whole histories."""
+        return self.of_one_period is not None
 
     @cached_property
     def lagged(self) -> dict[Lag, Variable]:
@@ -286,8 +291,8 @@ class Program:
     @cached_property
     def order(self) -> dict[str, int]:
         """Causes before effects, and otherwise as in the model."""
-        if self.period:
-            return self.period.order
+        if self.of_one_period:
+            return self.of_one_period.order
         graph = nx.DiGraph(self.children)
         place = {name: i for i, name in enumerate(self.variables)}
         return {n: i for i, n in enumerate(nx.lexicographical_topological_sort(graph, place.get))}
@@ -295,9 +300,12 @@ class Program:
     @cached_property
     def width(self) -> int:
         """The most numbers that one unit needs at one site, by which tiles are sized."""
-        if self.period:  # a tile is stepped through time, so it must not get too small
+        if self.of_one_period:
+            # A tile is stepped through time, and each step has a fixed cost in Python. So fewer
+            # periods are counted than there are, which keeps one period's part of a tile large.
             periods = len(self.coords["time"])
-            return self.period.width * max(min(periods, 8), min(periods // 16, 32), periods // 256)
+            counted = max(min(periods, 8), min(periods // 16, 32), periods // 256)
+            return self.of_one_period.width * counted
         sites = [v for v in self.variables.values() if v.per_unit and v.is_site]
         return max((max(math.prod(v.shape), math.prod(v.noise_shape), 1) for v in sites), default=1)
 

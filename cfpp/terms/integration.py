@@ -30,13 +30,13 @@ def _runge_kutta(
 
 
 def integrate(
-    rates: Callable[[Tensor], Tensor], state: Tensor, duration: Tensor | float = 1.0, steps: int = 8
+    rates: Callable[[Tensor], Tensor], state: Tensor, duration: Tensor | float, steps: int = 8
 ) -> Tensor:
     """The state of a differential equation after some time, by fourth-order Runge-Kutta steps.
 
     Give the result to the next site, as in `pyro.deterministic("state", integrate(rates,
-    cfpp.lag("state", initial=start)))`. A fit warns, and a world refuses, where twice the steps
-    would change it by over one part in 10,000.
+    cfpp.lag("state", initial=start), 1.0))`. A fit warns, and a world refuses, where twice the
+    steps would change it by over one part in 10,000.
 
     Parameters
     ----------
@@ -46,8 +46,8 @@ def integrate(
     state
         The state at the start, with the rows first.
     duration
-        How long it is followed, in the unit of time of the rates. A tensor must broadcast with the
-        state.
+        How long it is followed, which is usually one period, in the unit of time of the rates. A
+        tensor must broadcast with the state.
     steps
         How many equal steps are taken.
 
@@ -58,7 +58,7 @@ def integrate(
     """
     check_positive(steps=steps)
     result = _runge_kutta(rates, state, duration / steps, steps)
-    if (errors := hints.integration_errors()) is not None:
+    if (errors := hints.flaws(hints.ROUGH_INTEGRAL)) is not None:
         finer = _runge_kutta(rates, state, duration / (2 * steps), 2 * steps)
         size = state.abs() + finer.abs() + torch.finfo(torch.float32).tiny
         errors.append(~((result - finer).abs() <= _TOLERANCE * size))

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import DataError, ModelError, listing
-from cfpp.inference.chains.likelihood import likelihood_of
-from cfpp.inference.chains.unknowns import unknowns_of
 from cfpp.inference.density.revision import few, guesses, replanned
 from cfpp.inference.density.roles import in_rows
 from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.unknowns import Unknowns
+from cfpp.inference.hidden_past.likelihood import likelihood_of
+from cfpp.inference.hidden_past.unknowns import unknowns_of
 from cfpp.inference.sampling import Posterior
 from cfpp.inference.units import new_groups, routes, runs
 from cfpp.runtime.isolation import isolated

@@ -20,7 +20,7 @@ from cfpp.worlds.abduction import Abduction, Recoupling
 from cfpp.worlds.arrays import align, codes_of_amounts
 from cfpp.worlds.intervention import Factual, Intervention, Readable
 from cfpp.worlds.over_time.do_values import as_labelled
-from cfpp.worlds.over_time.plan import changed_lags, in_a_period, lag_intervention
+from cfpp.worlds.over_time.history_plan import changed_lags, in_a_period, lag_intervention
 from cfpp.worlds.over_time.rules import rule_of
 from cfpp.worlds.soundness.derived_columns import refuse_stale_columns
 from cfpp.worlds.soundness.factual_reads import check_sound
@@ -74,13 +74,15 @@ def _intervention(
 
 def _rule_over_time(abduction: Abduction, name: str, target: Target, value: Any) -> Intervention:
     """A distribution is drawn from anew in each period, as if a rule returned it."""
-    assert abduction.program.period
+    assert abduction.program.of_one_period
     if not target.variable.over_time:
         raise QueryError(f"{name!r} is the same in every period, so it takes a value, not a rule.")
     is_random = isinstance(value, torch.distributions.Distribution)
     function = (lambda _: value) if is_random else value
     return Intervention(
-        name, target, rule_of(function, name, abduction.program.period, abduction.timeline.panel)
+        name,
+        target,
+        rule_of(function, name, abduction.program.of_one_period, abduction.timeline.panel),
     )
 
 
@@ -90,8 +92,10 @@ def _checked(
     value_axes = range(2, 2 + len(target.shape))
     laid = values.movedim(tuple(value_axes), tuple(range(-len(value_axes), 0))).transpose(0, 1)
     laid = laid.expand((*laid.shape[: laid.dim() - len(value_axes)], *target.shape))
-    if abduction.program.period and target.variable.over_time:
-        target = target._replace(variable=abduction.program.period.variables[target.variable.name])
+    if abduction.program.of_one_period and target.variable.over_time:
+        target = target._replace(
+            variable=abduction.program.of_one_period.variables[target.variable.name]
+        )
     elif laid.isnan().any():
         where = f" {units.where(laid.isnan())}" if units else ""
         raise QueryError(

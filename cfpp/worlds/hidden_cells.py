@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cfpp.inference.chains.likelihood import ChainLikelihood, likelihood_of
 from cfpp.inference.density.row_likelihood import RowLikelihood, State
 from cfpp.inference.density.unknowns import Unknowns
+from cfpp.inference.hidden_past.likelihood import ChainLikelihood, likelihood_of
 from cfpp.noise import keyed
 from cfpp.runtime.tiles import cut, spans
 from cfpp.worlds.abduction import Abduction

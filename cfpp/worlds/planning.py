@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.intervention import Intervention
-from cfpp.worlds.over_time.plan import HistoryPlan
+from cfpp.worlds.over_time.history_plan import HistoryPlan
 from cfpp.worlds.over_time.replay import HistoryReplay
 from cfpp.worlds.plan import Output, Plan
 from cfpp.worlds.replay import Replay

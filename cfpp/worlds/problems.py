@@ -21,10 +21,6 @@ _INVALID = (
     "a probability above one. Keep to the range that the model was written for, or constrain "
     "the parameter."
 )
-_ROUGH = (
-    "The integral behind {name} is not accurate {where}, as the state changes too fast there. "
-    "Raise `steps` in `integrate`."
-)
 OVERFLOW = "{name} is not finite {where}. Check the model for overflow at these values."
 
 
@@ -56,10 +52,10 @@ class Problems:
         self.flag(v, _INVALID, world, *(~ok for ok in checks))
 
     def check_run(self, v: Variable, run: ModelRun, world: str) -> None:
-        """What a watched run has noted of a site's indices and integrals."""
+        """What a watched run has noted of a site's indices and other flaws."""
         places = sorted(v.computed_indices & run.bad_indices.keys())
         noted = [(bad_index(place), run.bad_indices[place]) for place in places]
-        noted += [(_ROUGH, run.rough_rows[v.name])] if v.name in run.rough_rows else []
+        noted += run.flaws.get(v.name, {}).items()
         for i, (message, rows) in enumerate(noted):
             self.flag_rows(v, message, (world, i), rows if v.per_unit else rows.any()[None])
 

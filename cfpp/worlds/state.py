@@ -218,7 +218,7 @@ class WorldState:
         program, evidence = self.program, self.abduction.evidence
         of_units = (v for v in program.variables.values() if v.per_unit and v.kind != "factor")
         chosen = [v for v in of_units if v.is_site or self._is_current(v.name)]
-        if program.period:
+        if program.is_long:
             return as_long_table(
                 self.abduction,
                 dict(

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import cfpp
 from cfpp.errors import DataError, FitWarning, ModelError, QueryError
-from cfpp.inference.chains import trellis
+from cfpp.inference.hidden_past import trellis
 from tests.helpers import QUICK, assert_always, assert_mean, assert_moments, grid_moments
 
 
@@ -206,7 +206,9 @@ def test_an_integral_with_too_few_steps_is_caught():
         start = pyro.sample("start", dist.Normal(1, 0.1))
         with cfpp.units():
             before = cfpp.lag("x", initial=start)
-            x = pyro.deterministic("x", cfpp.terms.integrate(lambda x: -speed * x, before, steps=2))
+            x = pyro.deterministic(
+                "x", cfpp.terms.integrate(lambda x: -speed * x, before, 1, steps=2)
+            )
             pyro.sample("y", dist.Normal(x, 1))
 
     scm, table = cfpp.SCM(model, time="t"), pd.DataFrame({"t": range(3), "speed": 0.3, "y": 0.5})

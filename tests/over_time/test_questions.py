@@ -184,6 +184,8 @@ def test_staggered_adoption_with_an_effect_that_grows():
     treated = cfpp.contrast(world, world.do(law=0), "y", among={("law", 5): 1})
     assert treated.sel(time=5).mean() == pytest.approx(29 / 3, abs=0.2)
     assert "Extrapolation" not in effects.attrs.get("note", "")
+    with pytest.raises(QueryError, match=r"cumsum\(law\)\)` from 0 to 4.* at time 4"):
+        cfpp.effect(world, "law", "y")
 
 
 @pytest.fixture(scope="module")
@@ -218,3 +220,76 @@ def test_a_synthetic_control_needs_whole_untreated_donors(states):
         cfpp.synthetic_control(states[:-1], "law", "value", **names)
     with pytest.raises(DataError, match="none of the treated"):
         cfpp.synthetic_control(states, "law", "value", donors=["a", "x"], **names)
+
+
+def by_group(group):
+    with cfpp.units():
+        dose = pyro.sample("dose", dist.Bernoulli(0.5))
+        pyro.sample("y", dist.Normal(10 * dose * group, 1e-3))
+
+
+def test_units_are_treated_only_within_their_own_rows():
+    followed = frame(4, 4, group=1, dose=1, y=10.0).reset_index()
+    lost = pd.DataFrame({"id": range(4, 8), "t": 0, "group": 0, "dose": 0, "y": 0.0})
+    scm = cfpp.SCM(by_group, unit="id", time="t")
+    world = scm.abduct(pd.concat([followed, lost]), draws=20, seed=0)
+    assert_always(cfpp.effect(world, "dose", "y", among="treated"), 10, 0.01)
+    assert_always(cfpp.effect(world, "dose", "y", among="untreated"), 0, 0.01)
+    assert_always(estimands.event_study(world, "dose", "y"), 10, 0.01)
+    with pytest.raises(QueryError, match="one value, and not a plan"):
+        cfpp.effect(world, "dose", "y", values=[0, [1, 1, 0, 0]], among="treated")
+
+
+def leaving():
+    with cfpp.units():
+        dose = pyro.sample("dose", dist.Bernoulli(0.5))
+        pyro.sample("left", dist.Bernoulli(0.5 * dose))
+        pyro.sample("died", dist.Bernoulli(0.2))
+
+
+def test_a_risk_is_of_units_that_start_together():
+    table = frame(6, 4).reset_index().query("id < 2 or t >= 2")
+    scm = cfpp.SCM(leaving, unit="id", time="t", ends=["left", "died"])
+    world = scm.simulate(table, draws=500, seed=0).do(left=0)
+    with pytest.raises(QueryError, match=r"start at different times.*groupby\('id'\)\['t'\].min"):
+        estimands.survival(world, "died")
+    risks = estimands.risk(world, "died", by=table.groupby("id")["t"].min())
+    assert_mean(risks.sel(t=0, time=3), 1 - 0.8**4, within=0.1)
+    assert_mean(risks.sel(t=2, time=3), 1 - 0.8**2, within=0.1)
+
+
+def test_a_risk_names_the_ends_that_compete_with_it():
+    scm = cfpp.SCM(leaving, unit="id", time="t", ends=["left", "died"])
+    world = scm.simulate(frame(6, 3), draws=5, seed=0)
+    assert "first has 'left'" in cfpp.effect(world, "dose", "died").attrs["note"]
+    without = cfpp.effect(world.do(left=0), "dose", "died")
+    assert_always(without, 0)
+    assert "note" not in without.attrs
+
+
+def test_a_hidden_state_confounds_in_the_unrolled_graph():
+    def model():
+        with cfpp.units():
+            state = pyro.sample("state", dist.Bernoulli(0.1 + 0.8 * cfpp.lag("state", initial=0)))
+            dose = pyro.sample("dose", dist.Bernoulli(0.2 + 0.6 * state))
+            total = pyro.deterministic("total", cfpp.lag("total", initial=0) + dose)
+            pyro.sample("y", dist.Normal(state + total, 1))
+
+    scm, table = cfpp.SCM(model, unit="id", time="t"), frame(3, 2, dose=1, y=0.5)
+    assert scm.graph(table).hidden == ("state",)
+    assert not scm.graph(table).unrolled(2).identify("dose[0]", "y[1]")
+    assert scm.graph(table.assign(state=1)).unrolled(2).identify("dose[0]", "y[1]")
+
+
+@pytest.mark.parametrize("freq", ["MS", "ME", "periods"])
+def test_a_month_in_a_rule_is_the_whole_month(freq):
+    months = pd.date_range("2019-12-01", periods=5, freq=freq.replace("periods", "MS"))
+    table = pd.DataFrame({"t": months.to_period() if freq == "periods" else months, "group": 1})
+    world = cfpp.SCM(by_group, time="t").simulate(table, draws=1, seed=0)
+    for rule, doses in [
+        (lambda v: v.time <= "2020-02", [1, 1, 1, 0, 0]),
+        (lambda v: v.time >= "2020-02", [0, 0, 1, 1, 1]),
+        (lambda v: v.time == "2020-02", [0, 0, 1, 0, 0]),
+        (lambda v: v.time < "2020", [1, 0, 0, 0, 0]),
+    ]:
+        assert world.do(dose=rule)["dose"][0, 0].values.tolist() == doses

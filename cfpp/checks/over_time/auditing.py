@@ -16,12 +16,17 @@ from cfpp.checks.sections import attempted, convergence, section_of
 from cfpp.errors import QueryError
 from cfpp.estimands.effects import contrast, effect
 from cfpp.estimands.summary import summary
-from cfpp.estimands.treatments import levels_of
+from cfpp.estimands.treatments import arms, levels_of
 from cfpp.fit import Fit
 from cfpp.plots.style import band, png, pooled
+from cfpp.worlds.soundness.assumptions import caveats
+from cfpp.worlds.world import World
 
 
-def _estimate(estimate: xr.DataArray, compared: str, outcome: str, event: Any) -> Section:
+def _estimate(
+    estimate: xr.DataArray, worlds: Sequence[World], compared: str, outcome: str, event: Any
+) -> Section:
+    """It passes unless it rests on more than the data. A note on whom it is over is no fault."""
     table, time = summary(estimate), estimate.indexes["time"][-1]
     quantity = (
         f"the risk of {outcome!r}"
@@ -35,12 +40,8 @@ def _estimate(estimate: xr.DataArray, compared: str, outcome: str, event: Any) -
             f"At time {time}, {compared} has a {estimate.attrs['scale'].replace('_', ' ')} of "
             f"{float(last.mean()):.3g} in {quantity} (90%: {low:.3g} to {high:.3g})."
         )
-    # Notes on whom a mean is over are no cause for doubt.
-    is_doubtful = any(
-        word in note for note in table.notes for word in ("rests on", "Rests on", "Extrapolation")
-    )
     return Section(
-        not is_doubtful,
+        not (estimate.attrs["couplings"] or caveats(worlds, [outcome])),
         " ".join([headline, *table.notes]),
         table.iloc[::-1, :4],
         png(plots.curve(estimate)),
@@ -71,6 +72,7 @@ def audit_of_plan(
             effect(world, treatment, outcome, values, **options),
             "the treatment against the reference",
         )
+        worlds = arms(world, treatment, outcome, values, options["hold"])
         plans = {
             " of the treatment": {treatment: values[1]},
             " of the reference": {treatment: values[0]},
@@ -83,17 +85,20 @@ def audit_of_plan(
         is_by_variable = isinstance(plan, Mapping) and treatment in plan
         plans = {"": dict(plan) if is_by_variable else {treatment: plan}}
         of_contrast = {name: value for name, value in options.items() if name != "hold"}
-        estimate = contrast(world.do(plans[""]), world, outcome, **of_contrast)
+        worlds = [world.do(plans[""]), world]
+        estimate = contrast(worlds[0], world, outcome, **of_contrast)
         compared = "the plan against the natural course"
     checks: dict[str, Callable[[], Report]] = {
         "Natural course": partial(natural_course, fit, outcome if event is None else None)
     }
-    for of, own in plans.items():
-        checks[f"Positivity{of}"] = partial(plan_positivity, fit, own)
-        checks[f"Second opinion{of}"] = partial(marginal_structural, fit, own, outcome, event=event)
+    for of, doses in plans.items():
+        checks[f"Positivity{of}"] = partial(plan_positivity, fit, doses)
+        checks[f"Second opinion{of}"] = partial(
+            marginal_structural, fit, doses, outcome, event=event
+        )
     checks["Noise over time"] = partial(noise_over_time, fit)
     sections = {
-        "Estimate": _estimate(estimate, compared, outcome, event),
+        "Estimate": _estimate(estimate, worlds, compared, outcome, event),
         "Graph": _graph(fit),
         "Convergence": convergence(fit),
     }

@@ -38,7 +38,7 @@ def observed_sites(world: World) -> list[Variable]:
     return [v for v in sites if v.dims == ("time",) and v.name in observed]
 
 
-def over_time(ax: Any, world: World, label: str) -> tuple[Axes, np.ndarray]:
+def axes_over_time(ax: Any, world: World, label: str) -> tuple[Axes, np.ndarray]:
     """Axes that run over the world's periods, and where those lie."""
     panel, ax = world.state.abduction.timeline.panel, axes(ax)
     at = positions(xr.DataArray(panel.times))

@@ -36,7 +36,7 @@ class Choices(NamedTuple):
 
 def _by_rule(world: World, name: str, rule: Rule, natural: int) -> Tensor:
     """The chances of each class that a rule gives on the factual histories, at a natural value."""
-    period, panel = world.state.program.period, world.state.abduction.timeline.panel
+    period, panel = world.state.program.of_one_period, world.state.abduction.timeline.panel
     assert period
     own, size = period.target(name).variable, world.state.abduction.size
     reads = (read if isinstance(read, str) else read.name for read in rule.reads - {TIME})
@@ -44,23 +44,24 @@ def _by_rule(world: World, name: str, rule: Rule, natural: int) -> Tensor:
     if any(not period.variables[k].per_unit for k in names):
         raise QueryError("The rule reads a shared variable, so its followers cannot be told.")
     histories = {k: world.state.values(k).flatten(0, 1).nan_to_num(0) for k in names}
-    first = torch.from_numpy(panel.spans[0]).repeat(size[0])
+    since_start = panel.since_start().repeat(size[0], 1)
+    count = len(since_start)
     classes, chances = torch.arange(own.classes or 0).double(), []
     for t, time in enumerate(panel.grid.numbers_of(panel.periods)):
         cells = {k: history[:, t] for k, history in histories.items()}
-        cells |= {own.name: torch.full([len(first)], float(natural)), TIME: torch.tensor(time)}
+        cells |= {own.name: torch.full([count], float(natural)), TIME: torch.tensor(time)}
         for lag in rule.lags:
             cells[lag.argument] = histories[period.target(lag.name).variable.name][
                 :, max(t - lag.steps, 0)
             ]
-            cells[lag.has_past] = t - lag.steps >= first
+            cells[lag.has_past] = since_start[:, t] >= lag.steps
         result = rule(Readable(period, own.name, cells.__getitem__))
         if isinstance(result, torch.distributions.Distribution):
-            masses = [validity.log_density(result, c.expand(len(first))).exp() for c in classes]
+            masses = [validity.log_density(result, c.expand(count)).exp() for c in classes]
             chances.append(torch.stack(masses, -1))
         else:
             code = own.labels[None].code(result) if isinstance(result, str) else result
-            chances.append((torch.as_tensor(code).expand(len(first))[:, None] == classes).double())
+            chances.append((torch.as_tensor(code).expand(count)[:, None] == classes).double())
     return torch.stack(chances, 1).unflatten(0, size)
 
 

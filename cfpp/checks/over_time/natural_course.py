@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from cfpp.checks.over_time.draws import observed_sites, over_time, rows_of
+from cfpp.checks.over_time.draws import axes_over_time, observed_sites, rows_of
 from cfpp.checks.report import LEVEL, Report, alarms, counted, report
 from cfpp.errors import listing
-from cfpp.estimands.histories import is_end, means_over_time
+from cfpp.estimands.period_means import is_end, means_over_time
 from cfpp.fit import Fit
 from cfpp.plots.style import colour
 from cfpp.worlds.simulation import for_other_units, simulated
@@ -21,12 +21,13 @@ def _course(factual: World, natural: World, name: str) -> pd.DataFrame:
     """Each draw completes the table, and simulates another from the same parameters."""
     labels = factual.state.target(name).labels
     event = labels.levels[-1] if labels and not (labels.numbers or is_end(factual, name)) else None
-    seen, replicated = (
-        pd.DataFrame(
-            means_over_time([w], name, w.state.population(target="sample"), event)[0].values[0]
-        )
-        for w in (factual, natural)
-    )
+
+    def means(world: World) -> pd.DataFrame:
+        everyone = world.state.population(target="sample")
+        (course,) = means_over_time([world], name, everyone, event, any_starts=True)
+        return pd.DataFrame(course.values[0])
+
+    seen, replicated = means(factual), means(natural)
     gaps = seen - replicated
     spread = gaps.std().where(gaps.std() > 1e-9 * seen.abs().max())  # a given period has none
     columns = {
@@ -73,7 +74,9 @@ def natural_course(fit: Fit, variable: str | None = None, level: float = LEVEL) 
     shown = variable or table["p"].fillna(1).idxmin()[0]
 
     def draw(ax: Any) -> Any:
-        ax, at = over_time(ax, factual, f"risk of {shown}" if is_end(factual, shown) else shown)
+        ax, at = axes_over_time(
+            ax, factual, f"risk of {shown}" if is_end(factual, shown) else shown
+        )
         course = table.loc[shown]
         ax.fill_between(at, course["low"], course["high"], color=colour(1), alpha=0.2, lw=0)
         ax.plot(at, course["model"], color=colour(1), label="natural course")

@@ -9,12 +9,12 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from cfpp.checks.over_time.draws import over_time, rows_of
+from cfpp.checks.over_time.draws import axes_over_time, rows_of
 from cfpp.checks.over_time.followers import Followers
-from cfpp.checks.report import LEVEL, MIN_ROWS, Report, report
+from cfpp.checks.report import LEVEL, MIN_ROWS, Report, alarms, report
 from cfpp.checks.study import EXTREME, TOLERATED
 from cfpp.errors import QueryError, listing
-from cfpp.estimands.histories import history_scores, is_end, means_over_time
+from cfpp.estimands.period_means import history_scores, is_end, means_over_time
 from cfpp.fit import Fit
 from cfpp.plots.style import colour
 from cfpp.worlds.lazy.tiled_array import TiledArray
@@ -77,7 +77,7 @@ def plan_positivity(fit: Fit, plan: Mapping[str, Any]) -> Report:
         notes.append(f"By time {time}, the plan's followers are worth fewer than {MIN_ROWS} units.")
 
     def draw(ax: Any) -> Any:
-        ax, at = over_time(ax, followers.world, "units that follow the plan")
+        ax, at = axes_over_time(ax, followers.world, "units that follow the plan")
         last = table.loc[list(parts)[-1]].reindex(times)
         for i, column in enumerate(["followers", "effective"]):
             ax.plot(at, last[column], "o-", color=colour(i), ms=4, label=column)
@@ -138,7 +138,9 @@ def marginal_structural(
         for part in (weights * scores.nan_to_num(0), weights)
     )
     weighted = pd.DataFrame(torch.div(*population.averages(*parts)).cpu().numpy())
-    model = means_over_time([world.do(plan)], outcome, population, event)[0][0].values
+    model = means_over_time([world.do(plan)], outcome, population, event, any_starts=True)[0][
+        0
+    ].values
     table = pd.DataFrame(
         {"model": np.nanmean(model, 0), "weighted": weighted.mean(), "sd": weighted.std()}
     )
@@ -149,7 +151,9 @@ def marginal_structural(
     table = table.set_axis(abduction.timeline.panel.times.rename("time"))
 
     def draw(ax: Any) -> Any:
-        ax, at = over_time(ax, world, f"risk of {outcome}" if is_end(world, outcome) else outcome)
+        ax, at = axes_over_time(
+            ax, world, f"risk of {outcome}" if is_end(world, outcome) else outcome
+        )
         ax.plot(at, table["model"], color=colour(1), label="model")
         ax.errorbar(
             at,
@@ -166,7 +170,7 @@ def marginal_structural(
     tested = table.dropna(subset="p")
     if tested.empty:
         return report(table, None, ["Too few units follow the plan to weight them."], draw)
-    agrees = tested["p"].min() * len(tested) >= level
+    agrees = not alarms(tested["p"], level).any()
     time = tested.index[-1] if agrees else tested["p"].idxmin()
     row = tested.loc[time]
     verdict = (
@@ -175,5 +179,5 @@ def marginal_structural(
     )
     advice = "" if agrees else "One of the mechanisms is wrong: add interactions or lags."
     thin = int((table["effective"] < MIN_ROWS).sum())
-    untested = f"Too few units follow the plan in {thin} of the periods."
-    return report(table, agrees, [verdict, advice, untested * bool(thin)], draw)
+    untested = f"Too few units follow the plan in {thin} of the periods." if thin else ""
+    return report(table, agrees, [verdict, advice, untested], draw)

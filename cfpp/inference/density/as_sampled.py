@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from cfpp.inference.chains.unknowns import unknowns_of
 from cfpp.inference.density.revision import refuse_rough
 from cfpp.inference.density.unknowns import LikelihoodPlan, Unknowns
+from cfpp.inference.hidden_past.unknowns import unknowns_of
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import ModelError, listing
-from cfpp.inference.chains.likelihood import likelihood_of
 from cfpp.inference.density import blocks
 from cfpp.inference.density.row_likelihood import Evaluation, RowLikelihood, State
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import Unknowns
+from cfpp.inference.hidden_past.likelihood import likelihood_of
 
 MAX_CELLS = 4  # free cells of one row
 MAX_NODES = 2_000_000  # over all the distinct rows

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.distributions import transform_to
 
 from cfpp.errors import DataError, FitError
-from cfpp.inference.chains.unknowns import unknowns_of
 from cfpp.inference.density.integrals import RowIntegrals
 from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import MAX_COUNT, Unknowns
+from cfpp.inference.hidden_past.unknowns import unknowns_of
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.tiles import cut
 from cfpp.structure.evidence import Evidence

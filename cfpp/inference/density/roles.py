@@ -66,8 +66,8 @@ class Roles:
         interval = ~self.evidence.bounds.get(v.name, nothing[..., None])[..., 0].isnan()
         seen = in_rows(exact | interval) | (v.kind == "factor" and self.factors)
         timeline, given = self.evidence.timeline, self.evidence.given_rows(v.name)
-        if timeline and v.name in timeline.carried:
-            needed = needed | timeline.carried[v.name]
+        if timeline and v.name in timeline.needed_later:
+            needed = needed | timeline.needed_later[v.name]
         if not v.elementwise:
             needed = needed | seen
             partly = in_rows(exact) & in_rows(~exact)
@@ -112,7 +112,7 @@ class Roles:
     @cached_property
     def carries(self) -> Tensor:
         """The rows of a long table that have an unknown which a later row reads."""
-        masks = self.evidence.timeline.carried.values() if self.evidence.timeline else ()
+        masks = self.evidence.timeline.needed_later.values() if self.evidence.timeline else ()
         return torch.stack([torch.zeros(self.n, dtype=torch.bool), *masks]).any(0)
 
     @property

@@ -166,7 +166,7 @@ def _bears_on(program: Program, evidence: Evidence, layout: _Layout, given: Shar
         if ((blocks >= 0) & ~given.shared[name][0].isnan()).any():
             observed.add(name)
     if evidence.timeline:  # a lag may take them to what is observed
-        observed |= evidence.timeline.carried.keys()
+        observed |= evidence.timeline.needed_later.keys()
     children = (child for name in unknown for child in program.children[name])
     return not observed.isdisjoint(program.descendants(children))
 

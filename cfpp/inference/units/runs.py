@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import FitError, listing
-from cfpp.inference.chains.likelihood import likelihood_of
 from cfpp.inference.density.revision import refuse_rough
 from cfpp.inference.density.row_likelihood import RowLikelihood, State
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import Unknowns
+from cfpp.inference.hidden_past.likelihood import likelihood_of
 from cfpp.inference.units.blocks import FreeCells, draws_from, slots_of
 from cfpp.inference.units.routes import SharedDraws
 from cfpp.inference.units.unit_posterior import BlockPosterior

@@ -39,7 +39,7 @@ def _program_of_histories(period: Program, times: pd.Index) -> Program:
     own = (v for name, v in period.variables.items() if name not in period.spec.lag_arguments)
     variables = {v.name: as_history(v) for v in own}
     return replace(
-        period, variables=variables, coords={**period.coords, "time": times}, period=period
+        period, variables=variables, coords={**period.coords, "time": times}, of_one_period=period
     )
 
 
@@ -48,9 +48,9 @@ def evidence_of_histories(period: Program, by_row: Evidence) -> Evidence:
     timeline, variables = by_row.timeline, period.variables
     assert timeline
 
-    def over_time(by_name: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def as_histories(by_name: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {
-            name: timeline.over_time(cells) if variables[name].per_unit else cells
+            name: timeline.as_histories(cells) if variables[name].per_unit else cells
             for name, cells in by_name.items()
             if name not in (*period.spec.lag_arguments, *timeline.arguments)
         }
@@ -60,8 +60,8 @@ def evidence_of_histories(period: Program, by_row: Evidence) -> Evidence:
         weights = None if by_row.weights is None else by_row.weights[firsts]
         by_row.findings["histories"] = Evidence(
             timeline.panel.units,
-            {**timeline.arguments, **over_time(by_row.values)},
-            over_time(by_row.bounds),
+            {**timeline.arguments, **as_histories(by_row.values)},
+            as_histories(by_row.bounds),
             design=by_row.design,
             weights=None if weights is None else weights / weights.mean(),
             clusters=by_row.clusters[firsts] if by_row.design.cluster else None,  # type: ignore[index]
@@ -101,7 +101,7 @@ def of_histories(by_row: Abduction) -> Abduction:
     assert timeline
     hidden = None
     if by_row.hidden:
-        cells = {k: timeline.over_time(mask, False) for k, mask in by_row.hidden.cells.items()}
+        cells = {k: timeline.as_histories(mask, False) for k, mask in by_row.hidden.cells.items()}
         hidden = _HiddenHistories(by_row, timeline, cells)
     return replace(
         by_row,
@@ -117,7 +117,7 @@ def of_histories(by_row: Abduction) -> Abduction:
 
 def as_long_table(abduction: Abduction, histories: Mapping[Variable, Tensor]) -> pd.DataFrame:
     """From arrays over (draws, units, periods, ...), a row for each period in which a unit is."""
-    panel, period = abduction.timeline.panel, abduction.program.period
+    panel, period = abduction.timeline.panel, abduction.program.of_one_period
     assert period
     has_value = [
         ~cells.isnan().reshape(*cells.shape[:3], -1).all(3) for cells in histories.values()

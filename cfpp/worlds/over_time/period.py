@@ -18,7 +18,7 @@ from cfpp.runtime.tiles import Results
 from cfpp.structure.variables import Variable, padded
 from cfpp.worlds.abduction import FactualDraw
 from cfpp.worlds.intervention import Factual
-from cfpp.worlds.over_time.plan import HistoryPlan
+from cfpp.worlds.over_time.history_plan import HistoryPlan
 from cfpp.worlds.plan import Output
 from cfpp.worlds.prediction import CounterfactualDraw
 from cfpp.worlds.problems import Problems
@@ -109,7 +109,7 @@ def _has_answer(plan: HistoryPlan, draw: Draw, output: Output, alive: Tensor) ->
     given, known = (
         draw.arrays.get(key) for key in (Mask("given", output.variable), output.variable)
     )
-    if given is None or (output.what == "value" and output.variable in plan.period.preset):
+    if given is None or (output.what == "value" and output.variable in plan.of_one_period.preset):
         return alive
     if known is None or callable(output.what) or output.what == "noise":
         return alive & ~given
@@ -118,7 +118,7 @@ def _has_answer(plan: HistoryPlan, draw: Draw, output: Output, alive: Tensor) ->
 
 def one_period(plan: HistoryPlan, draw: Draw) -> Results:
     """The outputs of the period's plan, with NaN where a unit has none, and masks of problems."""
-    steps, draw, variables = plan.period, _with_fillers(plan, draw), draw.program.variables
+    steps, draw, variables = plan.of_one_period, _with_fillers(plan, draw), draw.program.variables
     results, in_fact, in_change = (Results({}, {}) for _ in range(3))
     factual = FactualDraw(steps.abduction, draw, Problems(in_fact, draw.n), steps.factual)
     for _ in range(steps.factual_passes):

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from cfpp.errors import QueryError
 from cfpp.handlers.lags import Lag
-from cfpp.reading.histories import in_periods, unknown_argument
+from cfpp.reading.long_evidence import in_periods, unknown_argument
 from cfpp.runtime.batcher import DrawBatcher
 from cfpp.runtime.compiled_batcher import CompiledBatcher
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.tiles import Arrays, Tile, allocate
 from cfpp.worlds.intervention import Factual
+from cfpp.worlds.over_time.history_plan import HistoryPlan
 from cfpp.worlds.over_time.period import ENDED, ENDED_IN_FACT, Mask, one_period
-from cfpp.worlds.over_time.plan import HistoryPlan
 from cfpp.worlds.over_time.rules import TIME
 from cfpp.worlds.plan import Output
 from cfpp.worlds.problems import raise_first
@@ -30,7 +30,7 @@ class HistoryReplay:
     """As `Replay`, for a `HistoryPlan`."""
 
     def __init__(self, plan: HistoryPlan, cells: int) -> None:
-        self.plan, self.timeline, steps = plan, plan.abduction.timeline, plan.period
+        self.plan, self.timeline, steps = plan, plan.abduction.timeline, plan.of_one_period
         self._periods = self.timeline.panel.shape[1] if plan.is_over_time else 1
         self._batcher = DrawBatcher(
             steps.abduction.program, partial(one_period, plan), loop=steps.loop
@@ -59,28 +59,30 @@ class HistoryReplay:
         )
         return results.merged()
 
-    def _over_time(
+    def _inputs(
         self, draws: slice, units: slice, point: Mapping[str, int]
     ) -> tuple[Arrays, Arrays]:
         """The inputs known beforehand: over (draws or 1, units or 1, periods or 1, ...)."""
         plan, abduction = self.plan, self.plan.abduction
-        given = self.timeline.given.keys() & {*plan.period.factual, *plan.period.changed}
-        tile = abduction.tile(draws, units, (plan.period.factual | given) & abduction.known)
+        given = self.timeline.given.keys() & {
+            *plan.of_one_period.factual,
+            *plan.of_one_period.changed,
+        }
+        tile = abduction.tile(draws, units, (plan.of_one_period.factual | given) & abduction.known)
         unit, shared = dict(tile.unit), dict(tile.shared)
         for intervention, own in plan.interventions.items():
             if not (intervention.is_rule or isinstance(intervention.value, Factual)):
                 arrays = unit if intervention.target.variable.per_unit else shared
                 arrays[own] = intervention.tile(abduction, draws, units, point)
         unit |= {Mask("given", name): self.timeline.given[name][None, units] for name in given}
-        first = torch.from_numpy(self.timeline.panel.spans[0][units])[None, :, None]
-        since_first = torch.arange(self.timeline.panel.shape[1]) - first
+        since_start = self.timeline.panel.since_start(units)[None]
         for lag in (
             *plan.factual_lags,
             *plan.changed_lags,
             *(k for r in plan.rules for k in r.lags),
         ):
-            unit[lag.has_past] = (since_first >= lag.steps).double()
-        unit[Mask("present")] = since_first >= 0
+            unit[lag.has_past] = (since_start >= lag.steps).double()
+        unit[Mask("present")] = since_start >= 0
         return unit, shared
 
     def _lacking(self, inputs: Arrays, units: slice) -> dict[str, Tensor]:
@@ -88,7 +90,7 @@ class HistoryReplay:
         lacking = {}
         for name in self.plan.arguments_read:
             cells = in_periods(self.timeline.arguments[name][units].isnan())[None]
-            for intervention in self.plan.period.interventions.get(name, ()):
+            for intervention in self.plan.of_one_period.interventions.get(name, ()):
                 if intervention.is_partial:
                     cells = cells & inputs[intervention].isnan().reshape(
                         *inputs[intervention].shape[:3], -1
@@ -98,17 +100,14 @@ class HistoryReplay:
         return lacking
 
     def _left_out(self, lacking: Mapping[str, Tensor], units: slice) -> Tensor:
-        """Cells that get no value for want of an argument: those that are only not in the table.
+        """The cells that are left NaN because they lack an argument. For the others it is an error.
 
-        A unit that has a factual end is another matter, as it may live longer in this world.
+        A unit with a factual end has none, as a world in which it lives longer must show that.
         """
         plan, panel = self.plan, self.timeline.panel
         cells = torch.stack(torch.broadcast_tensors(*lacking.values())).any(0)
         if plan.factual_lags or plan.changed_lags or plan.ends:  # nothing can follow such a cell
-            is_later = (
-                torch.arange(panel.shape[1]) > torch.from_numpy(panel.spans[1][units])[:, None]
-            )
-            cells = (cells & is_later).cumsum(2) > 0
+            cells = (cells & panel.is_after_last_row(units)).cumsum(2) > 0
         for end in plan.abduction.evidence.values.keys() & plan.ends:
             cells = cells & ~(plan.abduction.evidence.values[end][units] == 1).any(1, keepdim=True)
         return cells
@@ -125,7 +124,7 @@ class HistoryReplay:
         """The outputs, over (draws, units, periods, ...), or (draws, ...) if shared."""
         plan, panel, variables = self.plan, self.timeline.panel, self._batcher.program.variables
         size = draws.stop - draws.start, units.stop - units.start
-        inputs, shared = self._over_time(draws, units, point or {})
+        inputs, shared = self._inputs(draws, units, point or {})
         lacking = self._lacking(inputs, units)
         if lacking and not plan.is_for_an_average:
             inputs[Mask("present")] = inputs[Mask("present")] & ~self._left_out(lacking, units)

@@ -31,17 +31,23 @@ class Date:
     def __init__(self, period: Tensor, panel: Panel) -> None:
         self._period, self._panel = period, panel
 
-    def _first_at_or_after(self, time: Any, side: Any) -> int:
+    def _bound(self, time: Any, side: Any) -> int:
+        """The first period at or after a time ("left"), or after it ("right").
+
+        As in pandas, text such as "2020-03" stands for the whole of that month.
+        """
         panel = self._panel
-        given = panel.grid.as_its_own(read_times([time], "The time in a rule"))
+        is_year = isinstance(time, str) and len(time) == 4
+        given = read_times([f"{time}-01" if is_year else time], "The time in a rule")
         panel.grid.periods_of(given)  # which refuses another kind of time
-        return panel.periods.start + int(panel.times.searchsorted(given[0], side))
+        label = time if isinstance(time, str) else panel.grid.as_its_own(given)[0]
+        return panel.periods.start + int(panel.times.get_slice_bound(label, side))
 
     def __ge__(self, time: Any) -> Tensor:
-        return self._period >= self._first_at_or_after(time, "left")
+        return self._period >= self._bound(time, "left")
 
     def __gt__(self, time: Any) -> Tensor:
-        return self._period >= self._first_at_or_after(time, "right")
+        return self._period >= self._bound(time, "right")
 
     def __lt__(self, time: Any) -> Tensor:
         return ~(self >= time)
@@ -50,7 +56,9 @@ class Date:
         return ~(self > time)
 
     def __eq__(self, time: Any) -> Tensor:  # type: ignore[override]
-        return self._period == self._panel.periods[self._panel.positions([time], "A rule")[0]]
+        if self._bound(time, "left") == self._bound(time, "right"):
+            raise QueryError(f"A rule asks for the time {time}, but the table has {self._panel}.")
+        return (self >= time) & (self <= time)
 
     def __ne__(self, time: Any) -> Tensor:  # type: ignore[override]
         return ~(self == time)
@@ -75,7 +83,18 @@ class SoFarInTime(Mapping[str, Tensor]):
         return len(self._so_far)
 
     def lag(self, name: str, steps: int = 1, initial: Any = None) -> Tensor:
-        """As `cfpp.lag`. A rule acts in the first period too, so it needs an `initial`."""
+        """A variable's value in an earlier period of the same unit, in the changed world.
+
+        Parameters
+        ----------
+        name, steps, initial
+            As in `cfpp.lag`. A rule acts in the first period too, so it needs the `initial`.
+
+        Returns
+        -------
+        torch.Tensor
+            One value for each unit.
+        """
         if initial is None:
             raise QueryError(
                 "A rule also acts in a unit's first period, so its lags need a value before that, "
@@ -123,7 +142,7 @@ def _not_row_by_row(name: str) -> QueryError:
     )
 
 
-class _Trial:
+class _RecordedRun:
     """One run of a rule on made-up values, with its operators recorded."""
 
     def __init__(self, program: Program, time: float, familiar: set[object]) -> None:
@@ -178,11 +197,11 @@ def rule_of(
     with isolated(), torch.no_grad():
         for time in panel.grid.numbers_of(panel.periods).tolist():
             for _ in range(2):  # the first run makes the rule's constants familiar
-                trial = _Trial(program, time, familiar)
-                is_by_row = trial.run(function, name, panel)
+                recorded = _RecordedRun(program, time, familiar)
+                is_by_row = recorded.run(function, name, panel)
             if not is_by_row:
                 raise _not_row_by_row(name)
-            reads, branches = reads | trial.reads, branches or bool(trial.escaped)
+            reads, branches = reads | recorded.reads, branches or bool(recorded.escaped)
             if not branches:
                 break
     return Rule(function, name, panel, frozenset(reads), branches)

@@ -133,7 +133,7 @@ def _identification_problem(
     latents |= hidden_causes_of_groups(program, observed)
 
     def is_identified() -> bool:
-        if not program.period:
+        if not program.is_long:
             return bool(graph_of(program, observed | asked).identify(treatments, outcomes))
         # Over time the g-formula applies, unless a latent lies directly behind a treatment.
         causes = (p for name in treatments for p in program.variables[name].parents)
@@ -147,7 +147,7 @@ def _identification_problem(
             "The graph alone does not identify this effect: it rests on the model's form and "
             "priors."
         )
-    return None if program.period else missingness_problem(program, evidence, treatments, outcomes)
+    return None if program.is_long else missingness_problem(program, evidence, treatments, outcomes)
 
 
 def _is_data_of_groups(abduction: Abduction, v: Variable) -> bool:

@@ -37,10 +37,12 @@ def shifted(array: Tensor, steps: int, fill: float | bool) -> Tensor:
 def _by_constancy(cells: Tensor, reference: Tensor) -> Tensor:
     """One column, filled along the axis within which both it and the `reference` are constant."""
     for axis in (1, 0):
-        shown, own = (constant_within(column.movedim(axis, 1)) for column in (reference, cells))
         # One row of a unit, or one unit in a period, would show nothing of what is constant.
-        if (~reference.isnan()).sum(axis).max() > 1 and shown is not None and own is not None:
-            return torch.where(cells.isnan(), own.unsqueeze(axis), cells)
+        has_repeats = (~reference.isnan()).sum(axis).max() > 1
+        if has_repeats and constant_within(reference.movedim(axis, 1)) is not None:
+            constants = constant_within(cells.movedim(axis, 1))
+            if constants is not None:
+                return torch.where(cells.isnan(), constants.unsqueeze(axis), cells)
     return cells
 
 
@@ -91,15 +93,15 @@ class _Histories:
             }
 
         self.values, self.bounds = spread(by_row.values), spread(by_row.bounds)
-        self.first, self.last = (torch.from_numpy(end)[:, None] for end in panel.spans)
-        self.period = torch.arange(panel.shape[1])
+        self.since_start = panel.since_start()
+        self.in_span = (self.since_start >= 0) & ~panel.is_after_last_row()
         self.nowhere = torch.zeros(panel.shape, dtype=torch.bool)
         in_order = sorted(program.variables.values(), key=lambda v: program.order[v.name])
         self.sites = [v for v in in_order if v.is_site and v.per_unit]
         self.arguments = [v.name for v in in_order if not v.is_site and v.name in self.values]
         for name in self.arguments:
             self.values[name] = _extended(self.values[name], program.variables[name], panel, fitted)
-        self.carried = {v.name: self.nowhere.clone() for v in program.lagged.values()}
+        self.needed_later = {v.name: self.nowhere.clone() for v in program.lagged.values()}
         self.given: dict[str, Tensor] = {}
         self.derived: dict[str, Tensor] = {}  # the equations that the data settles
 
@@ -115,20 +117,29 @@ class _Histories:
         return ~self.nowhere if cells is None else in_periods(cells.isnan())
 
     def _has_past(self, lag: Lag) -> Tensor:
-        return self.period - lag.steps >= self.first
+        return self.since_start >= lag.steps
 
     def apply_ends(self) -> None:
         """Refuse what comes after an end, and note that no end came before what was seen."""
         names = [v.name for v in self.program.variables.values() if v in self.sites]
-        ends, has_ended = self.program.ends, self.nowhere
-        happened = {end: self.values[end] == 1 for end in ends if end in self.values}
+        happened = {end: self.values[end] == 1 for end in self.program.ends if end in self.values}
+        self._refuse_later_periods(names, happened)
+        self._refuse_later_sites(names, happened)
+        self._fill_in_survival(names)
+
+    def _refuse_later_periods(self, names: list[str], happened: Mapping[str, Tensor]) -> None:
         earlier = shifted(self._any(happened.values()).cumsum(1) > 0, 1, False)
         if (is_late := earlier & self._any(map(self._seen, names))).any():
+            ends = " or ".join(map(repr, self.program.ends))
             raise DataError(
                 f"A unit has values after its end, {self.panel.where(is_late)}. `ends` says that "
-                f"nothing follows the first 1 in {' or '.join(map(repr, ends))}. Drop those rows, "
-                "or if the event can recur, leave it out of `ends`."
+                f"nothing follows the first 1 in {ends}. Drop those rows, or if the event can "
+                "recur, leave it out of `ends`."
             )
+
+    def _refuse_later_sites(self, names: list[str], happened: Mapping[str, Tensor]) -> None:
+        """Within the period of an end, for the sites that follow it in the model."""
+        ends, has_ended = self.program.ends, self.nowhere
         for name in names:
             if name in ends and name in self.values:  # a later end's 0 only says that it is absent
                 is_idle = has_ended & (self.values[name] == 0)
@@ -140,12 +151,15 @@ class _Histories:
                     "before that end. Otherwise leave those cells empty."
                 )
             has_ended = has_ended | happened.get(name, self.nowhere)
+
+    def _fill_in_survival(self, names: list[str]) -> None:
+        """An end is 0 wherever something that comes after it was seen."""
         seen = self._any(map(self._seen, names))
         goes_on = shifted(seen.flip(1).cumsum(1) > 0, 1, False).flip(1)
         for name in reversed(names):
-            if name in ends:
+            if name in self.program.ends:
                 cells = self.values.get(name, torch.full(self.panel.shape, torch.nan).double())
-                survived = goes_on & (self.period >= self.first)
+                survived = goes_on & (self.since_start >= 0)
                 self.values[name] = cells.masked_fill(survived, 0.0)
             goes_on = goes_on | self._seen(name)
 
@@ -160,32 +174,33 @@ class _Histories:
 
         return v.name in closure(v.parents, inputs)
 
+    def _spread_undefined(self, undefined: dict[str, Tensor]) -> None:
+        """Carry the cells that have no value one lag further, and through the sites."""
+        for lag, v in self.program.lagged.items():
+            inherited = shifted(undefined.get(v.name, self.nowhere), lag.steps, False)
+            is_too_early = (self.since_start >= 0) & ~self._has_past(lag)
+            undefined[lag.argument] = inherited if lag.has_initial else inherited | is_too_early
+        for v in self.sites:
+            cells = self._any(undefined[name] for name in v.parents if name in undefined)
+            if cells.any():
+                self.given[v.name] = cells
+            if v.kind == "deterministic":
+                undefined[v.name] = cells & self._lacks(v.name)
+                if undefined[v.name].any() and self._reads_own_past(v):
+                    raise ModelError(
+                        f"{v.name!r} reads its own past, and has no value to start from. Give "
+                        f"its lag one, as in `cfpp.lag({v.name!r}, initial=0)`."
+                    )
+
     def find_given(self) -> None:
         """A site is given where it lacks a lag, or an equation that does and has no value there."""
         undefined: dict[str, Tensor] = {}
-        has_ended = self._any(
-            self.values[end] == 1 for end in self.program.ends if end in self.values
-        )
-        has_started, count = self.period >= self.first, -1
-        while count != (
-            count := sum(int(mask.sum()) for mask in undefined.values()) + bool(undefined)
-        ):
-            for lag, v in self.program.lagged.items():
-                inherited = shifted(undefined.get(v.name, self.nowhere), lag.steps, False)
-                lacking = self.nowhere if lag.has_initial else has_started & ~self._has_past(lag)
-                undefined[lag.argument] = inherited | lacking
-            for v in self.sites:
-                cells = self._any(undefined[name] for name in v.parents if name in undefined)
-                if cells.any():
-                    self.given[v.name] = cells
-                if v.kind == "deterministic":
-                    undefined[v.name] = cells & self._lacks(v.name)
-                    if undefined[v.name].any() and self._reads_own_past(v):
-                        raise ModelError(
-                            f"{v.name!r} reads its own past, and has no value to start from. Give "
-                            f"its lag one, as in `cfpp.lag({v.name!r}, initial=0)`."
-                        )
-        is_over = has_ended.cumsum(1) > 0
+        before, count = -1, 0
+        while count != before:  # until no more cells are found
+            self._spread_undefined(undefined)
+            before, count = count, sum(int(mask.sum()) for mask in undefined.values())
+        ends = (end for end in self.program.ends if end in self.values)
+        is_over = self._any(self.values[end] == 1 for end in ends).cumsum(1) > 0
         for v in (v for v in self.sites if v.kind == "sample" and v.name in self.given):
             if (is_empty := self.given[v.name] & self._lacks(v.name) & ~is_over).any():
                 raise DataError(
@@ -199,9 +214,11 @@ class _Histories:
         v = self.program.lagged[lag]
         earlier = self.derived.get(v.name, self.values.get(v.name))
         filler = self.program.variables[lag.argument].example.double()
-        has_past = self.period[periods] - lag.steps >= self.first
+        has_past = self.since_start[:, periods] >= lag.steps
         if earlier is not None:
-            earlier = earlier[:, (self.period[periods] - lag.steps).clamp(min=0)]
+            earlier = earlier[
+                :, (torch.arange(self.panel.shape[1])[periods] - lag.steps).clamp(min=0)
+            ]
         has_past = padded(has_past, 2 + len(v.shape))
         return torch.where(has_past, torch.nan if earlier is None else earlier, filler)
 
@@ -216,7 +233,7 @@ class _Histories:
             cells = {name: array[:, t] for name, array in self.values.items()}
             for lag in program.lagged:
                 cells[lag.argument] = self._lagged(lag, slice(t, t + 1))[:, 0]
-                cells[lag.has_past] = (t - lag.steps >= self.first[:, 0]).double()
+                cells[lag.has_past] = (self.since_start[:, t] >= lag.steps).double()
             settled = settle(program, cells, equations).cells
             for name in equations:
                 self.derived[name][:, t] = settled[name]
@@ -225,10 +242,11 @@ class _Histories:
         """For each variable and lag, where what was observed depends on it. From the end back."""
         program = self.program
         needs = {k: self.nowhere.clone() for k, v in program.variables.items() if v.per_unit}
-        in_table = (self.period >= self.first) & (self.period <= self.last)
-        seen = {v.name: in_table if v.kind == "factor" else self._seen(v.name) for v in self.sites}
+        seen = {
+            v.name: self.in_span if v.kind == "factor" else self._seen(v.name) for v in self.sites
+        }
         lacks = {v.name: self._lacks(v.name) for v in (*self.sites, *program.lagged.values())}
-        is_simple = not any((lacks[name] & in_table).any() for name in self.carried)
+        is_simple = not any((lacks[name] & self.in_span).any() for name in self.needed_later)
         periods = [slice(None)] if is_simple else reversed(range(self.panel.shape[1]))
         for t in periods:
             for v in reversed(self.sites):
@@ -238,16 +256,15 @@ class _Histories:
                     needs[parent][:, t] |= runs
             for lag, v in program.lagged.items():
                 if isinstance(t, int) and (then := t - lag.steps) >= 0:
-                    is_read = needs[lag.argument][:, t] & (then >= self.first[:, 0])
-                    self.carried[v.name][:, then] |= is_read & lacks[v.name][:, then]
-                    needs[v.name][:, then] |= self.carried[v.name][:, then]
+                    is_read = needs[lag.argument][:, t] & (self.since_start[:, then] >= 0)
+                    self.needed_later[v.name][:, then] |= is_read & lacks[v.name][:, then]
+                    needs[v.name][:, then] |= self.needed_later[v.name][:, then]
         return needs
 
     def as_rows(self, order: np.ndarray, units: Units) -> Evidence:
         """The evidence of the `units`, each of which has the history at its place in `order`."""
         program, needs = self.program, self.find_needs()
-        in_table = ((self.period >= self.first) & (self.period <= self.last))[order]
-        unit, period = in_table.nonzero(as_tuple=True)
+        unit, period = self.in_span[order].nonzero(as_tuple=True)
         place = torch.from_numpy(order)[unit], period
         values = {name: array[place] for name, array in self.values.items()}
         hidden_lags = {}
@@ -269,7 +286,7 @@ class _Histories:
         given = {name: mask[order] for name, mask in self.given.items()}
         arguments = {name: self.values[name][order] for name in self.arguments}
         timeline = Timeline(
-            panel, unit, period, arguments, given, by_row(self.carried), by_row(hidden_lags)
+            panel, unit, period, arguments, given, by_row(self.needed_later), by_row(hidden_lags)
         )
         bounds = {name: array[place] for name, array in self.bounds.items()}
         return Evidence(_row_labels(self.panel, *place), values, bounds, timeline=timeline)

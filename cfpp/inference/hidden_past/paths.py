@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cfpp.inference.chains.trellis import starts_of
 from cfpp.inference.density.terms import NEVER
+from cfpp.inference.hidden_past.trellis import starts_of
 
 
 class _Step(NamedTuple):
@@ -27,6 +27,7 @@ class _Step(NamedTuple):
 
 
 def _members(counts: Tensor, sets: Tensor) -> Iterator[Tensor]:
+    """See `_Step.members`. The padding points one past the last edge."""
     starts, padding = counts.cumsum(0) - counts, int(counts.sum())
     for alike in torch.arange(len(counts)).split(
         sets.unique_consecutive(return_counts=True)[1].tolist()
@@ -45,9 +46,12 @@ class Paths:
         self._ends_stretch = state_rows.bincount() == 1
         is_start = torch.cat([torch.tensor([True]), self._ends_stretch[:-1]])
         depths = torch.arange(len(is_start)) - starts_of(is_start)
+        # A row with one edge, at the start of a stretch, has nothing to sum.
         is_plain = (is_start & (rows.bincount() == 1))[rows]
         self._plain, others = is_plain.nonzero()[:, 0], (~is_plain).nonzero()[:, 0]
         self._plain_rows, self._steps = rows[self._plain], list[_Step]()
+        # States whose edge counts are within a factor of 4 are padded to one width and summed
+        # together. The edges are sorted by depth, then by that set, then by the state they enter.
         sets = edge_counts.double().log2().div(2).floor().long()
         for key in (after, sets[after], depths[rows]):
             others = others[key[others].argsort(stable=True)]
@@ -60,6 +64,7 @@ class Paths:
             last = torch.zeros_like(of_step).index_put((row_places,), places[entered])
             members = list(_members(counts, sets[entered]))
             self._steps.append(_Step(edges, previous, counts, members, of_step, last))
+        # Where `totals` finds each row's total. Rows inside a stretch point at a final zero.
         ended = [self._plain_rows, *(s.rows[self._ends_stretch[s.rows]] for s in self._steps)]
         count = sum(map(len, ended))
         self._places = torch.full_like(depths, count).index_put(

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import DataError
-from cfpp.inference.chains.paths import Paths
-from cfpp.inference.chains.pending import PendingLags
-from cfpp.inference.chains.unknowns import ChainedUnknowns
 from cfpp.inference.density.row_likelihood import Evaluation, RowLikelihood, State, Uniform
 from cfpp.inference.density.terms import NEVER, Key
 from cfpp.inference.density.unknowns import Unknowns
+from cfpp.inference.hidden_past.paths import Paths
+from cfpp.inference.hidden_past.pending import PendingLags
+from cfpp.inference.hidden_past.unknowns import ChainedUnknowns
 from cfpp.structure.evidence import IMPOSSIBLE
 
 

@@ -36,7 +36,7 @@ class _PeriodAbduction(Abduction):
 
     @cached_property
     def observed(self) -> set[str]:
-        """It is asked only for arguments to pass although nothing needs them."""
+        """None. A `Plan` would otherwise feed them to the model even where nothing needs them."""
         return set()
 
 
@@ -85,7 +85,7 @@ class HistoryPlan:
 
     Attributes
     ----------
-    period
+    of_one_period
         The plan for any one period. Beside the outputs, it gives the ends and what lags will read.
     asked
         The output of that plan for each of this one's.
@@ -100,11 +100,11 @@ class HistoryPlan:
     def __init__(
         self, abduction: Abduction, interventions: Sequence[Intervention], outputs: Sequence[Output]
     ) -> None:
-        assert abduction.program.period
+        assert abduction.program.of_one_period
         self.abduction, self.outputs = abduction, outputs
         self.rules = [i.value for i in interventions if isinstance(i.value, Rule)]
         lags = [*abduction.program.spec.lags, *(lag for rule in self.rules for lag in rule.lags)]
-        program = _with_arguments_of(abduction.program.period, lags)
+        program = _with_arguments_of(abduction.program.of_one_period, lags)
         self._sources = {lag: program.target(lag.name).variable.name for lag in lags}
         by_period = {i: in_a_period(i, program) for i in interventions}
         of_lags = {
@@ -117,14 +117,14 @@ class HistoryPlan:
         same = {f.name: getattr(abduction, f.name) for f in fields(abduction)}
         same.update(program=program, by_row=None)
         of_period = _PeriodAbduction(**same, histories=abduction)
-        self.period = self._settled(of_period, [*by_period.values(), *of_lags.values()])
+        self.of_one_period = self._settled(of_period, [*by_period.values(), *of_lags.values()])
         self.factual_lags = {
-            k: name for k, name in self._sources.items() if k.argument in self.period.factual
+            k: name for k, name in self._sources.items() if k.argument in self.of_one_period.factual
         }
-        needed = self.period.all_interventions
+        needed = self.of_one_period.all_interventions
         self.changed_lags = {k: (self._sources[k], i) for k, i in of_lags.items() if i in needed}
         self.interventions = {i: own for i, own in by_period.items() if own in needed}
-        self.grid = self.period.grid
+        self.grid = self.of_one_period.grid
         self.inputs = inputs_of(
             [i.value for i in self.interventions if isinstance(i.value, TiledArray)]
         )
@@ -138,8 +138,10 @@ class HistoryPlan:
         while True:
             plan = Plan(of_period, interventions, list(dict.fromkeys(wanted)))
             for lag, name in self._sources.items():
-                wanted += [Output(name, "factual")] * (lag.argument in plan.factual)
-                wanted += [Output(name)] * (lag.argument in plan.interventions)
+                if lag.argument in plan.factual:
+                    wanted.append(Output(name, "factual"))
+                if lag.argument in plan.interventions:
+                    wanted.append(Output(name))
             if set(wanted) == set(plan.outputs):
                 return plan
 
@@ -152,7 +154,9 @@ class HistoryPlan:
     def arguments_read(self) -> list[str]:
         """The table's own arguments that the answers rest on."""
         program = self.abduction.program
-        names = {output.variable for output in self.period.outputs if output.what != "factual"}
+        names = {
+            output.variable for output in self.of_one_period.outputs if output.what != "factual"
+        }
         names |= {
             k for own in self.interventions.values() for k in own.reads or ()
         } & program.variables.keys()
@@ -164,4 +168,8 @@ class HistoryPlan:
 
     def grid_of(self, output: Output) -> list[str]:
         is_history = self.abduction.program.variables[output.variable].per_unit
-        return self.grid if is_history and output.what != "noise" else self.period.grid_of(output)
+        return (
+            self.grid
+            if is_history and output.what != "noise"
+            else self.of_one_period.grid_of(output)
+        )

@@ -11,12 +11,21 @@ from torch import Tensor
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.expectations import expectation_of, noise_averages_out
 from cfpp.structure.variables import padded
+from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.arrays import add_note
 from cfpp.worlds.intervention import Factual
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.population import Population
 from cfpp.worlds.scoring import Scoring, outcome_scoring
 from cfpp.worlds.world import World
+
+
+def while_followed(abduction: Abduction, history: TiledArray) -> TiledArray:
+    """With NaN after each unit's last row, where the model only carries it on."""
+    if abduction.simulated:
+        return history
+    is_after = TiledArray.of(abduction.timeline.panel.is_after_last_row()[None])
+    return history.map(lambda cells, mask: torch.where(mask.bool(), torch.nan, cells), is_after)
 
 
 def is_end(world: World, name: str) -> bool:
@@ -29,8 +38,7 @@ def without_ends(world: World) -> World:
 
 
 def _once_started(world: World, totals: TiledArray) -> TiledArray:
-    panel = world.state.abduction.timeline.panel
-    has_started = torch.arange(panel.shape[1]) >= torch.from_numpy(panel.spans[0])[:, None]
+    has_started = world.state.abduction.timeline.panel.since_start() >= 0
 
     def masked(cells: Tensor, mask: Tensor) -> Tensor:
         return torch.where(padded(mask, cells.dim()), cells, torch.nan)
@@ -51,14 +59,22 @@ def history_scores(world: World, outcome: str, event: Any = None) -> TiledArray:
     return _once_started(world, happened.map(lambda cells: cells.nan_to_num(0).cumsum(2)))
 
 
+def _removed_ends(world: World) -> set[str]:
+    """The ends that are set to 0 in every period."""
+    latest = {one.target.variable.name: one for one in world.state.interventions}
+    return {
+        name
+        for name, one in latest.items()
+        if name in world.state.program.ends
+        if one.is_outright and isinstance(one.value, Tensor) and not one.value.any()
+    }
+
+
 def _open_ends(world: World) -> list[str] | None:
     """The ends that are left to their mechanisms, or None unless all the others are set to 0."""
-    ends, removed = world.state.program.ends, set()
-    for one in (i for i in world.state.interventions if i.target.variable.name in ends):
-        if not (one.is_outright and isinstance(one.value, Tensor) and not one.value.any()):
-            return None
-        removed.add(one.target.variable.name)
-    return [end for end in ends if end not in removed]
+    ends = [end for end in world.state.program.ends if end not in _removed_ends(world)]
+    is_changed = any(one.target.variable.name in ends for one in world.state.interventions)
+    return None if is_changed else ends
 
 
 def _has_hazards(world: World, outcome: str, population: Population) -> bool:
@@ -71,8 +87,7 @@ def _has_hazards(world: World, outcome: str, population: Population) -> bool:
     ):
         return False
     timeline = state.abduction.timeline
-    first = torch.from_numpy(timeline.panel.spans[0])[:, None]
-    has_started = torch.arange(timeline.panel.shape[1]) >= first
+    has_started = timeline.panel.since_start() >= 0
     if any(cells[has_started].isnan().any() for cells in timeline.arguments.values()):
         return False
     targets = map(state.target, ends)
@@ -121,25 +136,65 @@ def _of_survivors(
     return _where_all_have_values(scores) if len(worlds) > 1 and state.program.ends else scores
 
 
+def _refuse_mixed_starts(end: str, population: Population) -> None:
+    """Late entrants would join the denominator, so that a risk could fall over time."""
+    panel = population.abduction.timeline.panel
+    starts = torch.from_numpy(panel.spans[0]).double()[None]
+    if starts.min() == starts.max():
+        return
+    mean, mean_square = population.averages(TiledArray.of(starts), TiledArray.of(starts**2))
+    if (mean_square - mean**2 > 1e-12 * mean_square).any():
+        unit, time = panel.timing.columns
+        start = f"table.groupby({unit!r})[{time!r}]"
+        raise QueryError(
+            f"These units start at different times, so they have no one risk of {end!r} by a given "
+            f"{time!r}. Make `time` a column that counts periods from each unit's own start, and "
+            f"keep {time!r} as a covariate. Or ask for each cohort apart, with `by={start}.min()`."
+        )
+
+
+def _on_competing_ends(worlds: Sequence[World], end: str) -> list[str]:
+    removed = set.intersection(*map(_removed_ends, worlds))
+    others = [k for k in worlds[0].state.program.ends if k != end and k not in removed]
+    if not others:
+        return []
+    return [
+        f"A unit that first has {listing(others)} counts as never having {end!r}. To remove an "
+        "end, as is usual for drop-out, set it to 0 with `do`."
+    ]
+
+
 def means_over_time(
-    worlds: Sequence[World], outcome: str, population: Population, event: Any = None
+    worlds: Sequence[World],
+    outcome: str,
+    population: Population,
+    event: Any = None,
+    *,
+    any_starts: bool = False,
 ) -> list[xr.DataArray]:
-    """The mean in each world and period, with a note on whom it is over."""
+    """The mean in each world and period, with a note on whom it is over.
+
+    A check may allow `any_starts` in a risk, as it only compares two such means.
+    """
     program, panel = worlds[0].state.program, worlds[0].state.abduction.timeline.panel
     name, notes = worlds[0].state.target(outcome).variable.name, []
-    if name not in program.ends:
+    about = {"time": panel.timing.time}
+    if name in program.ends:
+        if not any_starts:
+            _refuse_mixed_starts(name, population)
+        if event is None and all(_has_hazards(world, name, population) for world in worlds):
+            quantities = [_risks_from_hazards(world, name) for world in worlds]
+        else:
+            quantities = [history_scores(world, outcome, event) for world in worlds]
+        notes, about["risk_of"] = _on_competing_ends(worlds, name), outcome
+    else:
         quantities = _of_survivors(worlds, outcome, population, event)
         if program.ends:
             where = "" if len(worlds) == 1 else " in any of the worlds compared"
             notes.append(
                 f"Each period is of the units that have not had {listing(program.ends)}{where}."
             )
-    elif event is None and all(_has_hazards(world, name, population) for world in worlds):
-        quantities = [_risks_from_hazards(world, name) for world in worlds]
-    else:
-        quantities = [history_scores(world, outcome, event) for world in worlds]
-    if (panel.spans[0] != panel.spans[0][0]).any():
-        notes.append("Units start at different times, and each counts only from its own start.")
+        if (panel.spans[0] != panel.spans[0][0]).any():
+            notes.append("Units start at different times. Each period is of those that have begun.")
     means = map(population.label, population.averages(*quantities), quantities)
-    about = {"time": panel.timing.time} | ({"risk_of": outcome} if name in program.ends else {})
     return [add_note(mean.assign_attrs(about), *notes) for mean in means]

@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from cfpp.errors import QueryError
-from cfpp.estimands.histories import history_scores, is_end
+from cfpp.estimands.period_means import history_scores, is_end
 from cfpp.plots.style import axes, band, colour, label_axis, panels, pooled, positions, text
 from cfpp.synthetic import SyntheticControl
 from cfpp.worlds.world import World
@@ -87,7 +87,8 @@ def history(
         for i, draws in enumerate(paths)
     ]
     ax.legend(lines, list(map(text, worlds)), frameon=False)
-    label = f"P({outcome}{' by then' * is_end(first, outcome)})" if is_binary else outcome
+    event = f"{outcome} by then" if is_end(first, outcome) else outcome
+    label = f"P({event})" if is_binary else outcome
     ax.set(xlabel=text(panel.timing.time), ylabel=text(label))
     ax.set_title("" if unit is None else text(f"unit {unit}"))
     return ax
@@ -123,7 +124,8 @@ def synthetic_control(
     synthetic = _path(levels, at, pooled(result.synthetic), colour(1), prob)
     levels.legend([observed, synthetic], [text(result.treated), "synthetic control"], frameon=False)
     for donor, gap in placebos.attrs["gaps"].items() if placebos is not None else ():
-        gaps.plot(at, gap, color="0.8", lw=0.6 * (donor != result.treated), zorder=0)
+        if donor != result.treated:
+            gaps.plot(at, gap, color="0.8", lw=0.6, zorder=0)
     _path(gaps, at, pooled(result.observed - result.synthetic), colour(0), prob)
     gaps.axhline(0, color="0.5", lw=0.8)
     levels.set(xlabel=time, ylabel=text(result.observed.name))

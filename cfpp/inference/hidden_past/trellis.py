@@ -97,6 +97,14 @@ class _Layer:
         return _Layer(self.rows[edges], self.states[edges], *arrays)
 
 
+class _Exits(NamedTuple):
+    """The states that the edges of one layer enter."""
+
+    first_edges: Tensor  # for each state, the first edge into it
+    of_edges: Tensor  # for each edge, its state
+    memory: Mapping[str, Tensor]  # as in `_States`, but over the edges
+
+
 def starts_of(is_start: Tensor) -> Tensor:
     """For each position, the last one so far at which a mask holds."""
     return torch.where(is_start, torch.arange(len(is_start)), 0).cummax(0).values
@@ -211,7 +219,7 @@ class _Builder:
             else:  # the part of a stock that the table settles does not count
                 least = torch.full([len(places)], torch.inf)
                 least.scatter_reduce_(0, places[is_kept], sizes[is_kept], "amin")
-                sizes = (sizes - least[places]) * self.timeline.carried[name][layer.rows]
+                sizes = (sizes - least[places]) * self.timeline.needed_later[name][layer.rows]
             layer.sizes[name], is_kept = sizes, is_kept & ~(sizes > top)
         if (is_dead := places.bincount(is_kept.double()) == 0).any():
             raise DeadEnd(int(layer.rows[is_dead[places]][0]))
@@ -249,8 +257,8 @@ class _Builder:
                 alike[v.name] = first[kind]
         return alike
 
-    def _lay(self, states: _States) -> tuple[_Layer, Tensor, Tensor, dict[str, Tensor]]:
-        """A layer; the first edge into each state that it ends in; each edge's; and its memory."""
+    def _lay(self, states: _States) -> tuple[_Layer, _Exits]:
+        """The edges that leave some states, and the states that they enter."""
         layer = self._entered(states)
         for v in (self.program.variables[name] for name in self.branched):
             for element in range(v.example.numel()) if v.shape and v.elementwise else [None]:
@@ -259,10 +267,10 @@ class _Builder:
         self.room -= len(layer.rows) - len(layer.rows.unique_consecutive())
         alike, memory = self._representatives(layer, states), {}
         for name, earlier in states.memory.items():
-            own = torch.where(self.timeline.carried[name][layer.rows], alike[name], -1)
+            own = torch.where(self.timeline.needed_later[name][layer.rows], alike[name], -1)
             pointers = torch.cat([own[:, None], earlier[layer.states, :-1]], 1)
             memory[name] = torch.where(self.is_joined[layer.rows, None], pointers, -1)
-        return layer, *patterns([layer.rows, *memory.values()], len(layer.rows)), memory
+        return layer, _Exits(*patterns([layer.rows, *memory.values()], len(layer.rows)), memory)
 
     def build(self) -> Trellis:
         is_start = torch.cat([torch.tensor([True]), ~self.is_joined[:-1]])
@@ -276,16 +284,16 @@ class _Builder:
         states = _States(first_rows, torch.full_like(first_rows, -1), nothing)
         state_count, offsets = len(alone), [len(alone)]  # of each layer's edges
         while len(states.rows):
-            layer, firsts, ends, memory = self._lay(states)
+            layer, (firsts, entered, memory) = self._lay(states)
             for lag in self.lags:
-                earlier = (
-                    self._pointers(lag, states, layer) + offsets[max(-1 - lag.steps, -len(offsets))]
-                )
+                # A pointer counts from the start of its layer. No edge reads before the first.
+                start = offsets[max(len(self.layers) - lag.steps, 0)]
+                earlier = start + self._pointers(lag, states, layer)
                 providers[lag].append(torch.where(layer.levels[lag.argument] > 0, earlier, -1))
             self.layers.append(layer)
             rows.append(layer.rows)
             before.append(states.numbers[layer.states])
-            after.append(state_count + ends)
+            after.append(state_count + entered)
             offsets.append(offsets[-1] + len(layer.rows))
             going_on = self.is_joined[layer.rows[firsts]].nonzero()[:, 0]
             kept = {name: pointers[firsts[going_on]] for name, pointers in memory.items()}

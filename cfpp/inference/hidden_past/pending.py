@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cfpp.inference.chains.unknowns import ChainedUnknowns
 from cfpp.inference.density.row_likelihood import RowLikelihood, State, Values
+from cfpp.inference.hidden_past.unknowns import ChainedUnknowns
 
 
 class _Lookup(NamedTuple):

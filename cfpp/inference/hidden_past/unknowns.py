@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import DataError, ModelError, listing
-from cfpp.inference.chains.trellis import DeadEnd, Trellis, trellis_of
 from cfpp.inference.density.roles import Roles, in_rows
 from cfpp.inference.density.unknowns import MAX_COUNT, LikelihoodPlan, Unknowns, first_top
+from cfpp.inference.hidden_past.trellis import DeadEnd, Trellis, trellis_of
 from cfpp.runtime.isolation import isolated
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
