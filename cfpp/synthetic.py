@@ -155,11 +155,12 @@ class SyntheticControl:
             Its effect should be about 0.
         """
         before = self._outcomes.iloc[: self._start]
-        if start not in before.index:
+        first, stop = before.index.slice_locs(start, start) if start in before.index else (0, 0)
+        if first == stop:
             raise QueryError(
                 f"`start` is one of the times before treatment, {listing(before.index, 3)}."
             )
-        return replace(self, _outcomes=before, _start=before.index.get_loc(start))
+        return replace(self, _outcomes=before, _start=int(first))
 
     def placebos(self) -> pd.DataFrame:
         """Placebos in space: the same study with each donor in turn as the treated unit.
@@ -238,6 +239,7 @@ def synthetic_control(
         A long table.
     treatment, outcome
         Its columns. The treatment is 0 or 1, and starts in the first period in which it is 1.
+        The effect is of every period from then on, even if the treatment stops.
     unit, time, step
         As in `SCM`.
     treated
@@ -281,7 +283,7 @@ def synthetic_control(
     if (is_lacking := ~np.isfinite(outcomes) & outcomes.columns.isin(donors)).any(axis=None):
         raise DataError(
             f"A donor has no {outcome!r} {panel.where(is_lacking.T)}. Leave it out with `donors=`, "
-            "or keep only the periods that all of them have."
+            "fill in the gap, or start or end the table so that it has none."
         )
     start = int((doses[treated] == 1).to_numpy().argmax())
     result = SyntheticControl(treated, outcomes[[treated, *donors]], start, options)

@@ -66,6 +66,11 @@ class Labels:
         return not self.declared and all(_AMOUNT.match(str(level).strip()) for level in self.levels)
 
     @property
+    def are_no_and_yes(self) -> bool:
+        words = tuple(loosely(str(level)) for level in self.levels)
+        return words in (("no", "yes"), ("n", "y"), ("false", "true"))
+
+    @property
     def are_codes(self) -> bool:
         return self.numbers == tuple(range(len(self.levels)))
 

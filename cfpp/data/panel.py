@@ -136,10 +136,35 @@ class Panel:
         more = f" and {len(units) - 3:,} more" if len(units) > 3 else ""
         return f"at time {', '.join(places)}{more}"
 
+    def periods_within(self, time: Any, what: str) -> range:
+        """The numbers of the periods at a date. As in pandas, "2020-03" is all of that month."""
+        is_year = isinstance(time, str) and len(time) == 4
+        given = read_times([f"{time}-01" if is_year else time], what)
+        self.grid.periods_of(given)  # which refuses another kind of time
+        label = time if isinstance(time, str) else self.grid.as_its_own(given)[0]
+        start, stop = self.times.slice_locs(label, label)
+        return range(self.periods.start + start, self.periods.start + stop)
+
+    def _as_one_time(self, time: Any, what: str) -> Any:
+        """Text such as "2020-03" as the one period that lies within it."""
+        if self.grid.is_numeric or not isinstance(time, str):
+            return time
+        if len(periods := self.periods_within(time, what)) > 1:
+            raise QueryError(
+                f"{what} has the time {time!r}, which spans {len(periods)} periods. Give the date "
+                f"of each, or in `do` use a rule that tests `v.time == {time!r}`."
+            )
+        if not periods:
+            raise QueryError(
+                f"{what} has the time {time!r}, but the table has {self}. To reach further, add "
+                "empty rows for those times to the table."
+            )
+        return self.times[periods.start - self.periods.start]
+
     def positions(self, times: Any, what: str) -> np.ndarray:
         """Where some times that a user gives stand among the periods."""
         try:
-            given = read_times(times, what)
+            given = read_times([self._as_one_time(time, what) for time in times], what)
             places = self.grid.periods_of(given) - self.periods.start
         except DataError as error:
             raise QueryError(str(error)) from None

@@ -84,6 +84,28 @@ def _step_of_dates(times: pd.DatetimeIndex, units: np.ndarray) -> tuple[Any, int
     return pd.DateOffset(months=months), row if usual[row] else int(usual.argmax())
 
 
+def _refuse_calendar_gaps(times: pd.Index) -> None:
+    """Refuse gaps that may be the calendar's, which would be taken for periods that all skipped."""
+    distinct = times.unique().sort_values()
+    if isinstance(distinct, pd.DatetimeIndex):
+        days = distinct.tz_localize(None).normalize().unique()
+        gaps = np.diff(days.to_numpy()) / np.timedelta64(1, "D")
+        if len(days) == len(distinct) > 5 and np.median(gaps) == 1 and days.dayofweek.max() < 5:
+            raise DataError(
+                "The times are days, and none is at a weekend. Beside `time=`, pass `step='B'` if "
+                "Monday follows Friday, or `step='D'` if weekends are periods that were not seen."
+            )
+    elif distinct.dtype.kind == "i" and len(set(np.diff(distinct))) > 1:
+        text = distinct.astype(str)
+        layout = {6: "%Y%m", 8: "%Y%m%d"}.get(len(text[0]))
+        if layout and pd.to_datetime(text, format=layout, errors="coerce").notna().all():
+            raise DataError(
+                f"Times such as {distinct[0]} look like dates, and as numbers they have gaps. "
+                f"Convert them with `pd.to_datetime(column, format={layout!r})`, or if they are "
+                "numbers, pass `step=1` beside `time=`."
+            )
+
+
 @dataclass(frozen=True)
 class TimeGrid:
     """Times that are a `step` apart, of which the `origin` is period 0.
@@ -106,6 +128,7 @@ class TimeGrid:
                 return TimeGrid(times.min(), to_offset(step) if is_dated else step)
             except ValueError:
                 raise DataError(f"`step={step!r}` is no frequency of pandas, as '7D' is.") from None
+        _refuse_calendar_gaps(times)
         size: Any
         if is_dated:
             size, row = _step_of_dates(times, units)

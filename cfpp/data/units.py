@@ -114,6 +114,14 @@ class Units:
             )
         return int(labels.get_loc(label))
 
+    @property
+    def _how_to_align(self) -> str:
+        if self.noun != "unit":
+            return "Give it the table's own index, or pass an array in row order."
+        return (
+            f"Give it one value for each unit, as `table.groupby({self.index.name!r}).first()` has."
+        )
+
     def positions(self, index: pd.Index, what: str) -> np.ndarray:
         """Where each unit stands in another index."""
         if index.equals(self.index) or (self.single and len(index) == 1):
@@ -123,13 +131,10 @@ class Units:
         if not (index.is_unique and self.index.is_unique):
             raise DataError(
                 f"{what} cannot be aligned with the units, as an index has duplicates. "
-                "Give it the table's own index, or pass an array in row order."
+                f"{self._how_to_align}"
             )
         same_depth = index.nlevels == self.index.nlevels
         places = index.get_indexer(self.index) if same_depth else np.full(len(self), -1)
         if (places < 0).any():
-            raise DataError(
-                f"{what} has no value {self.where(places < 0)}. "
-                "Give it the table's own index, or pass an array in row order."
-            )
+            raise DataError(f"{what} has no value {self.where(places < 0)}. {self._how_to_align}")
         return places

@@ -114,6 +114,20 @@ def blip_at(
     )
 
 
+def _refuse_unseen_adoption(world: World, treatment: str, code: Tensor) -> None:
+    abduction, target = world.state.abduction, world.state.target(treatment)
+    doses = abduction.evidence.values.get(target.variable.name)
+    if doses is None or abduction.simulated:
+        return
+    panel = abduction.timeline.panel
+    if (is_early := (target.select(doses) == code) & (panel.since_start() == 0)).any():
+        raise QueryError(
+            f"Some units have {treatment!r} in their first row, {panel.where(is_early)}, so the "
+            "table does not show when they adopted it. Leave them out of the table, and fit "
+            "again. If they did adopt it then, give each an earlier row without it."
+        )
+
+
 def event_study(
     world: World,
     treatment: str,
@@ -148,6 +162,7 @@ def event_study(
     worlds = [world, *arms(world, treatment, outcome, values[:1])]
     treated, never = (history_scores(one, outcome, event) for one in worlds)
     code = level_code(world.state.target(treatment), values[1], "`event_study`")
+    _refuse_unseen_adoption(world, treatment, code)
 
     def since_adoption(gaps: Tensor, doses: Tensor) -> Tensor:
         gaps, doses = torch.broadcast_tensors(gaps, doses)

@@ -34,7 +34,8 @@ def is_end(world: World, name: str) -> bool:
 
 def without_ends(world: World) -> World:
     """The world in which every unit goes on, and has the history that it would have had."""
-    return world.do(dict.fromkeys(world.state.program.ends, 0))
+    labels = {end: world.state.target(end).labels for end in world.state.program.ends}
+    return world.do({end: words.levels[0] if words else 0 for end, words in labels.items()})
 
 
 def _once_started(world: World, totals: TiledArray) -> TiledArray:

@@ -117,10 +117,15 @@ def _mechanism(
 ) -> Mechanism:
     outcome, by_parameter = formulas[0].outcome, {f.parameter: f for f in formulas}
     is_observed = family.gives(table.rows.cells[outcome])
-    is_observed &= table.rows.are_defined(name for f in formulas for name in f.columns)
+    has_past = table.rows.are_defined(name for f in formulas for name in f.columns)
+    is_observed &= has_past
     if not is_observed.any():
         raise DataError(f"No row has both {outcome!r} and the earlier periods that its lags read.")
     rows = table.rows.filled().take(is_observed)
+    if table.time in rows.columns and rows.columns[table.time].labels and has_past.dim():
+        # The first periods are taken as given, so a factor of time starts after them.
+        first = int(table.rows.cells[table.time][has_past].min())
+        rows = replace(rows, first_levels={table.time: first})
     units, y = Units(table.units.index[is_observed.numpy()]), rows.cells[outcome]
     parameters = family.parameters(y)
     allowed = [p.name for p in parameters if not family.classes and p.name != MEAN]

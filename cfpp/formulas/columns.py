@@ -1,7 +1,7 @@
 """The columns that formulas read, and their cells in a table or in a run of the model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -31,10 +31,14 @@ def defined(name: str) -> str:
 
 @dataclass(frozen=True)
 class ColumnValues:
-    """The cells of some columns, by name. In a table, those that are empty are NaN."""
+    """The cells of some columns, by name. In a table, those that are empty are NaN.
+
+    `first_levels` has the first code of any factor whose earlier levels are never modelled.
+    """
 
     columns: Mapping[str, Column]
     cells: Mapping[str, Tensor]
+    first_levels: Mapping[str, int] = field(default_factory=dict)
 
     def look_up(self, name: str, by_level: Tensor) -> Tensor:
         return by_level[self.cells[name].long()]

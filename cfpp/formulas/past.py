@@ -172,6 +172,11 @@ def in_table(
             if initial is None:
                 cells[defined(term.name)] = has_past.double()
         else:  # only priors rest on these, so an empty cell counts as a typical one
+            if column.labels and column.labels.numbers is None:
+                raise ModelError(
+                    f"`{term.name}` adds up labels. Make {term.source!r} a column of 0 and 1, as "
+                    f"`table[{term.source!r}] == {column.labels.levels[-1]!r}` is."
+                )
             amounts = ColumnValues(columns, cells).filled().amounts(term.source)
             totals = (history(amounts).nan_to_num(float(amounts.mean())) * (so_far >= 0)).cumsum(1)
             is_whole = bool((amounts % 1 == 0).all())

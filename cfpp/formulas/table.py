@@ -33,6 +33,7 @@ class BuildTable:
     rows: ColumnValues
     units: Units
     inexact: Mapping[str, Tensor]  # for each column, a mask of its empty cells and its intervals
+    time: str = ""  # in a long table, the name of that column
 
 
 def table_with(data: Any, names: Sequence[str], timing: Timing | None, advice: str = "") -> Table:
@@ -163,7 +164,8 @@ def read_long_columns(
                 "would be wrong. Fill it in from the unit's other rows, as with `groupby(...)"
                 ".transform('first')`, and drop or impute the units that have none."
             )
-    return replace(columns, rows=in_table(columns.rows, past, panel, places, list(uses.in_c)))
+    with_past = in_table(columns.rows, past, panel, places, list(uses.in_c))
+    return replace(columns, rows=with_past, time=timing.time)
 
 
 def heaped_value(table: BuildTable, name: str) -> float | None:

@@ -79,6 +79,11 @@ def lag(name: str, steps: int = 1, initial: Any = None) -> Tensor:
         One value for each row.
     """
     wanted = Lag.of(name, steps, initial)
+    if isinstance(initial, str):
+        raise ModelError(
+            f"The `initial` of `lag({name!r})` is the text {initial!r}. Give a number, the code of "
+            "a label, or for a baseline column the model's argument itself."
+        )
     arguments = _supplied(wanted, initial)
     if arguments is None:
         raise ModelError(

@@ -13,7 +13,7 @@ from pyro.nn import PyroModule
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
-from cfpp.errors import ModelError, NoiseError
+from cfpp.errors import ModelError, NoiseError, listing
 from cfpp.handlers import sites
 from cfpp.handlers.base import joint_shape, template
 from cfpp.handlers.hints import NO_HINTS, ROUGH_INTEGRAL, Hints, hints_of
@@ -25,6 +25,7 @@ from cfpp.noise.means import mean_of
 from cfpp.reading.tracer import Escape, Tracer
 from cfpp.runtime.arithmetic import tensors_in
 from cfpp.runtime.execution import Execution
+from cfpp.runtime.text_comparisons import comparing_text
 from cfpp.structure import validity
 from cfpp.structure.operators import NOTHING, Node, Source, Sources, current_place
 from cfpp.structure.rows import SiteNodes
@@ -189,10 +190,19 @@ class Capture(Execution):
     def execute(self, spec: Spec, arguments: Mapping[str, Tensor], constants: Any) -> "Capture":
         self.arguments = dict(arguments)
         self._passed = {name: self._argument(name, early=True) for name in arguments}
-        returned = tensors_in(self.run(spec.call, {**constants, **self._passed}))
+        with comparing_text(self._refuse_text):
+            returned = tensors_in(self.run(spec.call, {**constants, **self._passed}))
         nodes = map(self.tracer.node, returned)
         self.returns_more = any(node.sources and node.operator != "variable" for node in nodes)
         return self
+
+    def _refuse_text(self, tensor: Tensor, text: str) -> None:
+        if names := sorted({source.name for source in self.tracer.sources(tensor)}):
+            raise ModelError(
+                f"The model compares {listing(names)} with the text {text!r}, but it gets labels "
+                "as their codes: 0, 1 and so on, in sorted order or in that of a "
+                "`pd.Categorical`. Compare with the code, or add a 0/1 column to the table."
+            )
 
     def sites_observing(self, argument: str) -> list[str]:
         """The sites whose `obs=` is this argument."""

@@ -63,9 +63,16 @@ def _extended(cells: Tensor, v: Variable, panel: Panel, fitted: Timeline | None)
 def unknown_argument(name: str, where: str, way_round: str = "") -> str:
     return (
         f"The argument {name!r} is needed {where}, where the table has no value of it, and it is "
-        "not constant within the unit or within the period. Give it a mechanism, as a "
-        f"`pyro.sample` site or a formula; or compute it in the model from the time.{way_round}"
+        "not constant within the unit or within the period. Add a row that has it; give it a "
+        "mechanism, as a `pyro.sample` site or a formula; or compute it in the model from the "
+        f"time.{way_round}"
     )
+
+
+def _end_in_words(end: Variable) -> str:
+    if labels := end.labels.get(None):
+        return f"{labels.levels[-1]!r} in {end.name!r} (if that is not the end, recode it as 0/1)"
+    return f"1 in {end.name!r}"
 
 
 class _Histories:
@@ -130,11 +137,12 @@ class _Histories:
     def _refuse_later_periods(self, names: list[str], happened: Mapping[str, Tensor]) -> None:
         earlier = shifted(self._any(happened.values()).cumsum(1) > 0, 1, False)
         if (is_late := earlier & self._any(map(self._seen, names))).any():
-            ends = " or ".join(map(repr, self.program.ends))
+            variables = (self.program.variables[end] for end in self.program.ends)
+            ends = " or ".join(map(_end_in_words, variables))
             raise DataError(
                 f"A unit has values after its end, {self.panel.where(is_late)}. `ends` says that "
-                f"nothing follows the first 1 in {ends}. Drop those rows, or if the event can "
-                "recur, leave it out of `ends`."
+                f"nothing follows the first {ends}. Drop those rows, or if the event can recur, "
+                "leave it out of `ends`."
             )
 
     def _refuse_later_sites(self, names: list[str], happened: Mapping[str, Tensor]) -> None:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from cfpp.compiling.unbatched import anywhere
-from cfpp.errors import NoiseError, QueryError
+from cfpp.data.labels import Labels
+from cfpp.errors import NoiseError, QueryError, listing
 from cfpp.handlers.base import as_tensor, fit_to
 from cfpp.handlers.do import SoFar
 from cfpp.noise import Default, keyed
 from cfpp.noise.families import Distribution
 from cfpp.runtime.isolation import isolated
+from cfpp.runtime.text_comparisons import comparing_text
 from cfpp.runtime.tiles import cut
 from cfpp.structure.evidence import violations
 from cfpp.structure.variables import Program, Target, padded
@@ -106,6 +108,16 @@ class Intervention:
             placed = torch.where(chosen, padded(value, into.dim()), into)
         return torch.where(placed.isnan(), into, placed) if self.is_partial else placed
 
+    def _refuse_truth_as_label(self) -> None:
+        """True is the second label, which among sorted words need not be the treatment."""
+        labels = self.target.labels
+        if labels and not (labels.numbers or labels.declared or labels.are_no_and_yes):
+            raise QueryError(
+                f"The rule for {self.name!r} gives True or False, but its labels are "
+                f"{listing(labels.levels)}, with codes from 0. Say which is meant, as in "
+                "`torch.where(condition, 1, 0)`."
+            )
+
     def follow(
         self, so_far: "Readable", abduction: Abduction, draw: Tensor, rows: Tensor
     ) -> Tensor:
@@ -113,19 +125,16 @@ class Intervention:
         rows = rows if self.target.variable.per_unit else torch.zeros(1, dtype=torch.long)
 
         def once() -> Tensor:
-            result = self.value(so_far)
+            result = so_far.give_to(self.value)
             if isinstance(result, torch.distributions.Distribution):
                 return self.draw(result, abduction, draw, rows)
             if isinstance(result, pd.Series):
                 places = abduction.units.positions(result.index, f"The rule for {self.name!r}")
                 result = as_tensor(result.to_numpy()[places])[rows]
-            labels = self.target.labels
-            if isinstance(result, str) and labels:
-                if labels.code(result) is None:
-                    raise QueryError(
-                        f"{self.name!r} has no level {result!r}. {labels.hint(result)}"
-                    )
-                result = labels.code(result)
+            if isinstance(result, str) and self.target.labels:
+                result = code_in_rule(self.target.labels, result, self.name)
+            elif as_tensor(result).dtype == torch.bool or isinstance(result, bool):
+                self._refuse_truth_as_label()
             shape = torch.Size((len(rows), *self.target.shape))
             return fit_to(as_tensor(result).double(), shape, None, self.name)
 
@@ -143,11 +152,18 @@ def set_outright(interventions: Iterable[Intervention]) -> set[str]:
     return {s.target.variable.name for s in interventions if s.is_outright}
 
 
+def code_in_rule(labels: Labels, label: str, name: str) -> int:
+    if (code := labels.code(label)) is None:
+        raise QueryError(f"{name!r} has no level {label!r}. {labels.hint(label)}")
+    return code
+
+
 class Readable(Mapping[str, Tensor]):
     """The variables that a rule can read: units first, and labels as their codes."""
 
     def __init__(self, program: Program, last: str, read: Callable[[str], Tensor]) -> None:
         self._program, self._last, self._read = program, program.order[last], read
+        self._handed_out: list[tuple[Tensor, str]] = []
 
     def _is_visible(self, name: str) -> bool:
         v = self._program.target(name).variable
@@ -157,7 +173,29 @@ class Readable(Mapping[str, Tensor]):
         if not self._is_visible(name):
             return SoFar(dict.fromkeys(self))[name]
         target = self._program.target(name)
-        return target.select(self._read(target.variable.name)).clone()
+        return self.named(target.select(self._read(target.variable.name)).clone(), name)
+
+    def named(self, value: Tensor, name: str) -> Tensor:
+        """Note that a tensor holds a variable's values, so that it can be compared with labels."""
+        self._handed_out.append((value, name))
+        return value
+
+    def code(self, name: str | None, label: str) -> int:
+        if name is None or not (labels := self._program.target(name).labels):
+            raise QueryError(
+                f"A rule has the text {label!r} where a number is needed. Text can stand only for "
+                "a label of a variable as it was read, as in `v['arm'] == 'low'`."
+            )
+        return code_in_rule(labels, label, name)
+
+    def give_to(self, rule: Callable[["Readable"], Any]) -> Any:
+        """Call a rule, in which a variable may be compared with one of its labels."""
+
+        def code_of(tensor: Tensor, label: str) -> int:
+            return self.code(next((k for t, k in self._handed_out if t is tensor), None), label)
+
+        with comparing_text(code_of):
+            return rule(self)
 
     def supplied(self, name: str) -> Tensor:
         """A variable that the user has no name for."""

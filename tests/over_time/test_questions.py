@@ -235,7 +235,11 @@ def test_units_are_treated_only_within_their_own_rows():
     world = scm.abduct(pd.concat([followed, lost]), draws=20, seed=0)
     assert_always(cfpp.effect(world, "dose", "y", among="treated"), 10, 0.01)
     assert_always(cfpp.effect(world, "dose", "y", among="untreated"), 0, 0.01)
-    assert_always(estimands.event_study(world, "dose", "y"), 10, 0.01)
+    with pytest.raises(QueryError, match="does not show when they adopted"):
+        estimands.event_study(world, "dose", "y")
+    before = followed.query("t == 0").assign(t=-1, dose=0, y=np.nan)
+    earlier = scm.abduct(pd.concat([before, followed, lost]), draws=20, seed=0)
+    assert_always(estimands.event_study(earlier, "dose", "y"), 10, 0.01)
     with pytest.raises(QueryError, match="one value, and not a plan"):
         cfpp.effect(world, "dose", "y", values=[0, [1, 1, 0, 0]], among="treated")
 
@@ -291,5 +295,9 @@ def test_a_month_in_a_rule_is_the_whole_month(freq):
         (lambda v: v.time >= "2020-02", [0, 0, 1, 1, 1]),
         (lambda v: v.time == "2020-02", [0, 0, 1, 0, 0]),
         (lambda v: v.time < "2020", [1, 0, 0, 0, 0]),
+        (lambda v: v.time.month > 2, [1, 0, 0, 1, 1]),
     ]:
         assert world.do(dose=rule)["dose"][0, 0].values.tolist() == doses
+    assert world.do(dose=0).do(dose={"2020-02": 1})["dose"][0, 0, 2] == 1
+    with pytest.raises(QueryError, match="spans 4 periods"):
+        world.do(dose={"2020": 1})

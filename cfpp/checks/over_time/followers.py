@@ -55,7 +55,7 @@ def _by_rule(world: World, name: str, rule: Rule, natural: int) -> Tensor:
                 :, max(t - lag.steps, 0)
             ]
             cells[lag.has_past] = since_start[:, t] >= lag.steps
-        result = rule(Readable(period, own.name, cells.__getitem__))
+        result = Readable(period, own.name, cells.__getitem__).give_to(rule)
         if isinstance(result, torch.distributions.Distribution):
             masses = [validity.log_density(result, c.expand(count)).exp() for c in classes]
             chances.append(torch.stack(masses, -1))

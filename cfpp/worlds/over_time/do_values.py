@@ -11,8 +11,6 @@ from cfpp.data.panel import Panel
 from cfpp.errors import QueryError
 from cfpp.structure.variables import Target
 
-_AS_AN_ARRAY = 'Name its axes, as in `xarray.DataArray(values, dims="time")` or `dims="unit"`.'
-
 
 def _is_among(labels: pd.Index, panel: Panel, dim: str) -> bool:
     if dim == "unit":
@@ -55,7 +53,6 @@ def _from_array(values: np.ndarray, target: Target, panel: Panel, what: str) -> 
     layouts = {
         (): (),
         ("time",): (periods,),
-        ("unit",): (units,),
         ("unit", "time"): (units, periods),
     }
     readings = [
@@ -65,12 +62,11 @@ def _from_array(values: np.ndarray, target: Target, panel: Panel, what: str) -> 
     ]
     if not values.shape:
         return xr.DataArray(values)
-    if len(readings) > 1:
-        raise QueryError(f"{what} may be over the units or over time. {_AS_AN_ARRAY}")
     if not readings:
         raise QueryError(
             f"{what} has shape {values.shape}. Give one value, or one for each of the {periods:,} "
-            "periods with NaN for those that are left alone, or a dict of values by time."
+            "periods with NaN for those that are left alone, or a dict of values by time. For a "
+            "value for each unit, pass a Series by their labels."
         )
     return xr.DataArray(values, dims=readings[0])
 

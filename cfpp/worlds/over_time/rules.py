@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from cfpp.data.panel import Panel
-from cfpp.data.time_grid import read_times
 from cfpp.errors import QueryError
 from cfpp.handlers.lags import Lag
 from cfpp.reading.long_models import check_lag
@@ -31,23 +30,25 @@ class Date:
     def __init__(self, period: Tensor, panel: Panel) -> None:
         self._period, self._panel = period, panel
 
-    def _bound(self, time: Any, side: Any) -> int:
-        """The first period at or after a time ("left"), or after it ("right").
+    def _periods_of(self, time: Any) -> range:
+        return self._panel.periods_within(time, "The time in a rule")
 
-        As in pandas, text such as "2020-03" stands for the whole of that month.
-        """
-        panel = self._panel
-        is_year = isinstance(time, str) and len(time) == 4
-        given = read_times([f"{time}-01" if is_year else time], "The time in a rule")
-        panel.grid.periods_of(given)  # which refuses another kind of time
-        label = time if isinstance(time, str) else panel.grid.as_its_own(given)[0]
-        return panel.periods.start + int(panel.times.get_slice_bound(label, side))
+    def __getattr__(self, field: str) -> Tensor:
+        """A numeric field of pandas' dates, such as `year`, `month` or `dayofweek`."""
+        by_period = getattr(self._panel.times, field, None)
+        if not (isinstance(by_period, pd.Index) and by_period.dtype.kind == "i"):
+            raise AttributeError(
+                f"In a rule, `v.time` has no `{field}`. Compare it with a date, or use a numeric "
+                "field such as `v.time.month`."
+            )
+        is_now = torch.tensor(self._panel.periods) == self._period
+        return (torch.tensor(by_period.to_numpy()) * is_now).sum()
 
     def __ge__(self, time: Any) -> Tensor:
-        return self._period >= self._bound(time, "left")
+        return self._period >= self._periods_of(time).start
 
     def __gt__(self, time: Any) -> Tensor:
-        return self._period >= self._bound(time, "right")
+        return self._period >= self._periods_of(time).stop
 
     def __lt__(self, time: Any) -> Tensor:
         return ~(self >= time)
@@ -56,7 +57,7 @@ class Date:
         return ~(self > time)
 
     def __eq__(self, time: Any) -> Tensor:  # type: ignore[override]
-        if self._bound(time, "left") == self._bound(time, "right"):
+        if not self._periods_of(time):
             raise QueryError(f"A rule asks for the time {time}, but the table has {self._panel}.")
         return (self >= time) & (self <= time)
 
@@ -101,9 +102,9 @@ class SoFarInTime(Mapping[str, Tensor]):
                 f"as in `v.lag({name!r}, initial=0)`."
             )
         self._meet(lag := Lag.of(name, steps, initial))
-        return lag.value(
-            {k: self._so_far.supplied(k) for k in (lag.argument, lag.has_past)}, initial
-        )
+        initial = self._so_far.code(name, initial) if isinstance(initial, str) else initial
+        arguments = {k: self._so_far.supplied(k) for k in (lag.argument, lag.has_past)}
+        return self._so_far.named(lag.value(arguments, initial), name)
 
     @property
     def time(self) -> Tensor | Date:
@@ -169,8 +170,8 @@ class _RecordedRun:
         """Whether it treats each row by that row's own values."""
         variable = self.program.target(name).variable
         with self.tracer:
-            result = function(
-                SoFarInTime(Readable(self.program, variable.name, self._read), panel, self._meet)
+            result = Readable(self.program, variable.name, self._read).give_to(
+                lambda so_far: function(SoFarInTime(so_far, panel, self._meet))
             )
             self.tracer.collect_escapes()
             self.escaped = {s for escape in self.tracer.escapes for s in escape.node.sources}

@@ -13,6 +13,7 @@ from torch import Tensor
 from cfpp.data.derived import lags
 from cfpp.data.derived.column import Column
 from cfpp.data.derived.search import Derivation, Direction, derivations, evident_among
+from cfpp.data.derived.summaries import summaries
 from cfpp.errors import QueryError, listing
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program, Target, Variable
@@ -110,6 +111,9 @@ class _StaleColumnSearch:
         if question not in known:
             columns = [entry.column for entry in self.entries]
             known[question] = derivations(columns, suspects, self.sources, self.evidence.keys)
+            if timeline := self.evidence.timeline:
+                pairs = summaries(columns, suspects, self.sources, timeline.units.cpu().numpy())
+                known[question] += [Derivation(i, j, "lag") for i, j in pairs]
         return known[question]
 
     def stale(self) -> list[Derivation]:
@@ -180,8 +184,8 @@ class _StaleColumnSearch:
             ),
             "lag": (
                 f"takes {source!r} from another row, as a lag or a running total does",
-                "Take it inside the model with `cfpp.lag` (in a formula, `lag(x)`), and pass "
-                "`unit=` and `time=` to `SCM`",
+                "Take it inside the model with `cfpp.lag` (in a formula, `lag(x)` or `cumsum(x)`), "
+                "and pass `unit=` and `time=` to `SCM`",
             ),
             "exclusion": (
                 f"is an indicator that excludes {source!r}, as the dummies of one factor do",
