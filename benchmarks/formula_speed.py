@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import pandas as pd
 import pyro
 import pyro.distributions as dist
@@ -60,8 +61,9 @@ def formulas(contenders, python):
     """From the table to NUTS's draws, with the smallest ESS. Imports are left out."""
     if "cfpp" not in contenders:
         return
-    few = pd.DataFrame({"x": [0.0, 1.0, 2.0, 3.0, 4.0], "y": [0.1, 0.7, 2.4, 2.9, 4.2]})
-    cfpp.SCM.from_formulas("y ~ x", few).fit(few, seed=0, progress=False, target_accept=0.99)
+    rng = np.random.default_rng(0)
+    warm_up = pd.DataFrame(rng.normal(size=(100, 2)), columns=["x", "y"])
+    cfpp.SCM.from_formulas("y ~ x", warm_up).fit(warm_up, seed=0, progress=False)
     show("analysis", "model", "seconds", "ESS/s")
     for name, table, outcomes, terms, known in analyses():
         for make, columns in (by_hand, known), (by_formulas, terms):

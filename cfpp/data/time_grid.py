@@ -90,7 +90,7 @@ def _refuse_calendar_gaps(times: pd.Index) -> None:
     if isinstance(distinct, pd.DatetimeIndex):
         days = distinct.tz_localize(None).normalize().unique()
         gaps = np.diff(days.to_numpy()) / np.timedelta64(1, "D")
-        if len(days) == len(distinct) > 5 and np.median(gaps) == 1 and days.dayofweek.max() < 5:
+        if len(days) == len(distinct) > 5 and np.median(gaps) == 1 and days.day_of_week.max() < 5:
             raise DataError(
                 "The times are days, and none is at a weekend. Beside `time=`, pass `step='B'` if "
                 "Monday follows Friday, or `step='D'` if weekends are periods that were not seen."

@@ -34,7 +34,7 @@ class Date:
         return self._panel.periods_within(time, "The time in a rule")
 
     def __getattr__(self, field: str) -> Tensor:
-        """A numeric field of pandas' dates, such as `year`, `month` or `dayofweek`."""
+        """A numeric field of pandas' dates, such as `year`, `month` or `day_of_week`."""
         by_period = getattr(self._panel.times, field, None)
         if not (isinstance(by_period, pd.Index) and by_period.dtype.kind == "i"):
             raise AttributeError(
