@@ -34,6 +34,7 @@ __all__ = [
     "checks",
     "condition",
     "contrast",
+    "discover",
     "do",
     "effect",
     "errors",
@@ -57,6 +58,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("audit", "checks", "plots"):  # these need matplotlib, which is slow to import
-        raise AttributeError(f"module 'cfpp' has no attribute {name!r}")
-    return import_module("cfpp.checks").audit if name == "audit" else import_module(f"cfpp.{name}")
+    """These need matplotlib, which is slow to import."""
+    if name in ("checks", "plots"):
+        return import_module(f"cfpp.{name}")
+    if name in ("audit", "discover"):
+        return getattr(import_module("cfpp.checks" if name == "audit" else "cfpp.discovery"), name)
+    raise AttributeError(f"module 'cfpp' has no attribute {name!r}")

@@ -24,6 +24,7 @@ LAYERS = [
     ["synthetic"],
     ["plots"],
     ["checks"],
+    ["discovery"],
     ["__init__"],
 ]
 
@@ -43,8 +44,9 @@ def test_no_module_imports_from_its_own_layer_or_above():
 
 def test_every_library_that_is_imported_is_declared():
     project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
-    wanted = [*project["dependencies"], *project["optional-dependencies"]["widgets"]]
-    declared = {re.match(r"\w+", line)[0] for line in wanted}
+    extras = project["optional-dependencies"]
+    wanted = [*project["dependencies"], *extras["widgets"], *extras["discovery"]]
+    declared = {re.match(r"\w+", line.replace("causal-", "causal"))[0] for line in wanted}
     for path in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):

@@ -1,6 +1,7 @@
 """Testing the independences that a graph implies."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from cfpp.checks.bases import MAX_LEVELS, chi_square, functions_of, orthogonal, 
 from cfpp.checks.columns import MAX_MISSING, observed_table
 from cfpp.checks.report import LEVEL, MIN_ROWS, Report, abduction_of, alarms, counted, report
 from cfpp.checks.sample import Sample
+from cfpp.checks.verma_tests import p_value_of_constraint
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
+from cfpp.graph.formulas import mentioned
 from cfpp.graph.graph import Graph
 from cfpp.plots.style import axes, colour, text
 from cfpp.worlds.abduction import Abduction
@@ -55,7 +58,7 @@ def _basis(table: pd.DataFrame, given: tuple[str, ...]) -> tuple[np.ndarray, lis
     return orthogonal(np.concatenate(parts, 1)), continuous
 
 
-def _independence(
+def p_value_of_independence(
     table: pd.DataFrame, a: str, b: str, given: tuple[str, ...], sample: Sample
 ) -> float:
     """The covariance of the two variables' residuals, after a flexible regression on the others."""
@@ -97,13 +100,37 @@ def _as_sampled(abduction: Abduction, graph: Graph) -> tuple[Sample, list[Claim]
     return sample, claims
 
 
+def as_tested(table: pd.DataFrame) -> pd.DataFrame:
+    """With each column as floats, or as categories."""
+    return table.reset_index(drop=True).apply(
+        lambda c: c.astype(float) if c.dtype.kind in "biuf" else c.astype("category")
+    )
+
+
+def _missing_edge(graph: Graph, failed: Sequence[tuple[str, str]]) -> tuple[str, str]:
+    """Among the pairs that failed, worst first: the edge that explains the most failures."""
+
+    def still_failing(edge: tuple[str, str]) -> int:
+        mended = Graph([*graph.edges, edge], graph.confounded, nodes=graph.nodes, given=graph.given)
+        claims = [
+            *mended.independences(),
+            *((c.variable, c.outcome) for c in mended.verma_constraints()),
+        ]
+        return len({frozenset(claim[:2]) for claim in claims} & set(map(frozenset, failed)))
+
+    edges = [
+        (a, b) if graph.nodes.index(a) < graph.nodes.index(b) else (b, a) for a, b in failed[:5]
+    ]
+    return min(edges, key=still_failing) if len(edges) > 1 else edges[0]
+
+
 def independences(
     source: Fit | pd.DataFrame, graph: Graph | None = None, *, level: float = LEVEL
 ) -> Report:
     """Test each independence that a graph implies, on the rows that have its variables.
 
     The test is of the covariance between two residuals, so it needs no family, and sees only
-    dependence that is roughly monotone.
+    dependence that is roughly monotone. Verma constraints are tested too, on discrete columns.
 
     Parameters
     ----------
@@ -121,10 +148,8 @@ def independences(
     if isinstance(source, pd.DataFrame):
         if graph is None:
             raise QueryError("With a table, pass the graph too.")
-        table = source.reset_index(drop=True).apply(
-            lambda c: c.astype(float) if c.dtype.kind in "biuf" else c.astype("category")
-        )
-        sample, claims = Sample(), graph.independences()
+        table, sample, claims = as_tested(source), Sample(), graph.independences()
+        constraints = graph.verma_constraints()
     else:
         abduction, graph = abduction_of(source), graph or source.graph()
         table = observed_table(abduction, abduction.program.variables)
@@ -136,28 +161,41 @@ def independences(
             }
         )
         sample, claims = _as_sampled(abduction, graph)
+        constraints = [] if abduction.is_selected else graph.verma_constraints()
     testable = [
         (a, b, given) for a, b, given in claims if all(name in table for name in (a, b, *given))
     ]
     names = [f"{a} ⊥ {b} | {', '.join(w)}" if w else f"{a} ⊥ {b}" for a, b, w in testable]
-    p_values = [_independence(table, *claim, sample) for claim in testable]
+    p_values = [p_value_of_independence(table, *claim, sample) for claim in testable]
+    for constraint in (c for c in constraints if mentioned(c.expression) <= set(table)):
+        names.append(str(constraint))
+        p_values.append(p_value_of_constraint(table, constraint, sample))
+        testable.append((constraint.variable, constraint.outcome, ()))
+    pairs = {name: claim[:2] for name, claim in zip(names, testable, strict=True)}
     tests = pd.DataFrame({"p_value": p_values}, names, dtype=float)
     tests = tests.sort_values("p_value", kind="stable")
     tests["alarm"] = alarms(tests["p_value"], level)
     failed, tested = tests.index[tests["alarm"]], int(tests["p_value"].notna().sum())
     notes = []
     if len(failed):
+        cause, effect = _missing_edge(graph, [pairs[name] for name in failed])
         notes.append(
-            f"The data contradicts {listing(failed)}: an edge or a hidden cause is missing."
+            f"The data contradicts {listing(failed)}: an edge or a hidden cause is missing. Try "
+            f"adding {cause} -> {effect}."
         )
     elif tested:
         notes.append(f"The data agrees with the {counted(tested, 'independence')} tested.")
-    elif not claims:
+    elif not (claims or constraints):
         notes.append("The graph implies no independence to test.")
-    if len(claims) > tested:
+    if untested := len(claims) + len(constraints) - tested:
         notes.append(
-            f"{counted(len(claims) - tested, 'independence')} could not be tested, for too few "
+            f"{counted(untested, 'independence')} could not be tested, for too few "
             "rows, too many missing cells, or a column that is absent or constant."
+        )
+    if constraints:
+        notes.append(
+            f"Those counts include {counted(len(constraints), 'Verma constraint')}, for which the "
+            "columns must be discrete."
         )
 
     def draw(ax: Any) -> Any:

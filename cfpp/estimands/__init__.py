@@ -5,9 +5,12 @@
 
 from cfpp.estimands.attribution import causation, fairness, what_if
 from cfpp.estimands.conditional import conditional_effects
+from cfpp.estimands.decisions.targeting import Policy, policy
+from cfpp.estimands.decisions.unit_recourse import recourse
 from cfpp.estimands.effects import contrast, effect, response
 from cfpp.estimands.interference import spillover
 from cfpp.estimands.long_tables import event_study, risk
+from cfpp.estimands.path_specific import path_effects
 from cfpp.estimands.pathways import mediation
 from cfpp.estimands.potential import (
     ignorability,
@@ -19,17 +22,23 @@ from cfpp.estimands.potential import (
 from cfpp.estimands.sensitivity import coupling_sweep
 from cfpp.estimands.strata import principal_strata
 from cfpp.estimands.time import blip, restricted_mean, survival, trajectory
+from cfpp.estimands.why.actual_causation import actual_causes
+from cfpp.estimands.why.shapley_shares import attribute, change, influence
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.population import Population
 from cfpp.worlds.results import finish
 from cfpp.worlds.state import WorldState
 
 __all__ = [
+    "Policy",
     "Population",
     "TiledArray",
     "WorldState",
+    "actual_causes",
+    "attribute",
     "blip",
     "causation",
+    "change",
     "conditional_effects",
     "contrast",
     "coupling_sweep",
@@ -38,10 +47,14 @@ __all__ = [
     "fairness",
     "finish",
     "ignorability",
+    "influence",
     "mediation",
+    "path_effects",
+    "policy",
     "potential_outcomes",
     "principal_strata",
     "quantile_effect",
+    "recourse",
     "response",
     "restricted_mean",
     "risk",

@@ -11,6 +11,7 @@ import xarray as xr
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.one_unit import means_over_noise, row_asked, unit_outcomes
 from cfpp.estimands.outcomes import averaged_world, binary, differs, outcome_scores, scalar_scoring
+from cfpp.estimands.path_specific import Paths, PathWorlds
 from cfpp.estimands.treatments import arms, doses, levels_of
 from cfpp.worlds.arrays import by_unit
 from cfpp.worlds.lazy import tiled_outputs
@@ -210,17 +211,39 @@ def _check_row_by_row(
             )
 
 
+def _without_paths(worlds: PathWorlds, predictor: Any, allowed: Paths) -> World:
+    """The world in which the attribute reaches the predictor along all but the allowed paths."""
+    if isinstance(predictor, str):
+        name = worlds.on.state.target(predictor).variable.name
+        return worlds.along(name, frozenset(worlds.to(name)) - worlds.read(allowed, name))
+    left_out, variables = worlds.read(allowed, None), worlds.on.state.program.variables
+    columns = (name for name in worlds.reached if variables[name].kind != "factor")
+    return worlds.with_each({name: frozenset(worlds.to(name)) - left_out for name in columns})
+
+
 def fairness(
     world: World,
     attribute: str,
     predictor: str | Callable[[pd.DataFrame], Any],
     values: Sequence[Any] | None = None,
+    *,
+    allowed: Paths = (),
     **group: Any,
 ) -> xr.Dataset:
     """Whether a predictor would have scored each unit the same with another value of an attribute.
 
-    `predictor` is a variable of the model, or a function from a table like `world.to_frame()` to a
-    number for each row. It is counterfactually fair if `absolute_gap` is 0.
+    It is counterfactually fair if `absolute_gap` is 0.
+
+    Parameters
+    ----------
+    world, attribute, values, **group
+        As in `effect`, with the attribute as the treatment.
+    predictor
+        A variable of the model, or a function from a table like `world.to_frame()` to a number for
+        each row.
+    allowed
+        Paths along which the attribute may act, written as in `path_effects`. Along them it keeps
+        its first value. Each ends at the predictor, or for a function at a column that it reads.
 
     Returns
     -------
@@ -250,6 +273,8 @@ def fairness(
     def gaps(of_units: World) -> tuple[list[World], TiledArray, TiledArray]:
         """The two worlds, each unit's gap between them, and whether it has any."""
         worlds = [of_units.do({attribute: value}) for value in values]
+        if allowed:
+            worlds[1] = _without_paths(PathWorlds(of_units, attribute, values), predictor, allowed)
         before, after = (tiled_outputs.kept(w.state.abduction, scores(w)) for w in worlds)
         return worlds, after.map(torch.sub, before), after.map(differs, before)
 
@@ -265,4 +290,5 @@ def fairness(
     )
     result = dataset(dict(zip(("gap", "absolute_gap", "changed"), means, strict=True)))
     result["unit_gap"] = by_unit(abduction, tiled_outputs.unit_means(abduction, gap)[0])
-    return finish(result, worlds, used, quantity=f"change in the prediction with {attribute}")
+    compared = [averaged.do({attribute: value}) for value in values] if allowed else worlds
+    return finish(result, compared, used, quantity=f"change in the prediction with {attribute}")

@@ -81,7 +81,7 @@ def _was_sampled(abduction: Abduction, row: int) -> bool:
     )
 
 
-def _copies_of(abduction: Abduction, row: int, count: int) -> Abduction:
+def copies_of(abduction: Abduction, row: int, count: int) -> Abduction:
     """The abduction of a table that holds one unit `count` times."""
     variables, rows = abduction.program.variables, torch.full([count], row)
 
@@ -120,7 +120,7 @@ def _can_be_copied(abduction: Abduction, interventions: Sequence[Intervention]) 
 
 
 def _among_copies(worlds: Sequence[World], row: int, count: int) -> list[World]:
-    abduction = _copies_of(worlds[0].state.abduction, row, count)
+    abduction = copies_of(worlds[0].state.abduction, row, count)
 
     def for_the_unit(intervention: Intervention) -> Intervention:
         if not isinstance(intervention.value, Tensor):

@@ -18,7 +18,7 @@ from cfpp.worlds.soundness.derived_columns import refuse_stale_columns
 from cfpp.worlds.world import World
 
 
-def _with_mediators(world: World, source: World, mediators: Sequence[str]) -> World:
+def with_mediators(world: World, source: World, mediators: Sequence[str]) -> World:
     """`world`, with the mediators as they are in `source`: which owe nothing to the outcome."""
     abduction, nested = world.state.abduction, world.do(dict.fromkeys(mediators, Factual()))
 
@@ -118,7 +118,7 @@ def mediation(
 
     nested = [(on, off), (off, on), (off, random_off), (on, random_off), (on, random_on)]
     compared = [off, on, off.do(fixed), on.do(fixed)]
-    compared += [_with_mediators(arm, source, mediators) for arm, source in nested]
+    compared += [with_mediators(arm, source, mediators) for arm, source in nested]
     y00, y11, c0, c1, y10, y01, g00, g10, g11 = outcome_means(
         compared, [outcome], population, event
     )

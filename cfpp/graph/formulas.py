@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import xarray as xr
 
+REPLICATE = "cfpp replicate"
 Formula: TypeAlias = "Probability | Product | Ratio | Sum"
 
 
@@ -102,9 +103,10 @@ def written(formula: Formula, names: Mapping[str, str]) -> str:
 
 
 def evaluated(formula: Formula, joint: xr.DataArray) -> xr.DataArray:
+    """`joint` has a dimension for each variable, and may have `REPLICATE` for several tables."""
     match formula:
         case Probability(of, given):
-            table = joint.sum([d for d in joint.dims if d not in (*of, *given)])
+            table = joint.sum([d for d in joint.dims if d not in (*of, *given, REPLICATE)])
             return table / table.sum(list(of))
         case Product(factors):
             return reduce(mul, (evaluated(f, joint) for f in factors), xr.DataArray(1.0))
@@ -112,3 +114,16 @@ def evaluated(formula: Formula, joint: xr.DataArray) -> xr.DataArray:
             return evaluated(top, joint) / evaluated(bottom, joint)
         case Sum(over, term):
             return evaluated(term, joint).sum(list(over), skipna=False)
+
+
+def mentioned(formula: Formula) -> set[str]:
+    """All its variables, whether or not it sums over them."""
+    match formula:
+        case Probability():
+            return free(formula)
+        case Product(factors):
+            return set().union(*map(mentioned, factors))
+        case Ratio(top, bottom):
+            return mentioned(top) | mentioned(bottom)
+        case Sum(_, term):
+            return mentioned(term)

@@ -13,6 +13,7 @@ from cfpp.graph.formulas import Probability, product, total
 from cfpp.graph.identification import ID, Hedge, Identification, derive
 from cfpp.graph.mixed import Mixed, Nodes
 from cfpp.graph.recoverability import complete_cases_suffice, effect_obstacles, indicators_of
+from cfpp.graph.verma import VermaConstraint, constraints
 
 Names = str | Collection[str]
 _MAX_SETS = 1000
@@ -205,17 +206,57 @@ class Graph:
         separators = ((a, b, self._mixed.separator([a], [b], self.nodes)) for a, b in pairs)
         return [(a, b, self._listed(given)) for a, b, given in separators if given is not None]
 
-    def adjustment_sets(self, treatment: str, outcome: str) -> list[set[str]]:
-        """The minimal sets that meet the back-door criterion, smallest first. There may be none."""
+    def verma_constraints(self) -> list[VermaConstraint]:
+        """The equalities that hidden causes leave testable between variables that no set separates.
+
+        Returns
+        -------
+        list of VermaConstraint
+            One for each such pair that has any. Each prints itself, and has `evaluate(joint)`.
+        """
+        return constraints(self._mixed, self.nodes)
+
+    def adjustment_set(self, treatment: str, outcome: str) -> set[str] | None:
+        """One minimal set that meets the back-door criterion, however many there are.
+
+        Parameters
+        ----------
+        treatment, outcome
+            Their names.
+
+        Returns
+        -------
+        set of str, or None
+            It is None if no set will do, and empty if there is nothing to adjust for.
+        """
+        return next(iter(self.adjustment_sets(treatment, outcome, limit=1)), None)
+
+    def adjustment_sets(
+        self, treatment: str, outcome: str, limit: int | None = None
+    ) -> list[set[str]]:
+        """The minimal sets that meet the back-door criterion.
+
+        Parameters
+        ----------
+        treatment, outcome
+            Their names.
+        limit
+            Stop at this many. Without it, over 1,000 sets are an error.
+
+        Returns
+        -------
+        list of set of str
+            Smallest first. There may be none.
+        """
         t, y = self._pair(treatment, outcome)
         allowed = self._mixed.nodes - self._mixed.descendants([t])
-        valid_sets = list(
-            itertools.islice(
-                self._mixed.without_edges(out_of=[t]).separators(t, y, allowed), _MAX_SETS + 1
+        every_set = self._mixed.without_edges(out_of=[t]).separators(t, y, allowed)
+        valid_sets = list(itertools.islice(every_set, _MAX_SETS + 1 if limit is None else limit))
+        if limit is None and len(valid_sets) > _MAX_SETS:
+            raise QueryError(
+                f"There are over {_MAX_SETS} minimal sets. `adjustment_set` gives one, and "
+                "`limit=` some."
             )
-        )
-        if len(valid_sets) > _MAX_SETS:
-            raise QueryError(f"There are over {_MAX_SETS} minimal sets. `identify` gives one.")
         return [set(s) for s in sorted(valid_sets, key=lambda s: (len(s), self._listed(s)))]
 
     def adjustment_problems(self, treatment: str, outcome: str, given: Names) -> list[str]:

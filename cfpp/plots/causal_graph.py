@@ -85,8 +85,9 @@ def draw(
             )
         )
 
-    for a, b in dag.edges:
-        arrow(a, b, 0.18 * (places[b][0] - places[a][0] > 1), arrowstyle="-|>", color="0.2")
+    for a, b, is_undirected in dag.edges(data="is_undirected"):
+        line = {"arrowstyle": "-", "linestyle": ":"} if is_undirected else {"arrowstyle": "-|>"}
+        arrow(a, b, 0.18 if places[b][0] - places[a][0] > 1 else 0, color="0.2", **line)
     for a, b in confounded:
         arrow(a, b, -0.45, arrowstyle="<|-|>", color=colour(1), linestyle="--")
     delays = defaultdict(list)
@@ -108,3 +109,16 @@ def draw(
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1] + 0.4 * bool(confounded)))
     ax.axis("off")
     return ax
+
+
+def draw_class(
+    nodes: Sequence[str],
+    directed: Sequence[tuple[str, str]],
+    undirected: Sequence[tuple[str, str]],
+    ax: Axes | None,
+) -> Axes:
+    dag = nx.empty_graph(nodes, nx.DiGraph)
+    dag.add_edges_from(directed)
+    for a, b in undirected:  # any direction without a cycle will do to lay them out
+        dag.add_edge(*((b, a) if nx.has_path(dag, b, a) else (a, b)), is_undirected=True)
+    return draw(dag, (), (), (), (), ax)

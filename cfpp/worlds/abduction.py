@@ -262,6 +262,13 @@ class ObservedCells(NamedTuple):
     variable: str
 
 
+class SuppliedNoise(NamedTuple):
+    """The key of an array that takes the place of a site's keyed noise, with its rows first."""
+
+    site: str
+    what: str = "noise"  # so that it differs from `ObservedCells`, as tuples
+
+
 class Mechanism(NamedTuple):
     """A sample site's distribution in one world, and the cells that a mask leaves out there."""
 
@@ -309,6 +316,8 @@ class FactualDraw:
 
     def prior_noise(self, v: Variable, dist: Distribution, purpose: str = "noise") -> Tensor:
         """Standard normals that depend only on the seed, `purpose`, site, draw and row."""
+        if SuppliedNoise(v.name) in self.draw.arrays:
+            return v.to_model(self.draw.arrays[SuppliedNoise(v.name)])
         abduction, shape = self.abduction, v.noise.shape(dist)
         noise = self.draw.normal(abduction.key(purpose, v.name), v, shape, abduction.copies)
         if abduction.replicate and v.name in abduction.replicate.sites:

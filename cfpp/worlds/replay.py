@@ -73,7 +73,9 @@ class Replay:
 
         `point` is a position along each dimension of the interventions' grid.
         """
-        tile = self._inputs(draws, rows, point or {})
+        return self.of_tile(self.inputs(draws, rows, point or {}))
+
+    def of_tile(self, tile: Tile) -> list[Tensor]:
         if self._compiled and (answers := self._compiled(tile)):
             return answers
         with isolated(), torch.no_grad():
@@ -82,7 +84,7 @@ class Replay:
         answers_by_key = results.merged()
         return [answers_by_key[output] for output in self.plan.outputs]
 
-    def _inputs(self, draws: slice, rows: slice, point: Mapping[str, int]) -> Tile:
+    def inputs(self, draws: slice, rows: slice, point: Mapping[str, int]) -> Tile:
         plan, abduction = self.plan, self.plan.abduction
         tile = abduction.tile(draws, rows, plan.factual)
         unit, shared = dict(tile.unit), dict(tile.shared)

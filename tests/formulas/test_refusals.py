@@ -49,7 +49,7 @@ TABLE = people(60).assign(
         ("y ~ I(age^2)", {}, "For a power, write `**`"),
         ("y ~ 2:age", {}, "`2` is no term"),
         ("y ~ lgo(age)", {}, "no function 'lgo'"),
-        ("y ~ lag(age)", {}, "no `lag`"),
+        ("y ~ lag(age)", {}, "Pass `unit=` and `time=`"),
         ("y ~ s(age):t", {}, "Write `s(x, by=t)`"),
         ("y ~ s(age, year)", {}, "use `gp`"),
         ("y ~ s(age, bs='cr')", {}, "and nothing else"),

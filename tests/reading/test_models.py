@@ -512,7 +512,7 @@ def test_a_series_that_reads_its_own_data_is_not_left_stale():
             )
 
     world = cfpp.SCM(model).abduct({"t": np.zeros(5), "y": np.arange(20.0).reshape(5, 4)})
-    with pytest.raises(QueryError, match="each step of a series its own site"):
+    with pytest.raises(QueryError, match=r"for its own past use `cfpp\.lag`"):
         world.do(t=1)
 
 

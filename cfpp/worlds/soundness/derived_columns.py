@@ -47,7 +47,7 @@ def _entries(program: Program, evidence: Evidence) -> list[_Entry]:
     return entries
 
 
-def _is_read(program: Program, target: Target, by: Collection[str]) -> bool:
+def is_read(program: Program, target: Target, by: Collection[str]) -> bool:
     """Whether the mechanism of any of these sites reads this column of an argument."""
     v = target.variable
     children = (program.variables[name] for name in program.children[v.name] if name in by)
@@ -61,7 +61,7 @@ def _arguments_read(program: Program, entries: Sequence[_Entry], by: Collection[
     return [
         i
         for i, entry in enumerate(entries)
-        if entry.target.variable.is_given and _is_read(program, entry.target, by)
+        if entry.target.variable.is_given and is_read(program, entry.target, by)
     ]
 
 
@@ -170,7 +170,7 @@ class _StaleColumnSearch:
         v: Variable = self.entries[i].target.variable
         if v.is_given or (self.interventions[i] and v.kind == "sample"):
             return False
-        return _is_read(self.program, column, self.program.ancestors([v.name]))
+        return is_read(self.program, column, self.program.ancestors([v.name]))
 
     def refusal(self, stale: Sequence[Derivation], unread: str | None = None) -> QueryError:
         first = stale[0]

@@ -1,0 +1,1 @@
+"""What to do: whom to treat, and what one unit could change."""

@@ -1,0 +1,259 @@
+"""The cheapest changes that would bring one unit's outcome into a goal."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cfpp.errors import QueryError, listing
+from cfpp.estimands.decisions.actions import Action, actions_of, changes_in_words
+from cfpp.estimands.one_unit import copies_of
+from cfpp.estimands.outcomes import same_units, scalar_scoring
+from cfpp.estimands.summary import Summary, notes_of
+from cfpp.worlds.abduction import SuppliedNoise
+from cfpp.worlds.intervention import Intervention
+from cfpp.worlds.plan import Output
+from cfpp.worlds.results import finish
+from cfpp.worlds.scoring import Scoring, event_in_words, own_scale
+from cfpp.worlds.simulator import Simulator, causes_of, thinned
+from cfpp.worlds.state import WorldState
+from cfpp.worlds.world import World
+
+_VERSIONS = 2000  # of the unit's parameters and noise
+_COPIES = (2, 5, 11, 31, 127, 509, 2039)  # primes, as stratified noise needs
+_BATCH = 64  # candidates that are run at once
+_GRID, _ZOOMS = 256, 4  # points over the ranges of some actions; times that it is made finer
+_MAX_CANDIDATES = 50_000
+_MARGIN = 2.0  # Monte Carlo standard errors, by which a probability must pass the confidence
+
+
+class Option(NamedTuple):
+    """Some changes, as a code for each action or NaN, and what would come of them."""
+
+    codes: np.ndarray
+    cost: float
+    probability: float
+    shortfall: float  # the outcome's mean distance from the goal
+
+
+class _UnitVersions:
+    """Many draws of one unit's parameters and noise, on which changes are tried."""
+
+    def __init__(
+        self, world: World, row: int, outcome: str, goal: Scoring, actions: Sequence[Action]
+    ) -> None:
+        state, abduction = world.state, world.state.abduction
+        self._goal, self._target = goal, state.target(outcome)
+        causes = [state.program.variables[k] for k in sorted(causes_of(state, outcome, "recourse"))]
+        inputs = [v for v in causes if v.per_unit and v.kind != "deterministic"]
+        outputs = [Output(v.name, "value" if v.is_given else "noise") for v in inputs]
+        draws, self._copies = thinned(abduction, _VERSIONS), 1
+        if len(draws) > _VERSIONS * 0.9:
+            arrays = state.factual.compute(outputs, row=row)
+        else:
+            self._copies = next(count for count in _COPIES if count * len(draws) >= _VERSIONS)
+            arrays = WorldState(copies_of(abduction, row, self._copies)).compute(outputs)
+        keys = [v.name if v.is_given else SuppliedNoise(v.name) for v in inputs]
+        self._of_unit = {key: array[draws] for key, array in zip(keys, arrays, strict=True)}
+        self._actions = [
+            Intervention(a.name, a.target, torch.zeros(1, 1), is_partial=True) for a in actions
+        ]
+        self.count, rows = len(draws) * self._copies, _BATCH * self._copies
+        asked = [Output(self._target.variable.name)]
+        self._simulator = Simulator(state, draws, rows, asked, actions=self._actions, calls=16)
+
+    def _distances(self, values: Tensor) -> Tensor:
+        if isinstance(goal := self._goal.event, pd.Interval):
+            return (goal.left - values).clamp(min=0) + (values - goal.right).clamp(min=0)
+        assert goal is not None
+        scale = own_scale(self._target)
+        return (scale(values)[..., None] - scale(goal)).abs().amin(-1)
+
+    def outcomes(self, codes: np.ndarray) -> np.ndarray:
+        """For a batch of candidates: the probability of the goal, and the mean distance from it."""
+        padded = torch.from_numpy(np.resize(codes, (_BATCH, codes.shape[1])))
+        columns = padded.repeat(self._copies, 1).T[:, None]
+        settings, totals = (
+            dict(zip(self._actions, columns, strict=True)),
+            torch.zeros(2, _BATCH).double(),
+        )
+        for draws in self._simulator.spans():
+            unit = {k: a[draws].repeat_interleave(_BATCH, 1) for k, a in self._of_unit.items()}
+            (values,) = self._simulator(draws, unit | settings)
+            values = self._target.select(values).reshape(-1, _BATCH)
+            totals += torch.stack([self._goal(values).sum(0), self._distances(values).sum(0)])
+        return (totals[:, : len(codes)] / self.count).cpu().numpy()
+
+
+class _Search:
+    """Tries candidates from the cheapest, and remembers the one that came nearest."""
+
+    def __init__(
+        self, versions: _UnitVersions, actions: Sequence[Action], cost: Any, confidence: float
+    ) -> None:
+        self._versions, self._actions, self._confidence = versions, actions, confidence
+        self._cost = cost if callable(cost) else None
+        self.nearest: Option | None = None
+
+    def changes(self, codes: np.ndarray) -> dict[str, Any]:
+        pairs = zip(self._actions, codes, strict=True)
+        return {action.name: action.value(code) for action, code in pairs if not np.isnan(code)}
+
+    def _costs(self, candidates: np.ndarray, changed: Sequence[int]) -> np.ndarray:
+        if self._cost is None or not changed:
+            parts = (self._actions[i].cost(candidates[:, i]) for i in changed)
+            return sum(parts, np.zeros(len(candidates)))
+        costs = np.array([self._cost(self.changes(codes)) for codes in candidates], dtype=float)
+        if not (costs >= 0).all():
+            raise QueryError(
+                "`cost` must give a number from 0, or infinity for what is not allowed."
+            )
+        return costs
+
+    def _cheapest(self, values: Mapping[int, np.ndarray], ceiling: float) -> Option | None:
+        """On the grid of some actions' `values`, the cheapest that is sure enough."""
+        combinations = list(itertools.product(*values.values()))
+        candidates = np.full((len(combinations), len(self._actions)), np.nan)
+        candidates[:, list(values)] = np.reshape(combinations, (len(combinations), len(values)))
+        costs = self._costs(candidates, list(values))
+        order = costs.argsort(kind="stable")[: (costs < ceiling).sum()]
+        for start in range(0, len(order), _BATCH):
+            batch = order[start : start + _BATCH]
+            results = self._versions.outcomes(candidates[batch])
+            for option in map(Option, candidates[batch], costs[batch], *results):
+                p = option.probability
+                if p - _MARGIN * math.sqrt(p * (1 - p) / self._versions.count) >= self._confidence:
+                    return option
+                options = [self.nearest or option, option]
+                self.nearest = min(options, key=lambda o: (-o.probability, o.shortfall, o.cost))
+        return None
+
+    def best(self, changed: Sequence[int], ceiling: float) -> Option | None:
+        """The cheapest option that changes just these actions, if it costs under the `ceiling`."""
+        actions = {i: self._actions[i] for i in changed}
+        count = _points(list(actions.values()))
+        best = self._cheapest({i: action.tried(count) for i, action in actions.items()}, ceiling)
+        steps = {i: np.ptp(a.ends) / (count - 1) for i, a in actions.items() if a.codes is None}
+        for _ in range(_ZOOMS if best and steps else 0):
+            assert best
+            near = {i: best.codes[[i]] for i in actions}
+            for i, step in steps.items():
+                near[i] = actions[i].tried(
+                    max(count, 5), (best.codes[i] - step, best.codes[i] + step)
+                )
+                steps[i] = 2 * step / (max(count, 5) - 1)
+            best = self._cheapest(near, best.cost) or best
+        return best
+
+
+def _points(actions: Sequence[Action]) -> int:
+    """On each range, when these actions change together."""
+    ranges = sum(action.codes is None for action in actions)
+    return int(np.clip(round(_GRID ** (1 / max(ranges, 1))), 3, _BATCH))
+
+
+def _subsets(actions: Sequence[Action]) -> list[tuple[int, ...]]:
+    """Of the actions' places, smallest first."""
+    places, subsets, total = range(len(actions)), [], 0
+    for subset in (
+        s for size in range(len(places) + 1) for s in itertools.combinations(places, size)
+    ):
+        chosen = [actions[i] for i in subset]
+        total += max(math.prod(len(action.tried(_points(chosen))) for action in chosen), _BATCH)
+        if total > _MAX_CANDIDATES:
+            raise QueryError(
+                f"These actions have over {_MAX_CANDIDATES:,} combinations. Allow fewer variables, "
+                "or list fewer values for each."
+            )
+        subsets.append(subset)
+    return subsets
+
+
+def recourse(
+    world: World,
+    outcome: str,
+    goal: Any,
+    actions: Mapping[str, Any],
+    unit: Any = None,
+    cost: Mapping[str, float] | Callable[[dict[str, Any]], float] | None = None,
+    confidence: float = 0.9,
+) -> pd.DataFrame:
+    """The cheapest changes that would have brought one unit's outcome into a goal.
+
+    What a change causes downstream counts, and the unit keeps its own noise.
+
+    Parameters
+    ----------
+    world, outcome
+        As in `effect`.
+    goal
+        A value or label, a list of them, or a `pandas.Interval`.
+    actions
+        For each variable that may be set: a list of its allowed values, or a range as
+        `(low, high)` or a `pandas.Interval`. No other variable is set.
+    unit
+        The unit's label, unless the world has only one.
+    cost
+        For each action, the cost of one unit of change, or of another label. Or a function from a
+        dict of new values to their cost. By default a standard deviation of the table costs 1, and
+        so does another label.
+    confidence
+        The least probability with which a change must reach the goal.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The `changes` as a dict for `do`, with their `cost` and `probability`, cheapest first. There
+        is a row for each set of variables that does better than any part of it. If nothing allowed
+        will do, it is empty and says so, and `attrs["nearest_miss"]` has those three.
+    """
+    same_units(world)
+    if not (isinstance(confidence, float | int) and 0 < confidence <= 1):
+        raise QueryError(f"`confidence` is a probability above 0, such as 0.9, not {confidence!r}.")
+    if goal is None or world.state.abduction.recoupled:
+        raise QueryError("`recourse` needs a `goal`, and a world that is not recoupled.")
+    scoring, row = scalar_scoring(world, outcome, goal), world.state.units.position(unit)
+    allowed, y = actions_of(world, row, actions, cost), world.state.target(outcome).variable.name
+    causes = causes_of(world.state, outcome, "recourse") - {y}
+    if idle := [action.name for action in allowed if action.target.variable.name not in causes]:
+        raise QueryError(f"{listing(idle)} is no cause of {outcome!r}. Leave it out of `actions`.")
+    subsets = _subsets(allowed)
+    search = _Search(
+        _UnitVersions(world, row, outcome, scoring, allowed), allowed, cost, confidence
+    )
+    best: dict[frozenset[int], Option] = {}
+    for subset in subsets:
+        of_parts = (option.cost for changed, option in best.items() if changed < set(subset))
+        if option := search.best(subset, min(of_parts, default=math.inf)):
+            best[frozenset(subset)] = option
+
+    def described(option: Option) -> dict[str, Any]:
+        changes = search.changes(option.codes)
+        return {
+            "changes": changes,
+            "cost": float(option.cost),
+            "probability": float(option.probability),
+        }
+
+    options = sorted(best.values(), key=lambda option: option.cost)
+    table = Summary(list(map(described, options)), columns=["changes", "cost", "probability"])
+    notes = []
+    about: dict[str, Any] = {"outcome": outcome, "confidence": confidence}
+    if not options:
+        assert search.nearest
+        options = [search.nearest]
+        miss = about["nearest_miss"] = described(search.nearest)
+        notes.append(
+            f"Nothing allowed gives {event_in_words(outcome, goal)} with a probability of "
+            f"{confidence:.0%}. The nearest miss is {changes_in_words(miss['changes'])}, with "
+            f"{miss['probability']:.1%}."
+        )
+    shown = [world.do(search.changes(option.codes)) for option in options]
+    finish(table, [world, *shown], outcome, notes=notes, event=goal, **about)
+    table.notes = notes_of([table])
+    return table

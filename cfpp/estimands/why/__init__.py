@@ -1,0 +1,1 @@
+"""Why an outcome came about: Shapley shares, and actual causes."""
