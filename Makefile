@@ -5,10 +5,11 @@ BIN := $(VENV)/bin
 PEERS := $(VENV)/peers
 SPECIALISTS := $(VENV)/specialists
 LONGITUDINAL := $(VENV)/longitudinal
-SECTIONS ?= nuts textbook svi replay families scaling million accuracy long
-TIMINGS = $(filter-out accuracy long,$(SECTIONS))
+SECTIONS ?= nuts textbook svi replay families scaling million accuracy long why
+TIMINGS = $(filter-out accuracy long why,$(SECTIONS))
 ACCURACY = $(filter accuracy,$(SECTIONS))
 LONG = $(filter long,$(SECTIONS))
+WHY = $(filter why,$(SECTIONS))
 
 VERSIONED := storage compiling structure runtime/test_snapshot.py estimands/test_effects.py inference/test_fitting.py
 NEWEST := $(abspath $(VENV))/newest
@@ -50,11 +51,12 @@ $(NEWEST)/bin/python:
 calibration: $(VENV)/.examples
 	$(BIN)/python -m benchmarks.calibration
 
-bench: $(VENV)/.examples $(if $(TIMINGS),$(PEERS)/installed) $(if $(ACCURACY),$(SPECIALISTS)/installed) \
+bench: $(VENV)/.examples $(if $(TIMINGS),$(PEERS)/installed) $(if $(ACCURACY)$(WHY),$(SPECIALISTS)/installed) \
 		$(if $(LONG),$(LONGITUDINAL)/installed)
 	$(if $(TIMINGS),$(BIN)/python -m benchmarks.run $(PEERS)/bin/python $(TIMINGS))
 	$(if $(ACCURACY),$(BIN)/python -m benchmarks.accuracy $(SPECIALISTS)/bin/python)
 	$(if $(LONG),$(BIN)/python -m benchmarks.long_tables $(LONGITUDINAL)/bin/python)
+	$(if $(WHY),$(BIN)/python -m benchmarks.root_causes $(SPECIALISTS)/bin/python)
 
 $(PEERS)/installed: benchmarks/requirements.txt
 $(SPECIALISTS)/installed: benchmarks/specialists.txt

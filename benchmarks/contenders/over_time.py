@@ -60,7 +60,10 @@ def gformula(data, bootstrap_samples):
 
 
 def lotka_volterra(data):
-    """With the solver's tolerances from NumPyro's own example, and a chain on each device."""
+    """With the solver's tolerances from NumPyro's own example, and a chain on each device.
+
+    From its default start, a chain stays in a wrong mode.
+    """
     import numpyro
 
     numpyro.set_host_device_count(4)
@@ -85,7 +88,7 @@ def lotka_volterra(data):
 
     def run():
         sampler = MCMC(
-            NUTS(model, dense_mass=True),
+            NUTS(model, dense_mass=True, init_strategy=numpyro.infer.init_to_median),
             num_warmup=1000,
             num_samples=1000,
             num_chains=4,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import xarray as xr
 
@@ -85,21 +86,30 @@ class Hedge(Exception):
     """The variables of a confounded structure that no formula gets past."""
 
 
-def derive(graph: Mixed, order: Sequence[str], treatment: Nodes, outcome: Nodes) -> Formula:
-    def listed(nodes: Iterable[str]) -> tuple[str, ...]:
-        return tuple(sorted(nodes, key=order.index))
+def in_order(nodes: Iterable[str], order: Sequence[str]) -> tuple[str, ...]:
+    return tuple(sorted(nodes, key=order.index))
 
-    def conditional(node: str, p: Formula, g: Mixed) -> Formula:
-        """Of `node` given those before it, under the distribution `p` over the nodes of `g`."""
-        before = [n for n in listed(g.nodes) if order.index(n) < order.index(node)]
-        if isinstance(p, Probability) and not p.given:
-            needed = before
-            for other in before:
-                rest = [n for n in needed if n != other]
-                needed = rest if graph.separated([node], [other], rest) else needed
-            return Probability((node,), tuple(needed))
-        after = listed(g.nodes - {node, *before})
-        return Ratio(total(after, p), total((node, *after), p))
+
+def _conditional(node: str, p: Formula, g: Mixed, graph: Mixed, order: Sequence[str]) -> Formula:
+    """Of `node` given those before it, under the distribution `p` over the nodes of `g`."""
+    before = [n for n in in_order(g.nodes, order) if order.index(n) < order.index(node)]
+    if isinstance(p, Probability) and not p.given:
+        needed = before
+        for other in before:
+            rest = [n for n in needed if n != other]
+            needed = rest if graph.separated([node], [other], rest) else needed
+        return Probability((node,), tuple(needed))
+    after = in_order(g.nodes - {node, *before}, order)
+    return Ratio(total(after, p), total((node, *after), p))
+
+
+def factor_of(district: Nodes, p: Formula, g: Mixed, graph: Mixed, order: Sequence[str]) -> Formula:
+    """A district's factor of the distribution `p` over `g`, which is a part of the `graph`."""
+    return product([_conditional(node, p, g, graph, order) for node in in_order(district, order)])
+
+
+def derive(graph: Mixed, order: Sequence[str], treatment: Nodes, outcome: Nodes) -> Formula:
+    listed = partial(in_order, order=order)
 
     def identify(y: Nodes, x: Nodes, p: Formula, g: Mixed) -> Formula:
         if not x:
@@ -118,7 +128,7 @@ def derive(graph: Mixed, order: Sequence[str], treatment: Nodes, outcome: Nodes)
         district = next(d for d in g.districts() if parts[0] <= d)
         if district == g.nodes:
             raise Hedge(*listed(district))
-        factor = product([conditional(node, p, g) for node in listed(district)])
+        factor = factor_of(district, p, g, graph, order)
         if district == parts[0]:
             return total(listed(district - y), factor)
         return identify(y, x & district, factor, g.only(district))

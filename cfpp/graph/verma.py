@@ -1,18 +1,19 @@
 """Verma constraints: independences that hold only once some variables are reweighted away.
 
-A variable's *reachable closure* is the least set around it whose distribution under an intervention
-on all the rest is identified (Shpitser, Evans and Richardson 2018). That distribution depends only
-on the set's parents, although its formula may mention other variables.
+They are found as by Tian and Pearl (2002): by turns, sum out what does not lead to a pair of
+variables, and keep only the factor of the later one's district. What is left depends only on that
+district and its parents, although its formula may mention the earlier variable too.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import xarray as xr
 
-from cfpp.graph.formulas import Formula, evaluated, free, written
-from cfpp.graph.identification import derive
-from cfpp.graph.mixed import Mixed, Nodes
+from cfpp.graph.formulas import Formula, Probability, evaluated, free, total, written
+from cfpp.graph.identification import factor_of, in_order
+from cfpp.graph.mixed import Mixed
 
 
 @dataclass(frozen=True)
@@ -54,23 +55,26 @@ class VermaConstraint:
         return f"{self.formula} does not depend on {self.variable}"
 
 
-def _reachable_closure(graph: Mixed, node: str) -> Nodes:
+def _constraint(graph: Mixed, order: Sequence[str], earlier: str, later: str) -> "Formula | None":
+    formula: Formula = Probability(tuple(order))
+    part = graph
     while True:
-        district = next(d for d in graph.districts() if node in d)
-        kept = graph.only(district).ancestors([node])
-        if kept == graph.nodes:
-            return kept
-        graph = graph.only(kept)
+        above = part.ancestors({earlier, later} & part.nodes)
+        formula, part = total(in_order(part.nodes - above, order), formula), part.only(above)
+        district = next(d for d in part.districts() if later in d)
+        if district == part.nodes:
+            inputs = district.union(*(graph.dag.pred[member] for member in district))
+            return formula if earlier in free(formula) - inputs else None
+        formula, part = factor_of(district, formula, part, graph, order), part.only(district)
 
 
 def constraints(graph: Mixed, order: Sequence[str]) -> list[VermaConstraint]:
     """One for each pair that has such a constraint, and that no set separates."""
-    by_pair: dict[Nodes, VermaConstraint] = {}
-    for node in reversed(order):
-        closure = _reachable_closure(graph, node)
-        inputs = closure.union(*(graph.dag.pred[member] for member in closure))
-        formula = derive(graph, order, graph.nodes - closure, closure)
-        for other in (other for other in order if other in free(formula) - inputs):
-            if graph.separator([other], [node], graph.nodes) is None:
-                by_pair.setdefault(frozenset([other, node]), VermaConstraint(other, node, formula))
-    return sorted(by_pair.values(), key=lambda c: (order.index(c.outcome), order.index(c.variable)))
+    result = []
+    for a, b in itertools.combinations(order, 2) if graph.hidden else ():
+        is_tied = graph.dag.has_edge(a, b) or any({a, b} <= cause for cause in graph.hidden)
+        if is_tied or graph.separator([a], [b], graph.nodes) is not None:
+            continue
+        if formula := _constraint(graph, order, a, b):
+            result.append(VermaConstraint(a, b, formula))
+    return result

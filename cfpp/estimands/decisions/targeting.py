@@ -288,7 +288,7 @@ def policy(
 
     honest, variance = _out_of_sample(search, rewards, deviations, depth, limit)
     apparent, of_all = world.mean(net * treats), limit * world.mean(net)
-    luck = np.random.default_rng(abduction.key("policy")).normal(size=apparent.shape)
+    luck = np.random.default_rng(abduction.key("policy") % 2**63).normal(size=apparent.shape)
     gain = apparent + (honest - treats @ rewards) + variance**0.5 * luck
     about = {k: effects.attrs[k] for k in ("method", "couplings", "note") if k in effects.attrs}
     reference, treated = codes_of(world.state.target(treatment), values, "`values`").tolist()
