@@ -12,7 +12,7 @@ from torch import Tensor
 from cfpp.errors import QueryError, size_in_words
 from cfpp.structure.variables import Program
 
-_TILE = 2**19  # numbers in one array: large enough to hide Python, small enough for the cache
+TILE = 2**19  # numbers in one array: large enough to hide Python, small enough for the cache
 MAX_BYTES = 4 * 2**30
 
 Arrays = dict[Any, Tensor]
@@ -59,7 +59,7 @@ def tiles(
 ) -> Iterator[tuple[slice, slice]]:
     """Cover draws by units with tiles. `whole` keeps all the units together."""
     # A large basis is evaluated anew for each tile's rows, which many draws should then share.
-    size, least_draws = (4 * _TILE, 4096) if program.has_large_basis else (_TILE, 32)
+    size, least_draws = (4 * TILE, 4096) if program.has_large_basis else (TILE, 32)
     across, least_draws = rows.stop - rows.start, min(least_draws, draws.stop - draws.start)
     if not whole:
         across = even_size(across, max(size // width // least_draws, 1))
@@ -68,7 +68,7 @@ def tiles(
             yield span, slice(row, min(row + across, rows.stop))
 
 
-def spans(draws: slice, width: int, size: int = _TILE) -> Iterator[slice]:
+def spans(draws: slice, width: int, size: int = TILE) -> Iterator[slice]:
     """Cover some draws with runs that make a tile, if each draw takes `width` numbers."""
     step = max(size // width, 1)
     for start in range(draws.start, draws.stop, step):

@@ -10,8 +10,20 @@ from cfpp.inference.density.row_likelihood import RowLikelihood, State
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.hidden_past.likelihood import ChainLikelihood, likelihood_of
 from cfpp.noise import keyed
-from cfpp.runtime.tiles import cut, spans
+from cfpp.runtime.tiles import TILE, cut, spans
 from cfpp.worlds.abduction import Abduction
+
+_DRAWS_TOGETHER, _MOST_TILES = 32, 16
+
+
+def _width(likelihood: RowLikelihood, abduction: Abduction) -> int:
+    """The numbers that one draw is counted as, when the draws are cut into runs."""
+    if not isinstance(likelihood, ChainLikelihood):
+        return likelihood.width
+    if likelihood.is_only_branched and not abduction.shared:
+        return 1  # one evaluation serves all draws
+    # Each run steps through the periods in Python, so a long series takes larger runs.
+    return max(min(likelihood.width, TILE // _DRAWS_TOGETHER), likelihood.width // _MOST_TILES)
 
 
 class HiddenCells:
@@ -43,9 +55,7 @@ class HiddenCells:
                 self._likelihoods = {(rows.start, rows.stop): likelihood}
             likelihood = self._likelihoods[rows.start, rows.stop]
             # Few distinct rows make small tables, which are worked out for many tiles at once.
-            is_chain = isinstance(likelihood, ChainLikelihood) and likelihood.is_only_branched
-            is_fixed = is_chain and not abduction.shared  # so that one evaluation serves all draws
-            runs = spans(slice(0, abduction.size[0]), 1 if is_fixed else likelihood.width)
+            runs = spans(slice(0, abduction.size[0]), _width(likelihood, abduction))
             parts = [
                 self._draw(
                     abduction,
