@@ -36,6 +36,8 @@ nav:
       - Intervene: worlds.md
       - Estimate effects: effects.md
       - Ask other questions: questions.md
+      - Explain an outcome: why.md
+      - Decide what to do: decisions.md
       - Check a fit: checks.md
       - Use the graph: graphs.md
       - Save a fit: saving.md

@@ -260,7 +260,7 @@ def always_compiled(monkeypatch):
         monkeypatch.setattr("cfpp.worlds.replay._WORTH_COMPILING", 0)
         monkeypatch.setattr("cfpp.runtime.compiled_batcher._PIECE", 64)
         monkeypatch.setattr("cfpp.runtime.compiled_batcher._PIECE_ROWS", 16)
-        monkeypatch.setattr("cfpp.runtime.tiles._TILE", 2000)
+        monkeypatch.setattr("cfpp.runtime.tiles.TILE", 2000)
 
     return switch
 

@@ -336,7 +336,7 @@ def test_a_pooled_summary_sees_every_row(monkeypatch):
             y = pyro.sample("y", dist.Normal(x, 1))
         pyro.deterministic("total", y.sum())
 
-    monkeypatch.setattr("cfpp.runtime.tiles._TILE", 16)
+    monkeypatch.setattr("cfpp.runtime.tiles.TILE", 16)
     world = cfpp.SCM(model).abduct(DF, **FEW).do(x=0)
     assert_always(world["total"], (DF["y"] - DF["x"]).sum())
 

@@ -83,7 +83,7 @@ def test_tiles_and_order_do_not_matter(seed):
     model, table, world, others, a, _ = setting(seed)
     whole = world.do({a: others[a]}).to_dataset()
     mean = world.mean(whole[model.names[-1]])
-    with mock.patch("cfpp.runtime.tiles._TILE", 24):
+    with mock.patch("cfpp.runtime.tiles.TILE", 24):
         again = cfpp.SCM(model).abduct(table, draws=5, chains=2, seed=seed).do({a: others[a]})
         for name in reversed(model.names):
             xr.testing.assert_allclose(again[name], whole[name], rtol=1e-12)

@@ -58,6 +58,10 @@ QUESTIONS = {
     "survival": lambda w, d: estimands.survival(w.do(dose=d), "y", [1]),
     "trajectory": lambda w, d: estimands.trajectory(w.do(dose=d), ["m", "y"]),
     "unit_effects": lambda w, d: estimands.unit_effects(w, "dose", "y", (0, d)),
+    "path_effects": lambda w, d: estimands.path_effects(w, "dose", "y", values=(0, d)),
+    "recourse": lambda w, d: estimands.recourse(w, "y", GAIN, {"dose": [d]}, 0),
+    "attribute": lambda w, d: estimands.attribute(w.do(dose=d), "y", 0),
+    "influence": lambda w, d: estimands.influence(w.do(dose=d), "y", samples=16),
     "what_if": lambda w, d: estimands.what_if(w, "y", 0, {"dose": d}),
     "a variable": lambda w, d: w.do(dose=d)["y"],
     "a natural value": lambda w, d: w.do(dose=d, y=0).natural("y"),
@@ -77,7 +81,9 @@ def shown(result):
 def test_no_estimand_is_left_out_of_these_tests():
     passes_on_anothers_result, gives_no_numbers = "coupling_sweep", "ignorability"
     for_long_tables = {"risk", "event_study"}  # see `tests/over_time`
-    parts = for_long_tables | {"WorldState", "TiledArray", "Population", "finish"}
+    with_other_inputs = {"actual_causes", "change", "policy"}  # see `tests/why`
+    parts = for_long_tables | with_other_inputs
+    parts |= {"Policy", "WorldState", "TiledArray", "Population", "finish"}
     assert set(estimands.__all__) - parts - QUESTIONS.keys() == {
         passes_on_anothers_result,
         gives_no_numbers,

@@ -27,7 +27,8 @@ from cfpp.worlds.world import World
 _VERSIONS = 2000  # of the unit's parameters and noise
 _COPIES = (2, 5, 11, 31, 127, 509, 2039)  # primes, as stratified noise needs
 _BATCH = 64  # candidates that are run at once
-_GRID, _ZOOMS = 256, 4  # points over the ranges of some actions; times that it is made finer
+_GRID = 256  # points over the ranges of the actions that change together
+_REFINEMENTS, _LEAST_SAVING = 10, 1e-4
 _MAX_CANDIDATES = 50_000
 _MARGIN = 2.0  # Monte Carlo standard errors, by which a probability must pass the confidence
 
@@ -138,16 +139,20 @@ class _Search:
         actions = {i: self._actions[i] for i in changed}
         count = _points(list(actions.values()))
         best = self._cheapest({i: action.tried(count) for i, action in actions.items()}, ceiling)
+        return best and self._refined(best, actions, count)
+
+    def _refined(self, best: Option, actions: Mapping[int, Action], count: int) -> Option:
+        """Search a grid around the best so far, and make it finer whenever it has none better."""
         steps = {i: np.ptp(a.ends) / (count - 1) for i, a in actions.items() if a.codes is None}
-        for _ in range(_ZOOMS if best and steps else 0):
-            assert best
+        count = max(count, 5)
+        for _ in range(_REFINEMENTS if steps else 0):
             near = {i: best.codes[[i]] for i in actions}
             for i, step in steps.items():
-                near[i] = actions[i].tried(
-                    max(count, 5), (best.codes[i] - step, best.codes[i] + step)
-                )
-                steps[i] = 2 * step / (max(count, 5) - 1)
-            best = self._cheapest(near, best.cost) or best
+                near[i] = actions[i].tried(count, (best.codes[i] - step, best.codes[i] + step))
+            if cheaper := self._cheapest(near, best.cost * (1 - _LEAST_SAVING)):
+                best = cheaper
+            else:
+                steps = {i: step / 3 for i, step in steps.items()}
         return best
 
 

@@ -99,7 +99,8 @@ class Paths:
 
     def draw(self, terms: Tensor, uniform: Callable[[Tensor], Tensor]) -> Tensor:
         """The edge taken in each row, over (draws, rows). `uniform(rows)` is over the same."""
-        draws = len(uniform(self._places[:1] * 0))
+        uniforms = uniform(torch.arange(len(self._places)))
+        draws = len(uniforms)
         chosen = torch.zeros(draws, len(self._places), dtype=torch.long)
         chosen[:, self._plain_rows] = self._plain
         later: tuple[Tensor, Tensor] | None = None  # the next step's rows, and their first states
@@ -114,7 +115,7 @@ class Paths:
             stop = step.counts.cumsum(0)[states]
             start = stop - step.counts[states]
             low, high = (totals.expand(draws, -1).gather(1, end) for end in (start, stop))
-            targets = low.lerp(high, uniform(step.rows))
+            targets = low.lerp(high, uniforms[:, step.rows])
             edges = torch.searchsorted(totals.squeeze(0), targets).sub(1).clamp(start, stop - 1)
             chosen[:, step.rows] = step.edges[edges]
             later = None if step.previous is None else (step.rows, step.previous[edges])
