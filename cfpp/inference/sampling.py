@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def _scouted(log_density: LogDensity, options: SamplerOptions) -> Start:
     short = replace(
         options, chains=_SCOUTS, warmup=_SCOUT_WARMUP, draws=_SCOUT_DRAWS, progress=False
     )
-    x, stats = _nuts(log_density, short, log_density.nearby)
+    x, stats = _nuts(log_density, short, partial(log_density.nearby, density=log_density.density()))
     levels, best = stats["lp"].mean(1), stats["lp"].mean(1).argmax()
     is_rival = levels > levels[best] - _NEGLIGIBLE - 3 * stats["lp"][best].std()
     ends = x.reshape(_SCOUTS, _SCOUT_DRAWS, -1)[is_rival, -1]

@@ -287,8 +287,8 @@ class LogDensity:
         density = self.eager if isinstance(graph, str) else self._compiled(graph, self.eager)
         return optimise.natural_scale(density, self.centre)
 
-    def nearby(self, rng: np.random.Generator) -> np.ndarray:
-        """A random vector around the centre at which the data is possible."""
+    def nearby(self, rng: np.random.Generator, density: Density | None = None) -> np.ndarray:
+        """A random vector around the centre at which the `density`, or the eager one, is finite."""
         for shrink in 0.5 ** np.arange(30):
             x = (
                 self.centre
@@ -296,7 +296,7 @@ class LogDensity:
                 * np.minimum(20 * self.scale, np.maximum(self.scale, 1))
                 * shrink
             )
-            if self.eager(x)[0] > -np.inf:
+            if (density or self.eager)(x)[0] > -np.inf:
                 return x
         return self.centre
 
