@@ -57,8 +57,8 @@ def _columns(data: Any) -> pd.DataFrame:
 
 
 def _tier_of(tiers: Sequence[str | Sequence[str]], names: Sequence[str]) -> dict[str, int]:
-    if isinstance(tiers, str | Mapping):
-        raise QueryError("`tiers` is a list of lists of columns, earliest first.")
+    if isinstance(tiers, str | Mapping) or len(tiers) == 1:
+        raise QueryError("`tiers` is a list of two or more lists of columns, earliest first.")
     tier_of: dict[str, int] = {}
     for tier, members in enumerate(tiers):
         for name in names_in(members):
@@ -112,6 +112,7 @@ def _pc(
         knowledge.add_node_to_tier(GraphNode(name), tier)
     # With this priority, an edge to which two colliders give two directions keeps both.
     options = {"uc_priority": 1, "background_knowledge": knowledge, "show_progress": False}
+    # The test reads the table itself, so causal-learn needs only its shape.
     ends = pc(np.zeros(table.shape), level, "cfpp", node_names=names, **options).G.graph
     pairs = list(itertools.permutations(range(len(names)), 2))
     edges = {(names[a], names[b]) for a, b in pairs if ends[b, a]}
@@ -119,10 +120,11 @@ def _pc(
 
 
 def _in_conflict(arrows: set[Edge]) -> set[Edge]:
-    """The arrows that lie on a cycle, as one that points both ways does."""
-    parts = nx.strongly_connected_components(nx.DiGraph(arrows))
+    """The arrows that point both ways, and those of the rest that lie on a cycle."""
+    both_ways = {(a, b) for a, b in arrows if (b, a) in arrows}
+    parts = nx.strongly_connected_components(nx.DiGraph(arrows - both_ways))
     part_of = {node: i for i, part in enumerate(parts) for node in part}
-    return {(a, b) for a, b in arrows if part_of[a] == part_of[b]}
+    return both_ways | {(a, b) for a, b in arrows - both_ways if part_of[a] == part_of[b]}
 
 
 def discover(
@@ -143,7 +145,8 @@ def discover(
     table
         Its columns may hold numbers or labels. All of them are used.
     tiers
-        Lists of columns in order of time. No column causes one in an earlier list.
+        Lists of columns in order of time. No column causes one in an earlier list, whatever the
+        data suggest. A column that is in none may come at any time.
     level
         The p-value under which two columns count as dependent.
     resamples

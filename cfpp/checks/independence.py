@@ -15,6 +15,7 @@ from cfpp.checks.sample import Sample
 from cfpp.checks.verma_tests import p_value_of_constraint
 from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
+from cfpp.graph.equivalence import EquivalenceClass
 from cfpp.graph.formulas import mentioned
 from cfpp.graph.graph import Graph
 from cfpp.plots.style import axes, colour, text
@@ -124,9 +125,7 @@ def _missing_edge(graph: Graph, failed: Sequence[tuple[str, str]]) -> tuple[str,
     return min(edges, key=still_failing) if len(edges) > 1 else edges[0]
 
 
-def independences(
-    source: Fit | pd.DataFrame, graph: Graph | None = None, *, level: float = LEVEL
-) -> Report:
+def independences(source: Fit | pd.DataFrame, graph: Any = None, *, level: float = LEVEL) -> Report:
     """Test each independence that a graph implies, on the rows that have its variables.
 
     The test is of the covariance between two residuals, so it needs no family, and sees only
@@ -135,7 +134,8 @@ def independences(
     Parameters
     ----------
     source, graph
-        A fit, whose own graph is the default; or a table and a graph.
+        A fit, whose own graph is the default; or a table and a graph, which may be a list of edges
+        or an oriented result of `discover`.
     level
         The chance of a false alarm, over all the tests.
 
@@ -145,6 +145,8 @@ def independences(
         A `p_value` and an `alarm` for each independence. The p-value is NaN where there are too
         few rows or too many missing cells, and `passed` is None if none could be tested.
     """
+    if graph is not None and not isinstance(graph, Graph):
+        graph = graph.graph() if isinstance(graph, EquivalenceClass) else Graph(graph)
     if isinstance(source, pd.DataFrame):
         if graph is None:
             raise QueryError("With a table, pass the graph too.")

@@ -1,6 +1,6 @@
 """The rows of a table: their labels, and how to line other things up with them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -108,6 +108,8 @@ class Units:
         if label is None and len(self) == 1:
             return 0
         labels = pd.Index(self.labels)
+        if not isinstance(label, Hashable):
+            raise QueryError(f"`unit` is the label of one unit, not a {type(label).__name__}.")
         if label not in labels:
             raise QueryError(
                 f"There is no unit {label!r}. {nearest(label, labels[:5000].tolist())}"

@@ -3,15 +3,15 @@
 `WorldState`, `TiledArray`, `Population` and `finish` are the parts for writing one of your own.
 """
 
-from cfpp.estimands.attribution import causation, fairness, what_if
+from cfpp.estimands.but_for import causation, fairness, what_if
 from cfpp.estimands.conditional import conditional_effects
 from cfpp.estimands.decisions.targeting import Policy, policy
 from cfpp.estimands.decisions.unit_recourse import recourse
 from cfpp.estimands.effects import contrast, effect, response
 from cfpp.estimands.interference import spillover
 from cfpp.estimands.long_tables import event_study, risk
+from cfpp.estimands.mediators import mediation
 from cfpp.estimands.path_specific import path_effects
-from cfpp.estimands.pathways import mediation
 from cfpp.estimands.potential import (
     ignorability,
     potential_outcomes,

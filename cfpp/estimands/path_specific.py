@@ -10,8 +10,8 @@ import xarray as xr
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.effects import compare
+from cfpp.estimands.mediators import with_mediators
 from cfpp.estimands.outcomes import averaged_world, outcome_means
-from cfpp.estimands.pathways import with_mediators
 from cfpp.estimands.treatments import levels_of, treatment_group
 from cfpp.worlds.intervention import set_outright
 from cfpp.worlds.results import finish

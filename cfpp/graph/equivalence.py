@@ -34,7 +34,8 @@ class EquivalenceClass:
     directed: Sequence[Edge]
     undirected: Sequence[Edge]
     conflicts: Sequence[Edge]
-    _resampled: Sequence[Mapping[Edge, bool]]  # each one's edges, both ways round: if so directed
+    # For each resample, both `(a, b)` and `(b, a)` of each edge, and whether it points that way.
+    _resampled: Sequence[Mapping[Edge, bool]]
     _notes: Sequence[str] = ()
 
     @property
@@ -112,7 +113,7 @@ class EquivalenceClass:
         return Graph(self.edges, nodes=self.nodes)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw it. An undirected edge is a dotted line."""
+        """Draw it on the axes `ax` or on new ones, and return those. Dotted edges are open."""
         from cfpp.plots.causal_graph import draw_class  # matplotlib is slow to import
 
         return draw_class(self.nodes, self.directed, self.undirected, ax)

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pandas as pd
 import xarray as xr
 
 from cfpp.graph.formulas import Formula, Probability, evaluated, free, total, written
@@ -36,20 +37,22 @@ class VermaConstraint:
     def formula(self) -> str:
         return written(self.expression, {name: name for name in free(self.expression)})
 
-    def evaluate(self, joint: xr.DataArray) -> xr.DataArray:
+    def evaluate(self, joint: xr.DataArray | pd.Series) -> xr.DataArray:
         """The formula, which is constant along the dimension `variable` if the graph is right.
 
         Parameters
         ----------
         joint
-            The observed probabilities, with a dimension for each variable.
+            The observed probabilities, with a dimension for each variable, or as
+            `table.value_counts()` gives them.
 
         Returns
         -------
         xarray.DataArray
             Over the variables that the formula does not sum over.
         """
-        return evaluated(self.expression, joint)
+        table = joint.to_xarray().fillna(0) if isinstance(joint, pd.Series) else joint
+        return evaluated(self.expression, table)
 
     def __repr__(self) -> str:
         return f"{self.formula} does not depend on {self.variable}"

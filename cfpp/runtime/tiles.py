@@ -77,6 +77,8 @@ def spans(draws: slice, width: int, size: int = TILE) -> Iterator[slice]:
 
 def cut(array: Tensor, draws: slice | Tensor, rows: slice | Tensor | None = None) -> Tensor:
     """A tile of an array over (draws, rows, ...), in which an axis of length 1 broadcasts."""
+    if isinstance(rows, slice) and array.shape[1] > 1:  # first, so that few rows are copied
+        array, rows = array[:, rows], None
     array = array if len(array) == 1 else array[draws]
     return array if rows is None or array.shape[1] == 1 else array[:, rows]
 

@@ -167,7 +167,7 @@ class Readable(Mapping[str, Tensor]):
 
     def _is_visible(self, name: str) -> bool:
         v = self._program.target(name).variable
-        return not v.is_site or self._program.order[v.name] <= self._last
+        return v.is_given or self._program.order[v.name] <= self._last
 
     def __getitem__(self, name: str) -> Tensor:
         if not self._is_visible(name):

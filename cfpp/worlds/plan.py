@@ -143,7 +143,7 @@ class Plan:
         return {
             k
             for k, v in self._variables.items()
-            if k != name and v.kind != "factor" and (order[k] < order[name] or not v.is_site)
+            if k != name and v.kind != "factor" and (order[k] < order[name] or v.is_given)
         }
 
     def _plan_prediction(self) -> None:

@@ -54,8 +54,8 @@ def is_worth_compiling(plan: Plan, cells: int) -> bool:
 class Replay:
     """Answers a plan a tile at a time, by compiled code if there is enough work to repay that."""
 
-    def __init__(self, plan: Plan, cells: int) -> None:
-        """`cells` is the number of draws times the number of units that will be asked for."""
+    def __init__(self, plan: Plan, cells: int, most_draws: int | None = None) -> None:
+        """`cells` is the draws times the units that will be asked for; `most_draws`, in a tile."""
         self.plan, abduction, program = plan, plan.abduction, plan.abduction.program
         self._batcher = DrawBatcher(program, partial(three_steps, plan), loop=plan.loop)
         self._compiled = None
@@ -63,7 +63,7 @@ class Replay:
             draws, rows = abduction.size
             if not plan.whole_table:
                 rows = min(rows, (abduction.chunks or {}).get("unit", rows))
-            size = draws, rows
+            size = min(draws, most_draws or draws), rows
             self._compiled = CompiledBatcher(self._batcher, plan.outputs, size, plan.whole_table)
 
     def __call__(

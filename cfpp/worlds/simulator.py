@@ -3,7 +3,7 @@
 It is for questions that search over many versions of a unit, which then run as one table.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -12,10 +12,10 @@ from torch import Tensor
 
 from cfpp.data.units import Units
 from cfpp.errors import QueryError, listing
-from cfpp.runtime.tiles import Arrays, spans
+from cfpp.runtime.tiles import TILE, Arrays, spans
 from cfpp.structure.evidence import Evidence
-from cfpp.structure.variables import Program
-from cfpp.worlds.abduction import Abduction
+from cfpp.structure.variables import Program, Variable
+from cfpp.worlds.abduction import Abduction, SuppliedNoise
 from cfpp.worlds.intervention import Intervention, set_outright
 from cfpp.worlds.plan import Output, Plan
 from cfpp.worlds.replay import Replay
@@ -24,13 +24,18 @@ from cfpp.worlds.state import WorldState
 
 def tile_size(program: Program) -> int:
     """The most draws times rows that should be run at once."""
-    return max((2**14 if program.has_large_basis else 2**19) // program.width, 1)
+    return max((TILE // 32 if program.has_large_basis else TILE) // program.width, 1)
 
 
-def causes_of(state: WorldState, outcome: str, question: str) -> set[str]:
+def checked_causes(state: WorldState, outcome: str, question: str) -> set[str]:
     """The outcome and all that reaches it. It refuses a world that cannot run on made-up rows."""
     program = state.program
     state.refuse_grid()
+    if state.abduction.recoupled:
+        raise QueryError(
+            f"`{question}` gives each site one noise, which a recoupled world does not. Ask before "
+            "`recouple`, or choose another coupling with `SCM(model, noise=...)`."
+        )
     for one in state.interventions:
         if not isinstance(one.value, Tensor) or one.of_unknown_origin:
             raise QueryError(
@@ -58,6 +63,18 @@ def thinned(abduction: Abduction, most: int) -> Tensor:
     count = min(max(most // abduction.chains, 1), abduction.draws)
     within = torch.arange(count) * abduction.draws // count
     return (torch.arange(abduction.chains)[:, None] * abduction.draws + within).flatten()
+
+
+def input_key(v: Variable) -> Hashable:
+    """The key under which an argument's value is supplied, or a sample site's noise."""
+    return v.name if v.is_given else SuppliedNoise(v.name)
+
+
+def inputs_of(state: WorldState, variables: Sequence[Variable], row: int | None = None) -> Arrays:
+    """The factual inputs of these variables, for one `row` or all, as a `Simulator` takes them."""
+    outputs = [Output(v.name, "value" if v.is_given else "noise") for v in variables]
+    arrays = state.factual.compute(outputs, row=row)
+    return dict(zip(map(input_key, variables), arrays, strict=True))
 
 
 def _shared_draws(state: WorldState, draws: Tensor) -> dict[str, Tensor]:
@@ -114,7 +131,7 @@ class Simulator:
         )
         self.draws, self.rows, self._program = len(draws), rows, program
         plan = Plan(made_up, [*state.interventions, *actions], outputs)
-        self._replay = Replay(plan, len(draws) * rows * calls)
+        self._replay = Replay(plan, len(draws) * rows * calls, max(tile_size(program) // rows, 1))
 
     def spans(self) -> Iterator[slice]:
         """Runs of its draws that each make a tile."""

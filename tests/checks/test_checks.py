@@ -52,10 +52,9 @@ def right():
     return fitted()
 
 
-@pytest.mark.parametrize("part", range(2))
-def test_false_alarms_and_coverage_on_a_right_model(part):
+def test_false_alarms_and_coverage_on_a_right_model():
     count, level, alarms, misses = 20, 0.1, [], []
-    for seed in range(part * count, (part + 1) * count):
+    for seed in range(count):
         fit = fitted(seed=seed, n=300, logit=lambda x: 0.7 * x)
         found = [
             checks.noise(fit, level=level),

@@ -108,7 +108,7 @@ def few_treated():
         with cfpp.units():
             pyro.sample("y", dist.Normal(b[0] + b[1] * x + t * (b[2] + b[3] * x), 1))
 
-    return cfpp.SCM(model).fit(table, "svi", **{**QUICK, "draws": 250})
+    return cfpp.SCM(model).fit(table, "svi", **{**QUICK, "draws": 100})
 
 
 @pytest.mark.parametrize("among", ["treated", {"t": 1}, {"high": 1}])

@@ -190,7 +190,7 @@ def test_hiring():
 
 
 def test_asthma():
-    always, as_needed, first, second = asthma.answers(**OPTIONS).values()
+    always, as_needed, first, second = asthma.answers(**OPTIONS | {"draws": 400}).values()
     seen, rng = asthma.load().query("visit == 1")["symptoms"], np.random.default_rng(0)
     symptoms = rng.normal(size=10**6)
     for _ in range(2):

@@ -167,3 +167,14 @@ def test_random_models_agree_with_the_definition(seed):
 def test_impossible_evidence_is_refused():
     with pytest.raises(DataError):
         causes(stones, {"suzy": 1, "billy": 1, "shatters": 0}, "shatters")
+
+
+def test_an_argument_with_one_known_level_is_not_called_no_cause():
+    def model(dose):
+        with cfpp.units():
+            pyro.deterministic("y", coin("a") * (dose >= 2))
+
+    assert "known levels: 'dose'" in causes(model, {"dose": [2], "a": [1]}, "y").attrs["note"]
+    with pytest.raises(QueryError, match="several levels"):
+        causes(model, {"dose": [2], "a": [1]}, "y", candidates="dose")
+    assert "dose" in causes(model, {"dose": [2, 0], "a": [1, 1]}, "y", unit=0).index

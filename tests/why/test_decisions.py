@@ -141,3 +141,70 @@ def test_actions_offered_at_90_percent_succeed_that_often():
         best = estimands.recourse(world, "passed", 1, {"effort": (-2, 6)}, unit).iloc[0]
         exact = 1 - stats.norm.cdf(1 - best["changes"]["effort"]) / stats.norm.cdf(1 - effort)
         assert 0.9 <= exact < 0.93 and best["probability"] == pytest.approx(exact, abs=0.012)
+
+
+def test_holding_a_side_effect_is_an_action():
+    def model(x):
+        with cfpp.units():
+            side = pyro.sample("side", dist.Bernoulli(0.01 + 0.98 * x))
+            pyro.deterministic("y", x * (1 - side))
+
+    world = cfpp.SCM(model).abduct({"x": [0, 1], "side": [0, 1]}, draws=20, seed=0)
+    options = estimands.recourse(world, "y", 1, {"x": [0, 1], "side": [0, 1]}, 0)
+    assert options.to_dict("records") == [
+        {"changes": {"x": 1, "side": 0}, "cost": 1, "probability": 1}
+    ]
+    with pytest.raises(QueryError, match="recoupled world"):
+        estimands.attribute(world.recouple({"side": 0}, "x"), "y", 0)
+
+
+def test_few_draws_of_the_parameters_leave_a_wider_margin():
+    def model(x):
+        slope = pyro.sample("slope", dist.Normal(1, 0.3))
+        with cfpp.units():
+            pyro.deterministic("y", slope * x)
+
+    world = cfpp.SCM(model).simulate({"x": [1.0]}, draws=200, chains=1, seed=0)
+    best = estimands.recourse(world, "y", pd.Interval(1, np.inf), {"x": (0, 5)}, 0, {"x": 1}).iloc[
+        0
+    ]
+    assert best["probability"] == pytest.approx(0.935) and best["changes"]["x"] % 1
+
+
+def test_treating_no_one_gains_nothing(people):
+    policy = estimands.policy(people[1], "t", "y", "x", "higher", cost=10)
+    assert policy.lines() == ["for everyone: t = 0"] and (policy.gain == 0).all()
+
+
+def test_a_policy_on_groups_is_for_those_groups():
+    def model(clinic, age):
+        with cfpp.groups("clinic"):
+            slope = pyro.sample("slope", dist.Normal(0, 2))
+        with cfpp.units():
+            t = pyro.sample("t", dist.Bernoulli(0.5))
+            pyro.sample("y", dist.Normal(t * slope[clinic] + 0 * age, 1))
+
+    rng, codes = np.random.default_rng(0), np.arange(600) % 6
+    table = pd.DataFrame({"clinic": [*"abcdef"] * 100, "age": rng.uniform(20, 70, 600)})
+    table["t"] = rng.integers(0, 2, 600)
+    table["y"] = rng.normal(table["t"] * np.where(codes % 2, -2, 2))
+    world = cfpp.SCM(model).fit(table, "svi", 100, 2, seed=0, progress=False).abduct()
+    policy = estimands.policy(world, "t", "y", "clinic", "higher", depth=1)
+    assert policy.lines()[0] == "if clinic is a or c or e: t = 1"
+    assert abs(policy.gain.mean() - 1) < 3 * policy.gain.std() < 0.2
+    by_age = estimands.policy(world, "t", "y", "age", "higher", budget=0.05)
+    assert abs(by_age.gain.mean()) < 2.3 * by_age.share
+
+
+def test_a_covariate_that_was_imputed_in_the_fit_can_be_a_feature():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=300), "t": rng.integers(0, 2, 300)})
+    table["y"] = rng.normal(table["t"] * table["x"], 0.2)
+    table.loc[:2, "x"] = np.nan
+    fit = cfpp.SCM.from_formulas("y ~ t * x", table).fit(table, seed=0, progress=False)
+    with pytest.raises(QueryError, match="dropna"):
+        estimands.policy(fit.abduct(), "t", "y", "x", "higher")
+    world = fit.abduct(table.dropna())
+    policy = estimands.policy(world, "t", "y", "x", "higher", depth=1)
+    assert (policy.treats.values == (table["x"].dropna() > 0)).mean() > 0.93
+    assert_always(world.do(t=policy)["t"][0, 0], policy.treats)

@@ -38,6 +38,7 @@ def test_a_class_is_oriented_only_as_far_as_the_data_go(mixed):
         cfpp.SCM.from_graph(result, mixed)
     oriented = result.orient([("age", "fitness")])
     assert "fitness ~ gp(age)" in str(cfpp.SCM.from_graph(oriented, mixed))
+    assert checks.independences(mixed, oriented).passed
     by_time = cfpp.discover(mixed, [["age", "region"], ["fitness", "t"], ["y"]], resamples=0)
     assert set(by_time.edges) == set(oriented.edges)
     with pytest.raises(DataError, match="empty cell, the most in 'y'"):

@@ -176,3 +176,27 @@ def test_a_derived_column_must_move_with_its_source():
         estimands.attribute(cfpp.SCM(model).abduct({"x": 1, "square": 2, "y": 0}), "y")
     with pytest.raises(QueryError, match="one value for all units"):
         estimands.influence(world.do(x=x, square=x**2), "y")
+
+
+def test_a_change_in_an_equation_is_its_own_and_independent_columns_stay_so():
+    def with_slope(slope):
+        def model(u, w):
+            with cfpp.units():
+                mean = pyro.deterministic("mean", slope * u * w + 3 * (u + w) + slope)
+                pyro.sample("y", dist.Normal(mean, 1))
+
+        return cfpp.SCM(model)
+
+    u, w = (grid.ravel() for grid in np.meshgrid(*[np.linspace(-2, 2, 30)] * 2))
+    table = {"u": u, "w": w, "y": np.random.default_rng(0).normal(3 * (u + w))}
+    before, after = (with_slope(slope).abduct(table, **FEW) for slope in (0, 2))
+    shares = estimands.change(before, after, "y")
+    assert_mean(shares.sel(variable="mean"), 2, within=0.15)
+    assert_mean(shares.sel(variable="u"), 0, within=0.15)
+
+
+def test_two_fits_with_one_seed_are_still_independent():
+    table, before = regression_fit(0)
+    after = before.scm.fit(table.assign(y=table["y"] + 1), "svi", 100, 2, seed=0, progress=False)
+    share = estimands.change(before.abduct(), after.abduct(), "y").sel(variable="y")
+    assert share.std() == pytest.approx((2 / 800) ** 0.5, rel=0.25)

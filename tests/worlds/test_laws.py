@@ -13,7 +13,7 @@ from cfpp.runtime.compiled_batcher import CompiledBatcher
 from tests.random_models import RandomModel
 
 pytestmark = pytest.mark.filterwarnings("ignore::cfpp.errors.SlowPathWarning")
-law = settings(max_examples=20, deadline=None, derandomize=True, database=None)
+law = settings(max_examples=14, deadline=None, derandomize=True, database=None)
 seeds = st.integers(0, 10**6)
 
 

@@ -33,13 +33,16 @@ class Action:
     is_whole: bool
 
     def tried(self, count: int, within: tuple[float, float] | None = None) -> np.ndarray:
-        """Its codes, or about `count` even steps in its range or a part of it, but for its own."""
+        """Its codes, or about `count` even steps in its range or a part of it.
+
+        The unit's own value is a choice only for a site, which it holds against other changes.
+        """
         values = self.codes
         if values is None:
             low, high = np.clip(within or self.ends, *self.ends)
-            values = np.linspace(low, high, count)
+            values = np.union1d(np.linspace(low, high, count), np.clip(self.now, low, high))
             values = np.unique(values.round()) if self.is_whole else values
-        return values[values != self.now]
+        return values[values != self.now] if self.target.variable.is_given else values
 
     def value(self, code: float) -> Any:
         """As `do` takes it."""
@@ -99,7 +102,10 @@ def _action(world: World, row: int, name: str, allowed: Any, price: float) -> Ac
         raise QueryError(
             f"This unit's {name!r} is not known, so a change in it has no cost. Observe it."
         )
-    is_whole = target.variable.discrete or world.state.abduction.levels(target) is not None
+    is_indicator = set(world.state.abduction.seen(target).tolist()) == {0, 1}
+    is_whole = (
+        target.variable.discrete or is_indicator or not target.variable.example.is_floating_point()
+    )
     ends, codes = _range_of(allowed, name, is_whole and not target.labels), None
     if ends is None or target.labels:
         listed = [allowed] if isinstance(allowed, str | Real) else allowed
@@ -131,10 +137,9 @@ def actions_of(
     if not (cost is None or callable(cost) or isinstance(cost, Mapping)):
         raise QueryError("`cost` is a dict of the cost of one unit of each change, or a function.")
     if isinstance(cost, Mapping):
-        for name in (name for name in cost if name not in actions):
-            raise QueryError(
-                f"`cost` names {name!r}, which is no action. {nearest(name, list(actions))}"
-            )
+        if unknown := [name for name in cost if name not in actions]:
+            hint = nearest(unknown[0], list(actions))
+            raise QueryError(f"`cost` names {unknown[0]!r}, which is no action. {hint}")
         if unpriced := [k for k in actions if not (isinstance(cost.get(k), Real) and cost[k] >= 0)]:
             raise QueryError(f"`cost` needs a number from 0 for {listing(unpriced)} too.")
         prices = dict(cost)

@@ -1,6 +1,7 @@
 """Whom to treat: a small tree on covariates, and what it would gain."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -12,9 +13,11 @@ from torch import Tensor
 
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.conditional import conditional_effects
+from cfpp.estimands.decisions.optimism import out_of_sample
 from cfpp.estimands.decisions.trees import Branch, Tree, TreeSearch
 from cfpp.estimands.outcomes import scalar_scoring
 from cfpp.estimands.treatments import levels_of, names_in
+from cfpp.worlds import clusters
 from cfpp.worlds.arrays import align, by_unit
 from cfpp.worlds.population import Population
 from cfpp.worlds.scoring import codes_of, own_scale
@@ -25,7 +28,7 @@ _MAX_UNITS, _MAX_QUESTIONS, _MAX_DEPTH = 200_000, 600, 4
 _CUTS = 31  # of a feature, at the most
 _WORK = 2**29  # units times questions squared, for one tree
 _PERTURBED = 60  # draws, each of which gives two trees
-_NUDGE = 0.5  # as if a fifth of the data were held out
+_FEW_LABELS = 7  # of which every subset is a question
 
 
 class Question(NamedTuple):
@@ -74,6 +77,8 @@ class Policy:
         return self
 
     def __call__(self, v: Mapping[str, Tensor]) -> Tensor:
+        """Each unit's treatment, from the variables `v` that `do` gives to a rule."""
+
         def follow(tree: Tree) -> Tensor:
             if not isinstance(tree, Branch):
                 return torch.tensor(self._codes[tree], dtype=torch.float64)
@@ -121,15 +126,18 @@ def _covariate(world: World, name: str, treatment: str, outcome: str) -> Tensor:
             f"{name!r} comes from the treatment or the outcome, so it is not known when the "
             "treatment is chosen. Use covariates alone."
         )
-    if v.is_site and program.order[v.name] > program.order[t.name]:
-        raise QueryError(
-            f"A rule for {treatment!r} cannot read {name!r}, which comes after it in the model. "
-            "Put that site first, or give the treatment a mechanism that follows it."
-        )
     if not v.per_unit or target.shape or v.name in world.state.reached():
         raise QueryError(f"{name!r} must have one value for each unit, which no `do` has changed.")
     if cells is None or target.select(cells).isnan().any():
-        raise QueryError(f"{name!r} is not observed for every unit. Fill it in, or leave it out.")
+        raise QueryError(
+            f"{name!r} is not observed for every unit. Leave it out, or choose the policy on the "
+            "units that have it, as in `fit.abduct(table.dropna())`."
+        )
+    if not v.is_given and program.order[v.name] > program.order[t.name]:
+        raise QueryError(
+            f"A rule for {treatment!r} cannot read {name!r}, which comes after it in the model. "
+            f"Put that site first, or add a formula such as `{treatment} ~ {name}`."
+        )
     return target.select(cells)
 
 
@@ -139,17 +147,25 @@ def _shortest_between(low: float, high: float) -> float:
     return next((number for number in rounded if low <= number < high), low)
 
 
+def _about_labels(name: str, levels: Sequence[Any]) -> list[Question]:
+    """Each way to part a few labels in two. Of many, each one against the rest."""
+    codes, questions = range(len(levels)), []
+    for size in range(1, len(levels) // 2 + 1 if len(levels) <= _FEW_LABELS else 2):
+        for part in itertools.combinations(codes, size):
+            if 2 * size < len(levels) or 0 in part:  # the other half is the same question
+                words = " or ".join(str(levels[code]) for code in part)
+                questions.append(
+                    Question(name, f"{name} is {words}", f"{name} is not {words}", None, part)
+                )
+    return questions
+
+
 def _questions(world: World, name: str, values: Tensor, cuts: int) -> list[Question]:
     labels = world.state.target(name).labels
     if labels:
         codes = list(range(len(labels.levels)))
         if not (labels.ordered or labels.numbers):
-            asked = codes[:1] if len(codes) == 2 else codes
-            levels = {code: labels.levels[code] for code in asked}
-            return [
-                Question(name, f"{name} is {k}", f"{name} is not {k}", None, (c,))
-                for c, k in levels.items()
-            ]
+            return _about_labels(name, labels.levels)
         order = sorted(codes, key=labels.numbers.__getitem__) if labels.numbers else codes
         ends = [(labels.levels[order[i]], tuple(order[: i + 1])) for i in range(len(order) - 1)]
         return [Question(name, f"{name} <= {k}", f"{name} > {k}", None, c) for k, c in ends]
@@ -169,6 +185,10 @@ def _questions(world: World, name: str, values: Tensor, cuts: int) -> list[Quest
 
 def _costs(world: World, cost: Any, treatment: str, outcome: str) -> xr.DataArray:
     abduction = world.state.abduction
+    if isinstance(cost, str) and cost not in world:
+        raise QueryError(
+            f"The model has no {cost!r}. Pass the column itself, as `table[{cost!r}]`."
+        )
     if isinstance(cost, str):
         costs = own_scale(world.state.target(cost))(_covariate(world, cost, treatment, outcome))
     else:
@@ -181,26 +201,39 @@ def _costs(world: World, cost: Any, treatment: str, outcome: str) -> xr.DataArra
     return by_unit(abduction, costs)
 
 
-def _out_of_sample(
-    search: TreeSearch, rewards: np.ndarray, deviations: np.ndarray, depth: int, budget: float
-) -> tuple[float, float]:
-    """The gain of trees that are chosen as ours was, and the further variance of that estimate.
+def _clusters(world: World, features: Collection[str]) -> np.ndarray | None:
+    """The sets of units that were sampled together, or None if the tree may ask which set it is."""
+    abduction, program = world.state.abduction, world.state.program
+    clusterings = clusters.inherited(abduction)
+    if not clusterings:
+        return np.arange(len(abduction.units))
+    if any(program.target(name).variable.name in program.spec.groups for name in features):
+        return None
+    if any(clustering.name in features for clustering in clusterings):
+        return None
+    codes = (c.codes.read(slice(0, 1), slice(0, len(abduction.units)))[0] for c in clusterings)
+    return min((c.unique(return_inverse=True)[1] for c in codes), key=torch.max).cpu().numpy()
 
-    Posterior `deviations` of the rewards stand in for their sampling error. A tree that is chosen
-    on `rewards + a * deviation` is independent of `rewards - deviation / a`, on which it is judged
-    (data fission; Leiner et al. 2023). The variance is Stein's, for how much the choice moves.
-    """
-    up, down = (
-        np.array(
-            [search.treated(search.best(rewards + nudge * d, depth, budget)) for d in deviations]
-        )
-        for nudge in (_NUDGE, -_NUDGE)
-    )
-    # How far each deviation's change of tree gains under each deviation.
-    responses = (up.astype(float) - down) @ deviations.T / (2 * _NUDGE)
-    gain = (up.mean(0) + down.mean(0)) / 2 @ rewards - responses.diagonal().mean()
-    products = (responses * responses.T)[~np.eye(len(deviations), dtype=bool)]
-    return gain, max(products.mean(), 0) if len(products) else 0.0
+
+def _corrected(
+    gain: xr.DataArray,
+    world: World,
+    net: xr.DataArray,
+    search: TreeSearch,
+    treats: np.ndarray,
+    choose: Callable[[np.ndarray], np.ndarray],
+    sampled: np.ndarray | None,
+) -> xr.DataArray:
+    """Draws of a tree's gain, centred on the estimate that is free of optimism, and widened."""
+    abduction, draws = world.state.abduction, thinned(world.state.abduction, _PERTURBED)
+    rng = np.random.default_rng(abduction.key("policy") % 2**63)
+    rewards = search.weights * net.mean(("chain", "draw")).values
+    some = net.isel(draw=draws[draws < abduction.draws].tolist()).values.reshape(len(draws), -1)
+    expected, sd = out_of_sample(choose, rewards, search.weights * some - rewards, sampled, rng)
+    # The trees that were chosen again may treat many more than ours, which can lose only so much.
+    at_stake = (search.weights * np.abs(some)).mean(0) @ treats
+    shift = np.clip(expected, -at_stake, at_stake) - rewards @ treats
+    return gain + shift + min(sd, at_stake) * rng.normal(size=gain.shape)
 
 
 def _check_options(world: World, better: str, budget: float | None, depth: int) -> None:
@@ -250,8 +283,9 @@ def policy(
     budget
         The largest share of the units that may be treated.
     depth
-        The most questions that are asked of a unit. Up to 2, the tree is the best there is, with
-        cuts at up to 31 quantiles of each feature.
+        The most questions that are asked of a unit. A question cuts a number at one of up to 31
+        quantiles, parts up to 7 labels in any way, or sets one of more labels against the rest. Up
+        to a depth of 2, all such trees are tried.
 
     Returns
     -------
@@ -274,22 +308,19 @@ def policy(
     costs = _costs(world, cost, treatment, outcome)
     effects = conditional_effects(world, treatment, outcome, values, event=event)
     net = (effects if better == "higher" else -effects) - costs.values
-    population, chosen = Population(abduction), thinned(abduction, _PERTURBED)
-    shares = population.typical_weights()[0].cpu().numpy()
-    shares = shares / shares.sum()
-    rewards = shares * net.mean(("chain", "draw")).values
-    weights = torch.cat([population.weights(slice(k, k + 1)) for k in chosen.tolist()])
-    some = net.isel(draw=chosen[chosen < abduction.draws].tolist()).values.reshape(weights.shape)
-    deviations = (weights / weights.sum(1, keepdim=True)).cpu().numpy() * some - rewards
+    weights = Population(abduction).typical_weights()[0].cpu().numpy()
     answers = torch.stack([question(columns[question.feature]) for question in questions], 1)
-    search = TreeSearch(answers.double().cpu().numpy(), shares)
-    tree = search.best(rewards, depth, limit)
-    treats = search.treated(tree)
+    search = TreeSearch(answers.double().cpu().numpy(), weights / weights.sum())
+    tree = search.best(search.weights * net.mean(("chain", "draw")).values, depth, limit)
+    treats, sampled = search.treated(tree), _clusters(world, columns)
+    target = "sample" if sampled is None else "population"
+    gain, of_all = world.mean(net * treats, target=target), limit * world.mean(net, target=target)
 
-    honest, variance = _out_of_sample(search, rewards, deviations, depth, limit)
-    apparent, of_all = world.mean(net * treats), limit * world.mean(net)
-    luck = np.random.default_rng(abduction.key("policy") % 2**63).normal(size=apparent.shape)
-    gain = apparent + (honest - treats @ rewards) + variance**0.5 * luck
+    def choose(rewards: np.ndarray) -> np.ndarray:
+        return search.treated(search.best(rewards, depth, limit))
+
+    if isinstance(tree, Branch):  # to treat all or none involves no targeting
+        gain = _corrected(gain, world, net, search, treats, choose, sampled)
     about = {k: effects.attrs[k] for k in ("method", "couplings", "note") if k in effects.attrs}
     reference, treated = codes_of(world.state.target(treatment), values, "`values`").tolist()
     return Policy(
@@ -299,7 +330,7 @@ def policy(
         .drop_attrs()
         .assign_attrs(about, quantity="gain from targeting"),
         by_unit(abduction, torch.from_numpy(treats)).rename("treats"),
-        float(shares @ treats),
+        float(search.weights @ treats),
         tree,
         questions,
         (reference, treated),

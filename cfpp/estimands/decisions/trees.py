@@ -56,18 +56,18 @@ def _best_pair(gains: np.ndarray, sizes: np.ndarray, budget: float) -> tuple[flo
 
 @dataclass(frozen=True)
 class TreeSearch:
-    """Units with their `answers` to each question, as 0 or 1, and their `shares` of the whole."""
+    """Units with their `answers` to each question, as 0 or 1, and `weights` that add up to 1."""
 
     answers: np.ndarray
-    shares: np.ndarray
+    weights: np.ndarray
 
     @cached_property
     def _sizes(self) -> np.ndarray:
-        return _stump_totals(self.answers, self.shares).clip(min=0)
+        return _stump_totals(self.answers, self.weights).clip(min=0)
 
     def treated(self, tree: Tree) -> np.ndarray:
         if not isinstance(tree, Branch):
-            return np.full(len(self.shares), tree)
+            return np.full(len(self.weights), tree)
         says_yes = self.answers[:, tree.question] == 1
         return np.where(says_yes, self.treated(tree.yes), self.treated(tree.no))
 
@@ -94,7 +94,7 @@ class TreeSearch:
             return tree
         for side, answer in ("yes", 1), ("no", 0):
             here = self.answers[:, tree.question] == answer
-            left_over = max(budget - self.shares[self.treated(tree) & ~here].sum(), 0)
-            below = TreeSearch(self.answers[here], self.shares[here])
+            left_over = max(budget - self.weights[self.treated(tree) & ~here].sum(), 0)
+            below = TreeSearch(self.answers[here], self.weights[here])
             tree = tree._replace(**{side: below.best(rewards[here], depth - 1, left_over)})  # type: ignore[arg-type]
         return tree

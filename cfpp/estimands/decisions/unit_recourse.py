@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +16,12 @@ from cfpp.estimands.decisions.actions import Action, actions_of, changes_in_word
 from cfpp.estimands.one_unit import copies_of
 from cfpp.estimands.outcomes import same_units, scalar_scoring
 from cfpp.estimands.summary import Summary, notes_of
-from cfpp.worlds.abduction import SuppliedNoise
+from cfpp.structure.variables import Target
 from cfpp.worlds.intervention import Intervention
 from cfpp.worlds.plan import Output
 from cfpp.worlds.results import finish
 from cfpp.worlds.scoring import Scoring, event_in_words, own_scale
-from cfpp.worlds.simulator import Simulator, causes_of, thinned
+from cfpp.worlds.simulator import Simulator, checked_causes, inputs_of, thinned
 from cfpp.worlds.state import WorldState
 from cfpp.worlds.world import World
 
@@ -39,6 +40,7 @@ class Option(NamedTuple):
     codes: np.ndarray
     cost: float
     probability: float
+    error: float  # the probability's Monte Carlo standard error
     shortfall: float  # the outcome's mean distance from the goal
 
 
@@ -46,25 +48,28 @@ class _UnitVersions:
     """Many draws of one unit's parameters and noise, on which changes are tried."""
 
     def __init__(
-        self, world: World, row: int, outcome: str, goal: Scoring, actions: Sequence[Action]
+        self,
+        state: WorldState,
+        row: int,
+        target: Target,
+        goal: Scoring,
+        causes: Collection[str],
+        actions: Sequence[Action],
     ) -> None:
-        state, abduction = world.state, world.state.abduction
-        self._goal, self._target = goal, state.target(outcome)
-        causes = [state.program.variables[k] for k in sorted(causes_of(state, outcome, "recourse"))]
-        inputs = [v for v in causes if v.per_unit and v.kind != "deterministic"]
-        outputs = [Output(v.name, "value" if v.is_given else "noise") for v in inputs]
-        draws, self._copies = thinned(abduction, _VERSIONS), 1
+        self._goal, self._target = goal, target
+        of_units = (v for v in state.program.variables.values() if v.per_unit)
+        inputs = [v for v in of_units if v.name in causes and v.kind != "deterministic"]
+        draws = thinned(state.abduction, _VERSIONS)
         if len(draws) > _VERSIONS * 0.9:
-            arrays = state.factual.compute(outputs, row=row)
+            self._copies, of_unit = 1, inputs_of(state, inputs, row)
         else:
             self._copies = next(count for count in _COPIES if count * len(draws) >= _VERSIONS)
-            arrays = WorldState(copies_of(abduction, row, self._copies)).compute(outputs)
-        keys = [v.name if v.is_given else SuppliedNoise(v.name) for v in inputs]
-        self._of_unit = {key: array[draws] for key, array in zip(keys, arrays, strict=True)}
+            of_unit = inputs_of(WorldState(copies_of(state.abduction, row, self._copies)), inputs)
+        self._of_unit = {key: array[draws] for key, array in of_unit.items()}
         self._actions = [
             Intervention(a.name, a.target, torch.zeros(1, 1), is_partial=True) for a in actions
         ]
-        self.count, rows = len(draws) * self._copies, _BATCH * self._copies
+        rows = _BATCH * self._copies
         asked = [Output(self._target.variable.name)]
         self._simulator = Simulator(state, draws, rows, asked, actions=self._actions, calls=16)
 
@@ -76,19 +81,21 @@ class _UnitVersions:
         return (scale(values)[..., None] - scale(goal)).abs().amin(-1)
 
     def outcomes(self, codes: np.ndarray) -> np.ndarray:
-        """For a batch of candidates: the probability of the goal, and the mean distance from it."""
+        """For a batch of candidates, the last three fields of each one's `Option`."""
         padded = torch.from_numpy(np.resize(codes, (_BATCH, codes.shape[1])))
-        columns = padded.repeat(self._copies, 1).T[:, None]
-        settings, totals = (
-            dict(zip(self._actions, columns, strict=True)),
-            torch.zeros(2, _BATCH).double(),
-        )
+        settings = dict(zip(self._actions, padded.repeat(self._copies, 1).T[:, None], strict=True))
+        parts = []
         for draws in self._simulator.spans():
             unit = {k: a[draws].repeat_interleave(_BATCH, 1) for k, a in self._of_unit.items()}
-            (values,) = self._simulator(draws, unit | settings)
-            values = self._target.select(values).reshape(-1, _BATCH)
-            totals += torch.stack([self._goal(values).sum(0), self._distances(values).sum(0)])
-        return (totals[:, : len(codes)] / self.count).cpu().numpy()
+            parts += self._simulator(draws, unit | settings)
+        values = self._target.select(torch.cat(parts)).unflatten(1, (self._copies, _BATCH))
+        by_draw = self._goal(values).mean(1)
+        chance, versions = by_draw.mean(0), len(values) * self._copies
+        # Copies share their draw's parameters, so with few draws it is those that limit precision.
+        variance = by_draw.var(0, correction=int(len(values) > 1)) / len(values)
+        error = torch.maximum(variance, chance * (1 - chance) / versions).sqrt()
+        results = torch.stack([chance, error, self._distances(values).mean((0, 1))])
+        return results[:, : len(codes)].cpu().numpy()
 
 
 class _Search:
@@ -109,7 +116,8 @@ class _Search:
         if self._cost is None or not changed:
             parts = (self._actions[i].cost(candidates[:, i]) for i in changed)
             return sum(parts, np.zeros(len(candidates)))
-        costs = np.array([self._cost(self.changes(codes)) for codes in candidates], dtype=float)
+        now = {action.name: action.value(action.now) for action in self._actions}
+        costs = np.array([self._cost(now | self.changes(codes)) for codes in candidates], float)
         if not (costs >= 0).all():
             raise QueryError(
                 "`cost` must give a number from 0, or infinity for what is not allowed."
@@ -127,8 +135,7 @@ class _Search:
             batch = order[start : start + _BATCH]
             results = self._versions.outcomes(candidates[batch])
             for option in map(Option, candidates[batch], costs[batch], *results):
-                p = option.probability
-                if p - _MARGIN * math.sqrt(p * (1 - p) / self._versions.count) >= self._confidence:
+                if option.probability - _MARGIN * option.error >= self._confidence - 1e-12:
                     return option
                 options = [self.nearest or option, option]
                 self.nearest = min(options, key=lambda o: (-o.probability, o.shortfall, o.cost))
@@ -179,6 +186,16 @@ def _subsets(actions: Sequence[Action]) -> list[tuple[int, ...]]:
     return subsets
 
 
+def _as_event(goal: Any, outcome: Target) -> Any:
+    """A pair of numbers is a range, as it is in `actions`."""
+    if isinstance(goal, tuple) and len(goal) == 2 and all(isinstance(end, Real) for end in goal):
+        return pd.Interval(*sorted(goal), closed="both")
+    is_continuous = outcome.variable.kind == "sample" and not outcome.variable.discrete
+    if goal is None or (is_continuous and not isinstance(goal, pd.Interval)):
+        raise QueryError("Give the `goal` as a range, such as `(600, np.inf)`, or as a label.")
+    return goal
+
+
 def recourse(
     world: World,
     outcome: str,
@@ -197,7 +214,7 @@ def recourse(
     world, outcome
         As in `effect`.
     goal
-        A value or label, a list of them, or a `pandas.Interval`.
+        A value or label, a list of them, or a range as in `actions`.
     actions
         For each variable that may be set: a list of its allowed values, or a range as
         `(low, high)` or a `pandas.Interval`. No other variable is set.
@@ -205,8 +222,8 @@ def recourse(
         The unit's label, unless the world has only one.
     cost
         For each action, the cost of one unit of change, or of another label. Or a function from a
-        dict of new values to their cost. By default a standard deviation of the table costs 1, and
-        so does another label.
+        dict of all their values, new or not, to the cost. By default a standard deviation of the
+        table costs 1, and so does another label.
     confidence
         The least probability with which a change must reach the goal.
 
@@ -220,17 +237,16 @@ def recourse(
     same_units(world)
     if not (isinstance(confidence, float | int) and 0 < confidence <= 1):
         raise QueryError(f"`confidence` is a probability above 0, such as 0.9, not {confidence!r}.")
-    if goal is None or world.state.abduction.recoupled:
-        raise QueryError("`recourse` needs a `goal`, and a world that is not recoupled.")
+    goal = _as_event(goal, world.state.target(outcome))
     scoring, row = scalar_scoring(world, outcome, goal), world.state.units.position(unit)
-    allowed, y = actions_of(world, row, actions, cost), world.state.target(outcome).variable.name
-    causes = causes_of(world.state, outcome, "recourse") - {y}
-    if idle := [action.name for action in allowed if action.target.variable.name not in causes]:
+    allowed, target = actions_of(world, row, actions, cost), world.state.target(outcome)
+    causes = checked_causes(world.state, outcome, "recourse")
+    movers = causes - {target.variable.name}
+    if idle := [action.name for action in allowed if action.target.variable.name not in movers]:
         raise QueryError(f"{listing(idle)} is no cause of {outcome!r}. Leave it out of `actions`.")
     subsets = _subsets(allowed)
-    search = _Search(
-        _UnitVersions(world, row, outcome, scoring, allowed), allowed, cost, confidence
-    )
+    versions = _UnitVersions(world.state, row, target, scoring, causes, allowed)
+    search = _Search(versions, allowed, cost, confidence)
     best: dict[frozenset[int], Option] = {}
     for subset in subsets:
         of_parts = (option.cost for changed, option in best.items() if changed < set(subset))

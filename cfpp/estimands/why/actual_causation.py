@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cfpp.errors import QueryError
-from cfpp.estimands.outcomes import same_units, scalar_scoring
+from cfpp.errors import QueryError, listing
+from cfpp.estimands.outcomes import same_units
 from cfpp.estimands.summary import Summary, notes_of
 from cfpp.estimands.treatments import names_in
 from cfpp.estimands.why.contexts import MAX_SETTINGS, Context, Node, TabulatedUnit, too_large
 from cfpp.worlds.results import finish
 from cfpp.worlds.scoring import is_among, selection_of
-from cfpp.worlds.simulator import causes_of
+from cfpp.worlds.simulator import checked_causes
 from cfpp.worlds.world import World
 
 Names = tuple[str, ...]
@@ -119,21 +119,22 @@ def actual_causes(
     Returns
     -------
     pandas.DataFrame
-        A row for each `cause`, which is a sorted tuple of names, with its smallest `witness`. Its
-        `probability` is that of being a cause, where the evidence leaves the noise open. Its
-        `responsibility` is 1 over the number of variables in it and its witness, averaged over the
-        cases in which it is a cause. The `witness` shown is then the likeliest.
+        A row for each `cause`, which is a sorted tuple of names, with its smallest `witness`. Where
+        the evidence leaves the noise open, `probability` is the chance that the event happened
+        with this as a cause, and the `witness` is the likeliest. `responsibility` is 1 over the
+        number of variables in the cause and its witness, averaged over those cases.
     """
     same_units(world)
     state = world.state
-    if state.program.is_long or state.interventions or state.abduction.recoupled:
+    if state.program.is_long or state.interventions:
         raise QueryError(
             "Actual causes are of what happened, in a table with one row for each unit. Ask in a "
-            "world from `abduct`, with no `do` or `recouple`."
+            "world from `abduct`, with no `do`."
         )
     y, row = state.target(outcome).variable, state.units.position(unit)
-    scalar_scoring(world, outcome, pd.Interval(-np.inf, np.inf))  # refuses a vector
-    causes_of(state, outcome, "actual_causes")
+    if y.shape or not y.per_unit:
+        raise QueryError(f"{outcome!r} does not have one value for each unit.")
+    causes = checked_causes(state, outcome, "actual_causes")
     tables = TabulatedUnit(state, row, y)
     if not tables.nodes or tables.nodes[-1].variable is not y or y.is_given:
         raise QueryError(
@@ -144,7 +145,10 @@ def actual_causes(
     chosen = [state.target(name).variable.name for name in named]
     for name in chosen:
         if name not in discrete:
-            raise QueryError(f"The candidate {name!r} is no discrete cause of {outcome!r}.")
+            raise QueryError(
+                f"The candidate {name!r} is no discrete cause of {outcome!r}. An argument counts "
+                "only if the table shows several levels of it, or a `pd.Categorical` lists them."
+            )
         labels = state.target(name).labels
         level = labels.levels[0] if labels else discrete[name].levels[0].item()
         world.do({name: level})  # which refuses to leave a derived column as it was
@@ -160,6 +164,9 @@ def actual_causes(
             chances[cause][witness] += chance
     table = _table(chances)
     notes = [] if len(table) else ["Nothing among the candidates is a cause of that outcome."]
+    others = [k for k, v in state.program.variables.items() if k in causes and v.per_unit]
+    if candidates is None and (left_out := [k for k in others if k not in (*discrete, y.name)]):
+        notes.append(f"Not searched, for want of a few known levels: {listing(left_out)}.")
     if sampled := [node.variable.name for node in tables.nodes if not node.is_exact]:
         notes.append(
             f"The noise of {', '.join(sampled)} is sampled, so the last digits may be off."

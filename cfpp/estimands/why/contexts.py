@@ -71,6 +71,15 @@ class Context(NamedTuple):
     responses: tuple[tuple[int, ...], ...]
 
 
+def _seen_values(state: WorldState, row: int) -> dict[str, Tensor]:
+    evidence, variables = state.abduction.evidence, state.program.variables
+    bounds = {k: ends[row] for k, ends in evidence.bounds.items() if variables[k].per_unit}
+    if bounded := [name for name, ends in bounds.items() if not ends.isnan().all()]:
+        raise QueryError(f"For actual causes, {listing(bounded)} must be a value, not an interval.")
+    cells = {k: values[row] for k, values in evidence.values.items() if variables[k].per_unit}
+    return {name: value for name, value in cells.items() if not value.isnan().any()}
+
+
 class TabulatedUnit:
     """One unit's discrete variables, among an outcome's causes and those of its evidence.
 
@@ -82,28 +91,10 @@ class TabulatedUnit:
 
     def __init__(self, state: WorldState, row: int, outcome: Variable) -> None:
         self._state, self._variables = state, state.program.variables
-        program, evidence = state.program, state.abduction.evidence
-        of_units = [v for v in self._variables.values() if v.per_unit]
-        cells = {
-            v.name: evidence.values[v.name][row] for v in of_units if v.name in evidence.values
-        }
-        self._seen = {name: value for name, value in cells.items() if not value.isnan().any()}
-        unseen = {v.name for v in of_units if v.kind == "sample" and v.name not in self._seen}
+        self._seen = _seen_values(state, row)
+        program = state.program
         causes = program.ancestors([outcome.name])
-        for name in (
-            k
-            for k, ends in evidence.bounds.items()
-            if self._variables[k].per_unit and not ends[row].isnan().all()
-        ):
-            raise QueryError(f"For actual causes, {name!r} must be a value, and not an interval.")
-        # Other evidence matters only if it says something about what is unobserved.
-        clues = [
-            k
-            for k in self._seen
-            if program.ancestors(self._variables[k].parents, self._seen) & unseen
-        ]
-        clues = clues if causes & unseen else []
-        needed = program.ancestors([outcome.name, *clues])
+        needed = program.ancestors([outcome.name, *self._clues(causes)])
         has_parameters = any(
             self._variables[k].kind == "sample" and not self._variables[k].per_unit for k in needed
         )
@@ -114,6 +105,17 @@ class TabulatedUnit:
             if self._variables[name].per_unit:
                 self._add(self._variables[name], name in causes, name == outcome.name)
         self.nodes = [node for name, node in self._nodes.items() if name in causes]
+
+    def _clues(self, causes: set[str]) -> list[str]:
+        """The observed sites that may say something about an unobserved cause."""
+        sites = (v for v in self._variables.values() if v.kind == "sample" and v.per_unit)
+        unseen = {v.name for v in sites} - self._seen.keys()
+        ancestors = self._state.program.ancestors
+        return [
+            name
+            for name in (self._seen if causes & unseen else ())
+            if ancestors(self._variables[name].parents, cut=self._seen) & unseen
+        ]
 
     def _nodes_behind(self, v: Variable) -> tuple[Node, ...]:
         def unlisted(name: str) -> Sequence[str]:
@@ -156,7 +158,11 @@ class TabulatedUnit:
             return self._add_equation(v, parents, is_outcome)
         levels = None if v.shape else self._state.abduction.levels(Target(v))
         if v.is_given and v.name in self._seen:
-            if levels is not None and v.name not in self._state.program.spec.groups:
+            if (
+                levels is not None
+                and len(levels) > 1
+                and v.name not in self._state.program.spec.groups
+            ):
                 self._nodes[v.name] = Node(v, levels, (), None)
         elif v.classes and not v.shape and not v.is_given:
             levels = torch.arange(v.classes, dtype=torch.float64)
@@ -187,9 +193,9 @@ class TabulatedUnit:
         chances = (values[..., None] == levels).double().cpu().numpy()
         self._nodes[v.name] = Node(v, levels, parents, chances)
 
-    def _actual_values(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Each way to fill in what was not seen, and its posterior probability in each draw."""
-        draws = np.arange(len(self._draws))  # each way is of one draw
+    def _actual_values(self) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+        """Each way to fill in what was not seen: its values, its draw, and its probability."""
+        draws = np.arange(len(self._draws))
         values, weights = dict[str, np.ndarray](), np.ones(len(draws))
         for node in (*self._nodes.values(), *self._likelihoods):
             name, count = node.variable.name, len(node.levels)
@@ -206,21 +212,22 @@ class TabulatedUnit:
         if not len(draws):
             raise DataError("This unit's values are impossible under the model.")
         weights = weights / np.bincount(draws, weights)[draws]
-        return values | {"": draws}, weights / weights.sum()
+        return values, draws, weights / weights.sum()
 
     def contexts(self) -> dict[Context, float]:
         """Those that agree with the evidence, with their probabilities."""
-        (values, weights), contexts = self._actual_values(), dict[Context, float]()
+        values, draws, weights = self._actual_values()
+        contexts: dict[Context, float] = {}
         responses = {
             (node.variable.name, draw): _responses(node, draw)
             for node in self.nodes
-            for draw in np.unique(values[""]).tolist()
+            for draw in np.unique(draws).tolist()
         }
         work = 0
         for way, weight in enumerate(weights):
             actual = {name: int(array[way]) for name, array in values.items()}
             choices = [
-                list(_agreeing(node, *responses[node.variable.name, actual[""]], actual))
+                list(_agreeing(node, *responses[node.variable.name, draws[way]], actual))
                 for node in self.nodes
             ]
             work += math.prod(map(len, choices))

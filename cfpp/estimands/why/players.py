@@ -1,5 +1,6 @@
 """The players among which an outcome is shared out: sites, and the columns of arguments."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from cfpp.errors import QueryError, listing
 from cfpp.estimands.treatments import names_in
 from cfpp.structure.variables import Program, Target, Variable
 from cfpp.worlds.intervention import Intervention, set_outright
-from cfpp.worlds.soundness.derived_columns import is_read, refuse_stale_columns
+from cfpp.worlds.soundness.derived_columns import StaleColumnError, is_read, refuse_stale_columns
 from cfpp.worlds.soundness.factual_reads import check_sound
 from cfpp.worlds.state import WorldState
 
@@ -27,13 +28,15 @@ class Players:
     def variables(self) -> list[Variable]:
         return list(dict.fromkeys(t.variable for of_one in self.members.values() for t in of_one))
 
-    def owners(self, v: Variable) -> Tensor:
-        """The place of a variable's player, or of each column's. It is -1 where there is none."""
-        owners = torch.full(v.shape if v.is_given else (), -1)
+    def takes_part(self, v: Variable, coalitions: Tensor) -> Tensor:
+        """Whether a variable is in each coalition, or for an argument, whether each column is."""
+        shape = v.shape if v.is_given else ()
+        is_in = coalitions.new_zeros(*coalitions.shape[:-1], math.prod(shape))
         for place, targets in enumerate(self.members.values()):
             for column in (t.column for t in targets if t.variable is v):
-                owners.view(-1)[slice(None) if column is None else column] = place
-        return owners
+                columns = slice(None) if column is None else slice(column, column + 1)
+                is_in[..., columns] = coalitions[..., place, None]
+        return is_in.reshape(*coalitions.shape[:-1], *shape)
 
 
 def _parts(program: Program, v: Variable, causes: Collection[str]) -> dict[str, Target]:
@@ -69,10 +72,9 @@ def _refuse_tied_columns(state: WorldState, players: Players, question: str) -> 
         check_sound(state.program, moves)
         try:
             refuse_stale_columns(state.abduction, moves)
-        except QueryError as error:
-            cause = str(error).split(", and would keep")[0]
+        except StaleColumnError as error:
             raise QueryError(
-                f"{cause}, so `{question}` cannot move one without the other. Compute it inside "
+                f"{error.finding}, so `{question}` cannot move it alone. Compute it inside "
                 "the model, or if both are arguments, put them in one of the `groups`."
             ) from None
 
@@ -87,12 +89,11 @@ def players_of(
 ) -> Players:
     """The units' arguments and sample sites among some `causes`, but for those that are set.
 
-    `with_equations` adds the deterministic sites that have parameters.
+    `with_equations` adds the deterministic sites.
     """
     program, fixed, parts = state.program, set_outright(state.interventions), dict[str, Target]()
     for name, v in program.variables.items():
-        has_parameters = any(not program.variables[parent].per_unit for parent in v.parents)
-        plays = v.kind != "deterministic" or (with_equations and has_parameters)
+        plays = v.kind != "deterministic" or with_equations
         if name in causes and name not in fixed and v.per_unit and plays:
             parts |= _parts(program, v, causes)
     if not parts:

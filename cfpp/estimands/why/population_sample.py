@@ -38,11 +38,16 @@ class PopulationSample:
     """
 
     def __init__(
-        self, state: WorldState, table: Evidence, variables: Sequence[Variable], outcome: str
+        self,
+        state: WorldState,
+        table: Evidence,
+        variables: Sequence[Variable],
+        outcome: str,
+        draws: Tensor,
+        count: int,
     ) -> None:
-        """It draws the noise of the sample sites among the `variables`."""
-        self._state, self._table = state, table
-        self._imputer: Simulator | None = None
+        """It gives the `variables`' inputs for `count` units, in each of the world's `draws`."""
+        self._table = table
         self._sites = [v for v in variables if v.kind == "sample" and not v.is_given]
         self.dimensions = 1 + sum(math.prod(v.noise_shape) for v in self._sites)
         arguments = [v.name for v in variables if v.is_given]
@@ -63,17 +68,9 @@ class PopulationSample:
         outcomes = table.values.get(state.target(outcome).variable.name)
         is_sortable = outcomes is not None and outcomes.dim() == 1
         self._order = outcomes.argsort() if is_sortable else torch.arange(len(table.units))  # type: ignore[union-attr]
-
-    @property
-    def rows_read(self) -> int:
-        """The table's rows that each draw must weigh."""
-        return len(self._order) if self._cells else 0
-
-    def in_draws(self, draws: Tensor, count: int) -> None:
-        """Get ready to give `count` units in each of these draws of the world."""
         empty = [Output(name) for name, cells in self._cells.items() if cells.isnan().any()]
         self._imputed = [output.variable for output in empty]
-        self._imputer = Simulator(self._state, draws, count, empty, imputes=True) if empty else None
+        self._imputer = Simulator(state, draws, count, empty, imputes=True) if empty else None
 
     def _rows(self, points: Tensor, generator: torch.Generator) -> Tensor:
         table = self._table

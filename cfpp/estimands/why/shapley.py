@@ -1,7 +1,7 @@
-"""Shapley values of a game whose value is a mean over units that are drawn from a population.
+"""Shapley values of a game whose value is a mean over *samples*: units drawn from a population.
 
-Each of those units gives a game of its own. Up to a dozen players, all its coalitions are run.
-Beyond that, it gets one order of the players, and the next unit gets the reverse.
+Each sample gives a game of its own. Up to a dozen players, all its coalitions are run.
+Beyond that, it gets one order of the players, and the next sample gets the reverse.
 """
 
 import math
@@ -22,8 +22,8 @@ _WORK = 2**28  # values of one site, which take a few seconds
 _BASIS_COST = 100  # of a flexible mechanism's value, against an ordinary one's
 _FEWEST_DRAWS = 48
 
-# From (a slice of the units, masks over (draws or 1, units or 1, coalitions, players + 1)) to the
-# game's values over (draws, units, coalitions). The last mask is always true.
+# A game's values over (draws, samples, coalitions). It is given a slice of the samples, and who is
+# in each coalition, over (draws or 1, samples or 1, coalitions, players).
 Values = Callable[[slice, Tensor], Tensor]
 
 
@@ -37,34 +37,35 @@ class Shares(NamedTuple):
 
 @dataclass(frozen=True)
 class Game:
-    """The size of a game: its players, the world's draws that are used, and the units in each."""
+    """The size of a game: its players, the world's draws that are used, and the samples in each."""
 
     players: int
     draws: Tensor
-    units: int
+    samples: int
     tile: int  # the most draws times rows that are run at once
 
     @staticmethod
     def of(
         abduction: Abduction,
+        *,
         players: int,
         sites: int,
         table_rows: int,
-        usual: int,
-        asked: int | None,
+        default_samples: int,
+        samples: int | None,
     ) -> "Game":
-        """A large game gets fewer units than `usual`, unless they are `asked`; then fewer draws."""
+        """A large game gets fewer samples, unless their number is given, and then fewer draws."""
         program = abduction.program
         cost = _coalitions(players) * sites * program.width
         cost *= _BASIS_COST if program.has_large_basis else 1
-        if asked is None:
-            usual *= 1 if players <= MOST_EXACT else 2  # as the orders are sampled too
-            asked = min(max(_WORK // (abduction.size[0] * cost), usual // 4), usual)
-        check_positive(samples=asked)
-        units = 2 ** max(round(math.log2(asked)), 2)
-        affordable = _WORK // (units * cost + 4 * table_rows)
+        if samples is None:
+            most = default_samples if players <= MOST_EXACT else 2 * default_samples
+            samples = min(max(_WORK // (abduction.size[0] * cost), most // 4), most)
+        check_positive(samples=samples)
+        samples = 2 ** max(round(math.log2(samples)), 2)
+        affordable = _WORK // (samples * cost + 4 * table_rows)
         return Game(
-            players, thinned(abduction, max(affordable, _FEWEST_DRAWS)), units, tile_size(program)
+            players, thinned(abduction, max(affordable, _FEWEST_DRAWS)), samples, tile_size(program)
         )
 
     @property
@@ -72,58 +73,56 @@ class Game:
         return self.players <= MOST_EXACT
 
     @property
-    def units_at_once(self) -> int:
-        return min(self.units, 2 ** int(math.log2(max(self.tile // _coalitions(self.players), 1))))
+    def samples_at_once(self) -> int:
+        return min(
+            self.samples, 2 ** int(math.log2(max(self.tile // _coalitions(self.players), 1)))
+        )
 
     @property
     def rows(self) -> int:
         """In one run of the model."""
-        return self.units_at_once * _coalitions(self.players)
+        return self.samples_at_once * _coalitions(self.players)
 
     @property
     def runs(self) -> int:
         """Of the model, in each draw."""
-        return self.units // self.units_at_once
+        return self.samples // self.samples_at_once
 
     def _ranks(self, draws: int, generator: torch.Generator) -> Tensor:
-        """Each player's place in an order, over (draws, units, players)."""
-        ranks = torch.rand(draws, self.units // 2, self.players, generator=generator).argsort(2)
+        """Each player's place in an order, over (draws, samples, players)."""
+        ranks = torch.rand(draws, self.samples // 2, self.players, generator=generator).argsort(2)
         return torch.stack([ranks, self.players - 1 - ranks], 2).flatten(1, 2)
 
-    def _by_unit(self, values: Values, draws: int, generator: torch.Generator) -> Tensor:
-        """Over (draws, units, players + 1): the shares, and then the empty coalition's value."""
+    def _by_sample(self, values: Values, draws: int, generator: torch.Generator) -> Tensor:
+        """Over (draws, samples, players + 1): the shares, and then the empty coalition's value."""
         parts = []
         ranks = None if self.is_exact else self._ranks(draws, generator)
-        for start in range(0, self.units, self.units_at_once):
-            units = slice(start, start + self.units_at_once)
+        for start in range(0, self.samples, self.samples_at_once):
+            samples = slice(start, start + self.samples_at_once)
             if ranks is None:
                 masks, weights = _every_coalition(self.players)
-                worth = values(units, _with_true(masks[None, None]))
+                worth = values(samples, masks[None, None])
                 shares = worth @ weights
             else:
                 sizes = torch.arange(self.players + 1)[:, None]
-                worth = values(units, _with_true(ranks[:, units, None] < sizes))
-                shares = worth.diff(dim=2).gather(2, ranks[:, units])
+                worth = values(samples, ranks[:, samples, None] < sizes)
+                shares = worth.diff(dim=2).gather(2, ranks[:, samples])
             parts.append(torch.cat([shares, worth[..., :1]], 2))
         return torch.cat(parts, 1)
 
-    def shares(self, in_draws: Callable[[slice], Values], generator: torch.Generator) -> Shares:
-        """`in_draws` draws the units for some of the game's draws."""
+    def shares(self, values_in: Callable[[slice], Values], generator: torch.Generator) -> Shares:
+        """`values_in` makes the samples for some of the game's draws, and gives their `Values`."""
         parts = []
         for draws in spans(slice(0, len(self.draws)), self.rows, self.tile):
-            by_unit = self._by_unit(in_draws(draws), draws.stop - draws.start, generator)
-            parts.append(by_unit.unflatten(1, (2, -1)).mean(2))
-        first, second = torch.cat(parts).unbind(1)  # the two halves of the units are independent
+            by_sample = self._by_sample(values_in(draws), draws.stop - draws.start, generator)
+            parts.append(by_sample.unflatten(1, (2, -1)).mean(2))
+        first, second = torch.cat(parts).unbind(1)  # the two halves of the samples are independent
         means, errors = (first + second) / 2, ((first - second) / 2).square().mean(0).sqrt()
         return Shares(means[:, :-1], errors[:-1], float(means[:, -1].mean()))
 
 
 def _coalitions(players: int) -> int:
     return 2**players if players <= MOST_EXACT else players + 1
-
-
-def _with_true(masks: Tensor) -> Tensor:
-    return torch.nn.functional.pad(masks, (0, 1), value=True)
 
 
 def _every_coalition(players: int) -> tuple[Tensor, Tensor]:

@@ -14,72 +14,78 @@ from cfpp.estimands.why.players import Groups, Players, players_of
 from cfpp.estimands.why.population_sample import PopulationSample, even_points
 from cfpp.estimands.why.shapley import Game, Shares, Values
 from cfpp.runtime.tiles import Arrays
+from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Variable, padded
-from cfpp.worlds.abduction import SuppliedNoise
 from cfpp.worlds.arrays import add_note, labelled
 from cfpp.worlds.plan import Output
 from cfpp.worlds.results import finish
-from cfpp.worlds.simulator import Simulator, causes_of
+from cfpp.worlds.simulator import Simulator, checked_causes, input_key, inputs_of
 from cfpp.worlds.world import World
-
-
-def _key(v: Variable) -> Any:
-    return v.name if v.is_given else SuppliedNoise(v.name)
 
 
 def _generator(world: World, question: str) -> torch.Generator:
     return torch.Generator().manual_seed(world.state.abduction.key(question) % 2**63)
 
 
-def _in_coalitions(masks: Tensor, owners: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
-    """Over (draws, units * coalitions, ...): `inside` where its player is in the coalition."""
-    is_inside = padded(masks[..., owners], outside.dim())
-    return torch.where(is_inside, inside, outside).flatten(1, 2)
+def _in_coalitions(is_in: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
+    """Over (draws, samples * coalitions, ...): `inside` where a variable is in the coalition."""
+    return torch.where(padded(is_in, outside.dim()), inside, outside).flatten(1, 2)
 
 
 def _mixed(
     players: Players, variables: Sequence[Variable], masks: Tensor, inside: Arrays, outside: Arrays
 ) -> Arrays:
-    """The variables' arguments or noise in each coalition, from those over (draws, units, ...)."""
-    return {
-        _key(v): _in_coalitions(
-            masks, players.owners(v), inside[_key(v)][:, :, None], outside[_key(v)][:, :, None]
-        )
-        for v in variables
-    }
+    """The variables' inputs in each coalition, from two sets over (draws, samples, ...)."""
+    mixed = {}
+    for v in variables:
+        key, is_in = input_key(v), players.takes_part(v, masks)
+        mixed[key] = _in_coalitions(is_in, inside[key][:, :, None], outside[key][:, :, None])
+    return mixed
 
 
-def _part(arrays: Arrays, units: slice) -> Arrays:
-    return {key: array[:, units] for key, array in arrays.items()}
+def _part(arrays: Arrays, samples: slice) -> Arrays:
+    return {key: array[:, samples] for key, array in arrays.items()}
 
 
 class _MixedUnits:
-    """Scores the outcome of units that take each player's noise or value from one of two units."""
+    """A game in which a unit takes each player's noise or value from one of two units."""
 
     def __init__(
-        self, world: World, outcome: str, event: Any, groups: Groups | None, question: str
+        self,
+        world: World,
+        table: Evidence,
+        outcome: str,
+        question: str,
+        *,
+        event: Any,
+        groups: Groups | None,
+        samples: int | None,
+        default_samples: int,
     ) -> None:
-        same_units(world)
-        self.state, self.scoring = world.state, scalar_scoring(world, outcome, event)
-        self.target, self.causes = (
-            world.state.target(outcome),
-            causes_of(world.state, outcome, question),
-        )
+        """The `table` stands for the population."""
+        self.state = state = world.state
+        self.scoring = scalar_scoring(world, outcome, event)
+        self.target = state.target(outcome)
         if not self.target.variable.per_unit:
             raise QueryError(f"{outcome!r} belongs to groups. Ask about a variable of the units.")
-        self.players = players_of(world.state, self.causes, groups, question)
-
-    def game(self, population: PopulationSample, usual: int, samples: int | None) -> Game:
-        count, state = len(self.players.members), self.state
-        sites = sum(state.program.variables[name].per_unit for name in self.causes)
-        game = Game.of(state.abduction, count, sites, population.rows_read, usual, samples)
-        population.in_draws(game.draws, game.units)
+        causes = checked_causes(state, outcome, question)
+        self.players = players_of(state, causes, groups, question)
+        self.game = game = Game.of(
+            state.abduction,
+            players=len(self.players.members),
+            sites=sum(state.program.variables[name].per_unit for name in causes),
+            table_rows=len(table.units),
+            default_samples=default_samples,
+            samples=samples,
+        )
+        self.population = PopulationSample(
+            state, table, self.players.variables, outcome, game.draws, game.samples
+        )
         outputs = [Output(self.target.variable.name)]
         self._simulator = Simulator(state, game.draws, game.rows, outputs, calls=game.runs)
-        return game
 
     def scores(self, draws: slice, masks: Tensor, inside: Arrays, outside: Arrays) -> Tensor:
-        """Over (draws, units, coalitions)."""
+        """Over (draws, samples, coalitions)."""
         mixed = _mixed(self.players, self.players.variables, masks, inside, outside)
         (values,) = self._simulator(draws, mixed)
         return self.scoring(self.target.select(values)).unflatten(1, (-1, masks.shape[2]))
@@ -121,7 +127,7 @@ def _labelled(
     if is_noticeable and not shares.errors[worst] < shares.values[:, worst].std(correction=0) / 2:
         notes.append(
             f"Monte Carlo error of up to {shares.errors[worst]:.2g} in each draw widens the "
-            f"intervals. For less, raise `samples` from {game.units}."
+            f"intervals. For less, raise `samples` from {game.samples}."
         )
     about = {"notes": notes, "event": event, "outcome": outcome, **attrs}
     return finish(result, [world], outcome, also_coupled=coupled, rests_on_coupling=False, **about)
@@ -160,29 +166,24 @@ def attribute(
     -------
     xarray.DataArray
         Over `(chain, draw, variable)`. In each draw the shares add up to the unit's outcome less
-        the mean. The coordinate `monte_carlo_error` is their error in one draw. A large model uses
-        only some of the draws, and with over 12 variables their orders are sampled.
+        the mean, which `attrs["start"]` estimates. The coordinate `monte_carlo_error` is their
+        error in one draw. A large model uses only some of the draws, and with over 12 variables
+        their orders are sampled.
     """
-    mixer = _MixedUnits(world, outcome, event, groups, "attribute")
-    state, variables, generator = (
-        world.state,
-        mixer.players.variables,
-        _generator(world, "attribute"),
-    )
-    row = state.units.position(unit)
-    table = state.abduction.fitted or state.abduction.evidence
-    population = PopulationSample(state, table, variables, outcome)
-    game = mixer.game(population, 256, samples)
-    outputs = [Output(v.name, "value" if v.is_given else "noise") for v in variables]
-    of_unit = dict(zip(map(_key, variables), state.factual.compute(outputs, row=row), strict=True))
+    same_units(world)
+    table = world.state.abduction.fitted or world.state.abduction.evidence
+    options: dict[str, Any] = {"event": event, "groups": groups, "samples": samples}
+    mixer = _MixedUnits(world, table, outcome, "attribute", default_samples=256, **options)
+    game, population, generator = mixer.game, mixer.population, _generator(world, "attribute")
+    of_unit = inputs_of(world.state, mixer.players.variables, world.state.units.position(unit))
 
-    def in_draws(draws: slice) -> Values:
+    def values_in(draws: slice) -> Values:
         inside = {key: array[game.draws[draws]] for key, array in of_unit.items()}
-        points = even_points(draws.stop - draws.start, game.units, population.dimensions, generator)
-        others = population(draws, points, generator)
-        return lambda units, masks: mixer.scores(draws, masks, inside, _part(others, units))
+        size = draws.stop - draws.start, game.samples, population.dimensions
+        others = population(draws, even_points(*size, generator), generator)
+        return lambda part, masks: mixer.scores(draws, masks, inside, _part(others, part))
 
-    shares = game.shares(in_draws, generator)
+    shares = game.shares(values_in, generator)
     about = {"quantity": f"share of the gap in {outcome}", "start": shares.of_nobody}
     about |= {"start_label": "population mean", "end_label": "this unit"}
     return _labelled(world, game, mixer.players, shares, outcome, event, mixer.coupled, **about)
@@ -213,27 +214,26 @@ def influence(
     xarray.DataArray
         As from `attribute`. In each draw the shares add up to the variance.
     """
-    mixer, generator = (
-        _MixedUnits(world, outcome, event, groups, "influence"),
-        _generator(world, "influence"),
-    )
+    same_units(world)
     table = world.state.abduction.evidence
-    population = PopulationSample(world.state, table, mixer.players.variables, outcome)
-    game = mixer.game(population, 2048, samples)
+    options: dict[str, Any] = {"event": event, "groups": groups, "samples": samples}
+    mixer = _MixedUnits(world, table, outcome, "influence", default_samples=2048, **options)
+    game, population, generator = mixer.game, mixer.population, _generator(world, "influence")
 
-    def in_draws(draws: slice) -> Values:
+    def values_in(draws: slice) -> Values:
         count = draws.stop - draws.start
-        points = even_points(count, game.units, 2 * population.dimensions, generator)
+        points = even_points(count, game.samples, 2 * population.dimensions, generator)
         first, second = (population(draws, half, generator) for half in points.chunk(2, 2))
 
-        def variances(units: slice, masks: Tensor) -> Tensor:
+        def variances(part: slice, masks: Tensor) -> Tensor:
             """The variance that is left once the others are known (Song, Nelson and Staum 2016)."""
-            scores = mixer.scores(draws, masks, _part(first, units), _part(second, units))
+            scores = mixer.scores(draws, masks, _part(first, part), _part(second, part))
             return (scores - scores[..., :1]).square() / 2
 
         return variances
 
-    shares, about = game.shares(in_draws, generator), f"share of the variance of {outcome}"
+    shares = game.shares(values_in, generator)
+    about = f"share of the variance of {outcome}"
     return _labelled(
         world, game, mixer.players, shares, outcome, event, mixer.coupled, quantity=about
     )
@@ -254,12 +254,38 @@ def _refuse_other_model(before: World, after: World, causes: Collection[str], ou
         }
 
     first = described(before, causes)
-    second = described(after, causes_of(after.state, outcome, "change"))
+    second = described(after, checked_causes(after.state, outcome, "change"))
     if odd := [name for name in first | second if first.get(name) != second.get(name)]:
         raise QueryError(
             f"The two worlds differ in {listing(odd)}, or in its labels. Fit one `SCM` to both "
-            "tables, and give labels and groups the same `pd.Categorical` categories in each."
+            "tables, and keep only the labels and groups that both have."
         )
+    fitted = [
+        world.state.abduction.fitted or world.state.abduction.evidence for world in (before, after)
+    ]
+    for name in first.keys() & before.state.program.spec.groups:
+        if not torch.equal(*(table.values[name].unique() for table in fitted)):
+            raise QueryError(
+                f"Some groups of {name!r} have rows in only one period, so nothing shows how they "
+                "changed. Keep only the groups that both tables have."
+            )
+
+
+def _paired_draws(before: World, after: World, draws: Tensor, generator: torch.Generator) -> Tensor:
+    """The draws of `after` to go with those of `before`.
+
+    Two fits with one seed have draws that move together, so they are paired at random. Two worlds
+    of one fit share their parameters.
+    """
+    first, second = before.state.abduction, after.state.abduction
+    alike = (
+        name in second.shared and a.equal(second.shared[name]) for name, a in first.shared.items()
+    )
+    if first.size[0] == second.size[0] and all(alike):
+        return draws
+    return torch.randperm(second.size[0], generator=generator)[
+        torch.arange(len(draws)) % second.size[0]
+    ]
 
 
 def change(
@@ -295,51 +321,62 @@ def change(
     for world in worlds:
         same_units(world)
     scoring, target = scalar_scoring(before, outcome, event), before.state.target(outcome)
-    causes, program = causes_of(before.state, outcome, "change"), before.state.program
+    causes, program = checked_causes(before.state, outcome, "change"), before.state.program
     _refuse_other_model(before, after, causes, outcome)
     players = players_of(before.state, causes, groups, "change", with_equations=True)
     arguments = [v for v in players.variables if v.is_given]
     of_units = (program.variables[name] for name in sorted(causes, key=program.order.__getitem__))
     sites = [v for v in of_units if v.per_unit and not v.is_given]
-    populations = [
-        PopulationSample(w.state, w.state.abduction.evidence, players.variables, outcome)
-        for w in worlds
-    ]
-    rows_read, count = sum(p.rows_read for p in populations), len(players.members)
-    game = Game.of(before.state.abduction, count, 2 * len(sites), rows_read, 1024, samples)
-    paired = game.draws * after.state.abduction.size[0] // before.state.abduction.size[0]
-    mechanisms: dict[str, list[Simulator]] = {v.name: [] for v in sites}
-    for world, population, draws in zip(worlds, populations, (game.draws, paired), strict=True):
-        population.in_draws(draws, game.units)
+    game = Game.of(
+        before.state.abduction,
+        players=len(players.members),
+        sites=2 * len(sites),
+        table_rows=sum(len(world.state.units) for world in worlds),
+        default_samples=1024,
+        samples=samples,
+    )
+    generator = _generator(before, "change")
+    paired = game.draws, _paired_draws(before, after, game.draws, generator)
+    populations, mechanisms = [], {v.name: list[Simulator]() for v in sites}
+    for world, draws in zip(worlds, paired, strict=True):
+        table = world.state.abduction.evidence
+        populations.append(
+            PopulationSample(world.state, table, players.variables, outcome, draws, game.samples)
+        )
         for name, of_site in mechanisms.items():
             parents = world.state.program.variables[name].parents
             options: dict[str, Any] = {"sites": parents & mechanisms.keys(), "calls": game.runs}
             of_site.append(Simulator(world.state, draws, game.rows, [Output(name)], **options))
-    generator = _generator(before, "change")
 
-    def in_draws(draws: slice) -> Values:
-        size = draws.stop - draws.start, game.units, populations[0].dimensions
-        points = even_points(*size, generator)  # both periods share them, and so their noise
-        old, new = (population(draws, points, generator) for population in populations)
+    def values_in(draws: slice) -> Values:
+        size = draws.stop - draws.start, game.samples, 1 + populations[0].dimensions
+        points = even_points(*size, generator)
+        # The two periods share their noise. Each picks its rows by a coordinate of its own.
+        old, new = (
+            population(draws, torch.cat([points[..., [i]], points[..., 2:]], 2), generator)
+            for i, population in enumerate(populations)
+        )
 
-        def scores(units: slice, masks: Tensor) -> Tensor:
-            values = _mixed(players, arguments, masks, _part(new, units), _part(old, units))
+        def scores(part: slice, masks: Tensor) -> Tensor:
+            values = _mixed(players, arguments, masks, _part(new, part), _part(old, part))
             coalitions = masks.shape[2]
             for v in sites:
-                inputs = {name: values[name] for name in v.parents if name in values}
+                inputs: Arrays = {name: values[name] for name in v.parents if name in values}
                 if v.kind == "sample":
-                    inputs[_key(v)] = old[_key(v)][:, units].repeat_interleave(coalitions, 1)
+                    inputs[input_key(v)] = old[input_key(v)][:, part].repeat_interleave(
+                        coalitions, 1
+                    )
                 was, now = (
                     m(draws, inputs)[0].unflatten(1, (-1, coalitions)) for m in mechanisms[v.name]
                 )
-                values[v.name] = _in_coalitions(masks, players.owners(v), now, was)
+                values[v.name] = _in_coalitions(players.takes_part(v, masks), now, was)
             return scoring(target.select(values[target.variable.name])).unflatten(
                 1, (-1, coalitions)
             )
 
         return scores
 
-    shares = game.shares(in_draws, generator)
+    shares = game.shares(values_in, generator)
     about = {"quantity": f"share of the change in {outcome}", "start": shares.of_nobody}
     about |= {"start_label": "before", "end_label": "after"}
     result = _labelled(before, game, players, shares, outcome, event, (), **about)

@@ -21,6 +21,12 @@ from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.intervention import Factual, Intervention, set_outright
 
 
+class StaleColumnError(QueryError):
+    """A column would be left out of date. `finding` is the first part of the message."""
+
+    finding = ""
+
+
 class _Entry(NamedTuple):
     """One column of the evidence: the part of a variable that it is, and the name to set it by."""
 
@@ -205,10 +211,13 @@ class _StaleColumnSearch:
                 f"If it is meant to stay as it was, pass `hold={names!r}` to the estimand, or "
                 f"give it its own values in `do`, as in `{{{name!r}: world[{name!r}]}}`."
             )
-        return QueryError(
-            f"The column {name!r} {relation}, and would keep its factual value while {source!r} "
-            f"changes.{others} {remedy}, or set it in the same `do`. {meant}"
+        finding = f"The column {name!r} {relation}"
+        error = StaleColumnError(
+            f"{finding}, and would keep its factual value while {source!r} changes.{others} "
+            f"{remedy}, or set it in the same `do`. {meant}"
         )
+        error.finding = finding
+        return error
 
 
 def refuse_stale_columns(abduction: Abduction, interventions: Sequence[Intervention]) -> None:
