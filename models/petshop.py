@@ -93,7 +93,7 @@ def answers(folder: Path, **options) -> pd.DataFrame:
     for name, metric, window, cause in incidents(folder):
         blamed = monitors[metric].shares(window).mean(("chain", "draw")).idxmax().item()
         rows[name] = metric, cause, blamed, monitors[metric].alarms(window).any()
-    return pd.DataFrame(rows, ["metric", "cause", "blamed", "alarm"]).T
+    return pd.DataFrame.from_dict(rows, "index", columns=["metric", "cause", "blamed", "alarm"])
 
 
 def false_alarms(folder: Path, metric: str, **options) -> float:
