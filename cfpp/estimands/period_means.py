@@ -34,8 +34,8 @@ def is_end(world: World, name: str) -> bool:
 
 def without_ends(world: World) -> World:
     """The world in which every unit goes on, and has the history that it would have had."""
-    labels = {end: world.state.target(end).labels for end in world.state.program.ends}
-    return world.do({end: words.levels[0] if words else 0 for end, words in labels.items()})
+    levels = {end: world.state.target(end).levels or (0, 1) for end in world.state.program.ends}
+    return world.do({end: of_end[0] for end, of_end in levels.items()})
 
 
 def _once_started(world: World, totals: TiledArray) -> TiledArray:

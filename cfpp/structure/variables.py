@@ -161,6 +161,11 @@ class Target(NamedTuple):
         return by_column.get(self.column)
 
     @property
+    def levels(self) -> tuple[Any, ...]:
+        """Its labels in the order of their codes, if it has any."""
+        return self.labels.levels if self.labels else ()
+
+    @property
     def shape(self) -> tuple[int, ...]:
         v = self.variable
         return v.shape if self.column is None else v.shape[: v.over_time]

@@ -48,7 +48,7 @@ class Averager:
             weights = weights * factor.read(draws, rows)
         return weights.expand(draws.stop - draws.start, rows.stop - rows.start)
 
-    def weights(self, draws: slice, rows: slice) -> Tensor:
+    def _weights(self, draws: slice, rows: slice) -> Tensor:
         bootstrap = self.bootstrap
         if bootstrap and not self.factors:
             shape = draws.stop - draws.start, rows.stop - rows.start
@@ -70,7 +70,7 @@ class Averager:
         def of_tile(draws: slice, rows: slice) -> chunks.Sums:
             size = draws.stop - draws.start, n
             values, order = quantity.read(draws, rows).expand(size).sort(1)
-            weights = self.weights(draws, rows).gather(1, order)
+            weights = self._weights(draws, rows).gather(1, order)
             codes = self.subgroup_codes(draws, rows).gather(1, order)
             self._finite(
                 quantity.name,
@@ -113,7 +113,7 @@ class Averager:
             return {(i, draws.start, draws.stop): sums for i, sums in enumerate(totals)}
 
         def of_tile(draws: slice, rows: slice) -> chunks.Sums:
-            return sums_of(draws, rows, self.weights(draws, rows))
+            return sums_of(draws, rows, self._weights(draws, rows))
 
         def of_row(row: int, start: int, size: int) -> chunks.Sums:
             """A row of counts, whose first unit stands for them all."""

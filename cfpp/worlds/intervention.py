@@ -180,6 +180,9 @@ class Readable(Mapping[str, Tensor]):
         self._handed_out.append((value, name))
         return value
 
+    def levels(self, name: str) -> tuple[Any, ...]:
+        return self._program.target(name).levels
+
     def code(self, name: str | None, label: str) -> int:
         if name is None or not (labels := self._program.target(name).labels):
             raise QueryError(

@@ -295,10 +295,6 @@ class Population:
         """See `Averager.quantiles`."""
         return self._averager().quantiles(quantity, shares)
 
-    def weights(self, draws: slice) -> Tensor:
-        """The weights of an average, with the bootstrap's, over (draws, units)."""
-        return self._averager().weights(draws, slice(0, len(self.abduction.units)))
-
     def typical_weights(self) -> Tensor:
         """The weights apart from the bootstrap's, in the first few draws, over (draws, units)."""
         total, n = self.abduction.size

@@ -53,6 +53,9 @@ def test_a_policy_finds_the_units_that_gain_and_is_a_rule(people):
     assert_mean(policy.gain, net.clip(lower=0).mean(), within=0.01, bias=0.002)
     assert_always(world.do(t=policy)["t"][0, 0], policy.treats)
     assert "if region is n" in str(policy) and plots.policy(policy).get_title("left")
+    without_east = cfpp.SCM(known).simulate(table.query("region != 'e'"), draws=1)
+    with pytest.raises(QueryError, match="'region' had other labels"):
+        without_east.do(t=policy)["t"]
     harm = estimands.policy(world, "t", "y", ["x", "region"], better="lower", budget=0.05)
     assert 0.04 < harm.share <= 0.05 and table["x"][harm.treats.values].max() < -1
     dear = estimands.policy(world, "t", "y", ["x", "region", "price"], "higher", "price", depth=3)

@@ -19,6 +19,7 @@ from cfpp.estimands.outcomes import scalar_scoring
 from cfpp.estimands.treatments import levels_of, names_in
 from cfpp.worlds import clusters
 from cfpp.worlds.arrays import align, by_unit
+from cfpp.worlds.intervention import Readable
 from cfpp.worlds.population import Population
 from cfpp.worlds.scoring import codes_of, own_scale
 from cfpp.worlds.simulator import thinned
@@ -72,12 +73,19 @@ class Policy:
     _questions: Sequence[Question]
     _codes: tuple[float, float]  # of the reference, and of the treatment
     _words: tuple[str, str]
+    _levels: Mapping[str, Sequence[Any]]  # of the treatment and the features, which fix their codes
 
     def __deepcopy__(self, memo: Any) -> "Policy":
         return self
 
     def __call__(self, v: Mapping[str, Tensor]) -> Tensor:
         """Each unit's treatment, from the variables `v` that `do` gives to a rule."""
+        for name, levels in self._levels.items() if isinstance(v, Readable) else ():
+            if v.levels(name)[: len(levels) or None] != levels:  # type: ignore[attr-defined]
+                raise QueryError(
+                    f"This policy was chosen where {name!r} had other labels. Use it on worlds "
+                    "of the same fit, such as `fit.abduct(new_units)`."
+                )
 
         def follow(tree: Tree) -> Tensor:
             if not isinstance(tree, Branch):
@@ -335,4 +343,5 @@ def policy(
         questions,
         (reference, treated),
         (f"{treatment} = {values[0]}", f"{treatment} = {values[1]}"),
+        {name: world.state.target(name).levels for name in (treatment, *columns)},
     )
