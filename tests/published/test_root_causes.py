@@ -6,7 +6,7 @@ from models import petshop
 def test_the_service_that_failed_is_blamed(reference):
     """All 26 are in the benchmarks. These are the first for each of three true causes."""
     folder = reference / "petshop"
-    options = {"method": "svi", "draws": 25, "seed": 0, "progress": False}
+    options = {"method": "svi", "seed": 0, "progress": False}
     monitor, windows = petshop.Monitor(folder, "availability", **options), {}
     for _, metric, window, cause in petshop.incidents(folder):
         if metric == "availability":
