@@ -16,6 +16,14 @@ nuts._PATIENCE = float("inf")  # no test may depend on the clock
 arviz_bridge.arviz()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compiled_code_is_kept_apart(tmp_path_factory):
+    """From the user's own cache. The workers of one run share it."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ.setdefault("CFPP_CACHE_DIR", str(folder / "compiled"))
+
+
 @pytest.fixture(autouse=True)
 def slow_paths_are_news():
     errors.slow_path.cache_clear()

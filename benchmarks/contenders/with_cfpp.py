@@ -13,7 +13,7 @@ import xarray as xr
 from protocol import serve, timed
 
 import cfpp
-from cfpp.compiling import kernels
+from cfpp.compiling.libraries import libraries
 
 
 def _fit(data, problem, seed, method="nuts"):
@@ -26,12 +26,12 @@ def _draws(fit):
 
 def nuts(data, problem, settings, seed):
     seconds, fit = timed(lambda: _fit(data, problem, int(seed)))
-    rows, built = np.random.default_rng(0).permutation(len(data["y"])), len(kernels._BUILT)
+    rows, built = np.random.default_rng(0).permutation(len(data["y"])), len(libraries().addresses)
     other = {name: column[rows] for name, column in data.items()}
     other["y"][:20] = other["y"][20:40]
     again, _ = timed(lambda: _fit(other, problem, int(seed)))
     own = {"u": fit.abduct()["u"].values} if problem == "unit_latent" else {}
-    figures = {"seconds": seconds, "again": again, "recompiled": len(kernels._BUILT) - built}
+    figures = {"seconds": seconds, "again": again, "recompiled": len(libraries().addresses) - built}
     return figures | _draws(fit) | own
 
 

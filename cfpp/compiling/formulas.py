@@ -1,7 +1,7 @@
 """Torch's elementwise operators as C, with `{0}`, `{1}`, ... for the arguments of their schemas."""
 
 _SAME = "exp expm1 exp2 log log1p log2 log10 sqrt sin cos tan sinh cosh tanh asin acos atan asinh"
-_SAME += " erf erfc floor ceil trunc lgamma digamma sigmoid"
+_SAME += " erf erfc floor ceil trunc digamma sigmoid"
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 # These give 0 or 1.
@@ -31,7 +31,10 @@ FORMULAS = {
     "div": "{0} / {1}",
     "neg": "-{0}",
     "reciprocal": "1 / {0}",
+    "lgamma": "log_gamma({0})",
     "special_ndtri": "ndtri({0})",
+    "special_log_ndtr": "log_ndtr({0})",
+    "atan2": "atan2({0}, {1})",
     "rsqrt": "1 / sqrt({0})",
     "pow": "pow({0}, {1})",
     "abs": "fabs({0})",
@@ -48,7 +51,7 @@ FORMULAS = {
     "nan_to_num": "{0} != {0} ? {1} : {0} == INFINITY ? {2} : {0} == -INFINITY ? {3} : {0}",
     "xlogy": "({0} == 0) & ({1} == {1}) ? 0. : {0} * log({1})",
     "special_xlog1py": "({0} == 0) & ({1} == {1}) ? 0. : {0} * log1p({1})",
-    "logaddexp": "larger({0}, {1}) + log1p(exp({0} == {1} ? 0. : -fabs({0} - {1})))",
+    "logaddexp": "log_add_exp({0}, {1})",
     "logit": "log({0} / (1 - {0}))",
     "logit_backward": "({1} < 0) | ({1} > 1) ? NAN : {0} / ({1} * (1 - {1}))",
     "sigmoid_backward": "{0} * (1 - {1}) * {1}",
@@ -70,6 +73,9 @@ ABSENT = {
     "nan_to_num": {1: 0.0, 2: _LARGEST, 3: -_LARGEST},
 }
 
-# For some functions behind `cfpp::call`, by their number: formulas that give the function's value,
+# For some functions behind `cfpp::call`, by their number: a formula for the value, and then one
+# for the slope in each input. Those read the inputs, and then the value.
+EXACT: dict[int, tuple[str, ...]] = {}
+# For others: formulas that give the function's value,
 # or NaN to have it called after all. Each reads the inputs, and then the formulas before it.
 SHORTCUTS: dict[int, tuple[str, ...]] = {}

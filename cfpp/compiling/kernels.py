@@ -1,45 +1,17 @@
-"""A loop as a C function of its innermost axis, and the compiler that builds such functions.
+"""A loop as a C function of its innermost axis.
 
 Sizes, strides and data are passed in, so that other tables and other steps of a series use the same
-function. Each is compiled once in a process.
+function.
 """
 
-import ctypes
-import os
-import shlex
-import subprocess
-import tempfile
-import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
-from cfpp.compiling.cores import cores
-from cfpp.compiling.loops import Array, Load, Loop
+from cfpp.compiling.loops import Array, Load, Loop, Routine
 
-# Contraction is off so that a number does not depend on which loop it was fused into.
-_FLAGS = "-O2 -march=native -fopenmp-simd -ffp-contract=off -fno-math-errno -fno-trapping-math"
 _FOLDS = {"": "{1}", "sum": "{0} + {1}", "prod": "{0} * {1}"}
 _FOLDS |= {"max": "larger({0}, {1})", "min": "smaller({0}, {1})"}
 _VECTOR = 32  # elements, from which vectorising a loop is worth the time to compile it
-_LOCK = threading.Lock()
-_BUILT: dict[str, int] = {}  # the address of the function with each body
-
-
-def _renew_lock() -> None:
-    """The thread that held it does not live on in a forked child."""
-    global _LOCK
-    _LOCK = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_renew_lock)
-
-
-class NoCompiler(RuntimeError):
-    """C could not be compiled and loaded."""
 
 
 class Kernel(NamedTuple):
@@ -66,7 +38,17 @@ def _leaves(array: Array) -> Iterable[Load]:
     return [array.load] if array.load else (load for p in array.parts for load in _leaves(p))
 
 
-def kernel(loop: Loop) -> Kernel:
+def kernel(step: Loop | Routine) -> Kernel:
+    return _of_loop(step) if isinstance(step, Loop) else _of_routine(step)
+
+
+def _of_routine(routine: Routine) -> Kernel:
+    statement = routine.code.format(*(f"(p[{k}] + i * s[{k}])" for k in range(len(routine.loads))))
+    body = f"for (int64_t i = 0; i < n; i++) {{\n{statement}\n}}"
+    return Kernel(body, routine.loads, [routine.times])
+
+
+def _of_loop(loop: Loop) -> Kernel:
     read = (load for array in filter(None, (loop.value, loop.places)) for load in _leaves(array))
     loads = [loop.target, *dict.fromkeys(read)]
     axes = _axes(loop.value.shape, loads)
@@ -107,64 +89,3 @@ def kernel(loop: Loop) -> Kernel:
         for i, load in enumerate(loads)
     ]
     return Kernel("\n".join([*dict.fromkeys(head), *lines, tail]), ordered, [n for n, _ in axes])
-
-
-def _text(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
-
-
-def _build(source: str) -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    with tempfile.TemporaryDirectory(prefix="cfpp", ignore_cleanup_errors=True) as folder:
-        library = str(Path(folder, "loops.so"))
-        options = [
-            *_FLAGS.split(),
-            "-pipe",
-            "-shared",
-            "-fPIC",
-            "-x",
-            "c",
-            "-",
-            "-o",
-            library,
-            "-lm",
-        ]
-        try:
-            subprocess.run(
-                [*compiler, *options], input=source, text=True, capture_output=True, check=True
-            )
-            return ctypes.CDLL(library)
-        except subprocess.CalledProcessError as error:
-            raise NoCompiler(f"`{compiler[0]}` failed: {error.stderr.strip()[:200]}") from None
-        except OSError as error:
-            raise NoCompiler(str(error)) from None
-
-
-@cache
-def runtime() -> ctypes.CDLL:
-    library = _build(_text("runtime.c"))
-    library.run.argtypes, library.run.restype = [ctypes.c_void_p] * 4, None
-    return library
-
-
-def address_of(function: object) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
-
-
-def _build_some(bodies: list[str]) -> None:
-    signature = "(int64_t n, double *const *p, const int64_t *restrict s)"
-    functions = (f"void k{i}{signature} {{\n{body}\n}}" for i, body in enumerate(bodies))
-    library = _build("\n".join([_text("prelude.h"), *functions]))
-    _BUILT.update({body: address_of(library[f"k{i}"]) for i, body in enumerate(bodies)})
-
-
-def addresses(bodies: Iterable[str]) -> dict[str, int]:
-    """Where these functions are, after compiling those that are new."""
-    with _LOCK, ThreadPoolExecutor() as pool:
-        new = sorted({body for body in bodies if body not in _BUILT}, key=len)
-        shares = min(cores(), -(-len(new) // 6))
-        jobs = [pool.submit(_build_some, new[i::shares]) for i in range(shares)]
-        runtime()
-        for job in jobs:
-            job.result()
-    return _BUILT

@@ -82,6 +82,38 @@ class Loop(NamedTuple):
     places: Array | None = None  # where in the target each value goes, if not in order
 
 
+class Routine(NamedTuple):
+    """A C statement that is run some `times`, in which `{0}`, `{1}`, ... point into the loads.
+
+    Each load has one stride, by which its pointer moves on from one time to the next.
+    """
+
+    code: str
+    loads: list[Load]
+    times: int
+
+
+class Jump(NamedTuple):
+    """Go back to the step at `start`, if a flag is set."""
+
+    start: int
+    flag: Load
+
+
+class NoRule(Exception):
+    """An operator cannot be compiled, so it is left to torch."""
+
+
+def packed(shape: Sequence[int]) -> Layout:
+    """Row by row, with no gaps."""
+    return Layout(tuple(shape), tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
+
+
+def packed_array(shape: Sequence[int]) -> Array:
+    """New memory, laid out row by row."""
+    return Array(tuple(shape), load=Load(Buffer(math.prod(shape)), packed(shape).strides))
+
+
 class _Straddles(Exception):
     """A window's axis crosses two axes of an array that are not evenly spaced in memory."""
 
@@ -124,7 +156,7 @@ def blank(shape: Sequence[int], axes: frozenset[int] | None = None) -> Array:
 def constant(value: Tensor | float) -> Array:
     """Only a few numbers are written into the code, so that other data can use the same code."""
     if not isinstance(value, Tensor):
-        if value in _LITERALS:
+        if value in _LITERALS and repr(value) != "-0.0":
             return Array((), _LITERALS[value])
         value = torch.tensor(value, dtype=torch.float64)
     array = blank(value.shape, frozenset(i for i, s in enumerate(value.stride()) if s))
@@ -144,7 +176,8 @@ class Loops:
 
     def store(self, target: Array, value: Array, fold: str = "") -> Array:
         assert target.load
-        self.steps.append(Loop(target.load, value.spread(target.shape), fold))
+        if 0 not in target.shape:
+            self.steps.append(Loop(target.load, value.spread(target.shape), fold))
         return target
 
     def evaluated(self, array: Array) -> Array:

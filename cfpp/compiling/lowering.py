@@ -10,11 +10,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cfpp.compiling.formulas import ABSENT, FORMULAS, ON_BOOLEANS, SHORTCUTS, TESTS
-from cfpp.compiling.loops import Array, Buffer, Load, Loop, Loops, blank, constant
-from cfpp.compiling.tracing import WINDOW, Call, Layout, Trace, Value, each, mapped
+from cfpp.compiling import routines
+from cfpp.compiling.formulas import ABSENT, EXACT, FORMULAS, ON_BOOLEANS, SHORTCUTS, TESTS
+from cfpp.compiling.loops import (
+    Array,
+    Jump,
+    Load,
+    Loop,
+    Loops,
+    NoRule,
+    blank,
+    constant,
+    packed,
+    packed_array,
+)
+from cfpp.compiling.tracing import WINDOW, Call, Repeat, Trace, Value, each, mapped
 
 _DTYPES = (torch.float64, torch.int64, torch.bool)
+_FLAGS = torch.int32  # the type in which a factorisation says that it failed
 _FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
 # These only move numbers about, or put constants among them.
 _MOVES = {
@@ -22,7 +35,6 @@ _MOVES = {
     *("select_backward", "slice_backward", "diagonal_backward", "diag_embed", "constant_pad_nd"),
     *("index_copy", "index_put", "scatter", "as_strided_scatter"),
 }
-_SHORT = 32  # an axis along which a running total may cost its square
 
 
 class Foreign(NamedTuple):
@@ -43,10 +55,6 @@ class Lowered:
     outputs: list[Load]
 
 
-class _NoRule(Exception):
-    """An operator cannot be fused, so it is left to torch."""
-
-
 def _arguments(call: Call) -> list[Any]:
     """Every argument of the operator's schema, in order."""
     rest = call.operator._schema.arguments[len(call.args) :]
@@ -59,13 +67,9 @@ def _places(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Te
     return torch.arange(top + 1, dtype=torch.float64).as_strided(shape, strides, offset)
 
 
-def _packed(shape: Sequence[int]) -> Layout:
-    return Layout(tuple(shape), tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
-
-
 def _fixed(value: Value) -> Tensor:
     if value.constant is None:
-        raise _NoRule
+        raise NoRule
     return value.constant
 
 
@@ -75,8 +79,15 @@ class _Lowering(Loops):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.arrays: dict[Value, Array] = {}
-        self.uses = Counter(trace.outputs)
+        self.uses = Counter[Value]()
+        self._count_uses(trace)
+        self._functions: dict[tuple[int, tuple[Value, ...]], Array] = {}  # those of `EXACT`
+
+    def _count_uses(self, trace: Trace) -> None:
+        self.uses.update(trace.outputs)
         for call in reversed(trace.calls):
+            if isinstance(call, Repeat):
+                self._count_uses(call.body)
             through = self.uses[call.results[0]] if call.operator is WINDOW else 1
             self.uses.update({value: through for value in call.reads})
 
@@ -89,45 +100,58 @@ class _Lowering(Loops):
 
     def output(self, value: Value) -> Load:
         """Packed, and in working memory."""
-        array = self.get(value)
-        load = array.load
-        if (
-            not load
-            or load.buffer.constant is not None
-            or any(
-                n > 1 and s != packed
-                for n, s, packed in zip(
-                    value.shape, load.strides, _packed(value.shape).strides, strict=True
-                )
-            )
-        ):
-            load = packed_load(value.shape)
-            self.store(Array(value.shape, load=load), array)
-        return load
+        array, strides = self.get(value), packed(value.shape).strides
+        if (load := array.load) and load.buffer.constant is None:
+            axes = zip(value.shape, load.strides, strides, strict=True)
+            if all(size == 1 or stride == wanted for size, stride, wanted in axes):
+                return load
+        return self.in_memory(self.store(packed_array(value.shape), array))
 
     def lower(self, call: Call) -> None:
-        name, args = call.operator.overloadpacket.__name__, _arguments(call)
-        used = [value for value in call.results if self.uses[value]]
+        if isinstance(call, Repeat):
+            return self._repeat(call)
         try:
-            if used != call.results[:1] and name != "log_sigmoid_forward":
-                raise _NoRule
-            if call.operator is not WINDOW and any(
-                v.dtype not in _DTYPES or (0 in v.shape and name != "cat")
-                for v in (*call.reads, *used)
-            ):
-                raise _NoRule
-            result = call.results[0]
-            array = self._rule(name)(name, result, *args).spread(result.shape)
-        except _NoRule:
+            arrays = self._compiled(call)
+        except NoRule:
             reads = {v: self.in_memory(self.get(v)) for v in call.reads if v.constant is None}
-            self.arrays |= {v: Array(v.shape, load=packed_load(v.shape)) for v in call.results}
-            self.steps.append(
-                Foreign(call, reads, [self.in_memory(self.get(v)) for v in call.results])
-            )
-        else:
-            # Torch keeps a second result of this one for its own gradient, which our rule ignores.
-            self.arrays |= dict.fromkeys(call.results[1:], constant(0).spread(result.shape))
-            self.arrays[result] = self.evaluated(array) if self.uses[result] > 1 else array
+            arrays = [packed_array(value.shape) for value in call.results]
+            self.steps.append(Foreign(call, reads, [*map(self.in_memory, arrays)]))
+        for value, array in zip(call.results, arrays, strict=False):
+            array = array.spread(value.shape)
+            self.arrays[value] = self.evaluated(array) if self.uses[value] > 1 else array
+
+    def _compiled(self, call: Call) -> Sequence[Array]:
+        """The results of a call, as far as they are used."""
+        name, args = call.operator.overloadpacket.__name__, _arguments(call)
+        result, *others = call.results
+        if call.operator is not WINDOW:
+            dtypes = (*_DTYPES, _FLAGS) if name == "ne" else _DTYPES
+            for value in (*call.reads, result):
+                if value.dtype not in dtypes or (0 in value.shape and name != "cat"):
+                    raise NoRule
+        if name == "linalg_cholesky_ex":
+            return self._cholesky(*args)
+        if name == "log_sigmoid_forward":
+            # Torch keeps a second result for its own gradient, which our rule ignores.
+            return self._elementwise(name, result, *args), constant(0)
+        if any(self.uses[value] for value in others):
+            raise NoRule
+        return [self._rule(name)(name, result, *args)]
+
+    def _repeat(self, loop: Repeat) -> None:
+        first, fixed = loop.args
+        self.arrays |= {v: self.evaluated(self.get(v)) for v in fixed if v.constant is None}
+        state = [self.store(blank(value.shape), self.get(value)) for value in first]
+        self.arrays |= zip(loop.body.inputs, state, strict=True)
+        start = len(self.steps)
+        for call in loop.body.calls:
+            self.lower(call)
+        # All of the next state is made before any of this one is overwritten.
+        *following, again = [self.store(blank(v.shape), self.get(v)) for v in loop.body.outputs]
+        for array, new in zip(state, following, strict=True):
+            self.store(array, new)
+        self.steps.append(Jump(start, self.in_memory(again)))
+        self.arrays |= zip(loop.results, state, strict=True)
 
     def _rule(self, name: str) -> Callable[..., Array]:
         for names, rule in (
@@ -135,12 +159,14 @@ class _Lowering(Loops):
             (("as_strided",), self._window),
             (("clone", "_to_copy", "copy", "fill"), self._copy),
             (("uniform",), self._uniform),
-            (("call",), self._shortcut),
+            (("call",), self._numpy_function),
             (("remainder",), self._fraction),
             ((*_FOLDS, "any", "all", "logsumexp"), self._reduction),
             (("_softmax", "_log_softmax"), self._softmax),
             (("_softmax_backward_data", "_log_softmax_backward_data"), self._softmax_backward),
-            (("cumsum", "cumprod"), self._running),
+            (routines.RUNNING, self._running),
+            (("linalg_solve_triangular",), self._solve_triangular),
+            (("cholesky_solve", "cholesky_inverse"), self._solve_by_cholesky),
             (("dot", "mv", "mm", "bmm", "addmm", "addmv"), self._product),
             (("cat", "stack"), self._join),
             (("index_put", "index_add", "scatter_add"), self._accumulate),
@@ -148,30 +174,35 @@ class _Lowering(Loops):
         ):
             if name in names:
                 return rule
-        raise _NoRule
+        raise NoRule
 
     def _cast(self, array: Array, have: torch.dtype, want: torch.dtype) -> Array:
         if want == torch.bool and have != want:
             return self.apply("{0} != 0 ? 1. : 0.", array)
         whole = want == torch.int64 and have == torch.float64
-        return self.apply("trunc({0})", array) if whole else array
+        return self.apply("trunc({0}) + 0.", array) if whole else array
 
     def _elementwise(self, name: str, result: Value, *args: Any) -> Array:
         if name in ON_BOOLEANS and result.dtype != torch.bool:
-            raise _NoRule
+            raise NoRule
         code = FORMULAS.get(name) or ON_BOOLEANS[name]
         count = 1 + max(map(int, re.findall(r"{(\d)}", code)))
-        if name != "log_sigmoid_backward" and any(a not in (None, 0) for a in args[count:]):
-            raise _NoRule  # a rounding mode, a weight or the like
+        options = (
+            [] if name == "log_sigmoid_backward" else [a for a in args[count:] if a is not None]
+        )
+        if options != ([0] if name == "binary_cross_entropy_with_logits" else []):
+            raise NoRule  # a rounding mode, a weight, a reduction or the like
         given = (ABSENT[name][i] if a is None else a for i, a in enumerate(args[:count]))
         array = self.apply(code, *map(self.get, given))
         if name in TESTS or name in ON_BOOLEANS or name == "where":
             return array
+        if result.dtype == torch.int64:
+            return self.apply("{0} + 0.", array)  # a whole number has no negative zero
         return self._cast(array, torch.int64, result.dtype)
 
     def _fraction(self, name: str, result: Value, x: Value, by: Any) -> Array:
         if by != 1:
-            raise _NoRule
+            raise NoRule
         return self.apply("{0} - floor({0})", self.get(x))
 
     def _uniform(self, name: str, result: Value, key: int, *counters: Value) -> Array:
@@ -180,9 +211,22 @@ class _Lowering(Loops):
             self.apply("keyed({0}, {1}, {2}, {3})", *halves, *map(self.get, counters))
         )
 
-    def _shortcut(self, name: str, result: Value, number: int, slope_in: int, inputs: Any) -> Array:
-        if number not in SHORTCUTS or slope_in >= 0:
-            raise _NoRule
+    def _numpy_function(self, name: str, result: Value, *args: Any) -> Array:
+        """A `cfpp::call`: the value of a function, or its slope in one of its inputs."""
+        number, slope_in, inputs = args
+        if number in SHORTCUTS and slope_in < 0:
+            return self._shortcut(result, number, inputs)
+        if number not in EXACT:
+            raise NoRule
+        formula, *slopes = EXACT[number]
+        arrays, key = [self.evaluated(self.get(value)) for value in inputs], (number, inputs)
+        if key not in self._functions:
+            self._functions[key] = self.evaluated(self.apply(formula, *arrays))
+        if slope_in < 0:
+            return self._functions[key]
+        return self.evaluated(self.apply(slopes[slope_in], *arrays, self._functions[key]))
+
+    def _shortcut(self, result: Value, number: int, inputs: Sequence[Value]) -> Array:
         reads = {value: self.in_memory(self.get(value)) for value in inputs}
         known = [Array(value.shape, load=reads[value]) for value in inputs]
         for code in SHORTCUTS[number]:
@@ -201,7 +245,7 @@ class _Lowering(Loops):
         return self._cast(self.get(source), getattr(source, "dtype", torch.float64), result.dtype)
 
     def _reshaped(self, array: Array, shape: Sequence[int]) -> Array:
-        return self.window(array, _packed(array.shape), _packed(shape))
+        return self.window(array, packed(array.shape), packed(shape))
 
     def _shifted(self, x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
         """The largest, where it is finite, and the sum of the exponentials less that."""
@@ -213,7 +257,7 @@ class _Lowering(Loops):
         x, rank = self.get(value), len(value.shape)
         axes = [a % max(rank, 1) for a in each(options[:1], int)] or range(rank)
         if value.dtype == torch.float64 != result.dtype and name not in ("any", "all"):
-            raise _NoRule
+            raise NoRule
         if name == "logsumexp":
             x = self.apply("{0} + log({1})", *self._shifted(self.evaluated(x), axes))
         elif name in ("any", "all"):
@@ -241,24 +285,39 @@ class _Lowering(Loops):
             return self.apply("{1} * ({0} - {2})", slope, y, total)
         return self.apply("{0} - exp({1}) * {2}", slope, y, self.fold("sum", slope, axes))
 
-    def _running(self, name: str, result: Value, value: Value, axis: int, dtype: Any) -> Array:
-        rank = len(value.shape)
-        if not rank or value.shape[axis] > _SHORT or dtype not in (None, value.dtype):
-            raise _NoRule
-        axis, size = axis % rank, value.shape[axis]
-        shape, running_axes = (*value.shape, size), [rank if a == axis else a for a in range(rank)]
-        before = constant(torch.ones(size, size).tril()).spread(shape, [axis, rank])
-        x = self.evaluated(self.get(value)).spread(shape, running_axes)
-        terms = self.apply(FORMULAS["where"], before, x, constant(int(name == "cumprod")))
-        return self._reshaped(self.fold(name[3:], terms, [rank]), result.shape)
+    def _running(self, name: str, result: Value, value: Value, axis: int, *_: Any) -> Array:
+        x = self._cast(self.get(value), value.dtype, result.dtype)
+        return routines.running(self, name, x, axis % len(x.shape)) if x.shape else x
+
+    def _cholesky(self, value: Value, upper: bool, check_errors: bool) -> Sequence[Array]:
+        if check_errors:
+            raise NoRule
+        if not upper:
+            return routines.cholesky(self, self.get(value))
+        factors, failures = routines.cholesky(self, routines.transposed(self.get(value)))
+        return routines.transposed(factors), failures
+
+    def _solve_triangular(self, name: str, result: Value, *args: Any) -> Array:
+        (a, b), (upper, left, unit) = map(self.get, args[:2]), args[2:]
+        if left:
+            return routines.solve_triangular(self, a, b, upper, unit)
+        a, b = routines.transposed(a), routines.transposed(b)
+        return routines.transposed(routines.solve_triangular(self, a, b, not upper, unit))
+
+    def _solve_by_cholesky(self, name: str, result: Value, *args: Any) -> Array:
+        *given, factor, upper = args
+        x = self.get(given[0]) if given else constant(torch.eye(factor.shape[-1]))
+        lower = routines.transposed(self.get(factor)) if upper else self.get(factor)
+        x = routines.solve_triangular(self, lower, x, is_upper=False)
+        return routines.solve_triangular(self, routines.transposed(lower), x, is_upper=True)
 
     def _product(self, name: str, result: Value, *args: Any) -> Array:
         left, right = args[1:3] if name.startswith("add") else args[:2]
         shape, rank = (*result.shape, left.shape[-1]), len(result.shape)
         if rank > 1 and min(shape[-3:]) > 8 and math.prod(shape) > 2**17:
-            raise _NoRule  # BLAS is faster
+            raise NoRule  # BLAS is faster
         if name.startswith("add") and tuple(args[3:]) != (1, 1):
-            raise _NoRule
+            raise NoRule
         rows, columns = {0: ([], []), 1: ([0], []), 2: ([0], [1]), 3: ([0, 1], [2])}[rank]
         a = self.get(left).spread(shape, [*rows, rank])
         b = self.get(right).spread(shape, [*rows[:-1], rank, *columns])
@@ -295,9 +354,9 @@ class _Lowering(Loops):
         assert result.call
         moved = [v for v in dict.fromkeys(result.call.reads) if v.dtype == torch.float64]
         if result.dtype != torch.float64 or (name == "scatter" and len(result.call.args) < 4):
-            raise _NoRule
+            raise NoRule
         if "reduce" in result.call.operator._overloadname:
-            raise _NoRule
+            raise NoRule
         sizes = [math.prod(value.shape) for value in moved]
         parts = (torch.arange(sum(sizes), dtype=torch.float64) + 1).split(sizes)
         labels = {v: part.reshape(v.shape) for v, part in zip(moved, parts, strict=True)}
@@ -335,9 +394,9 @@ class _Lowering(Loops):
             pick = torch.index_select if name == "index_add" else torch.gather
             targets, value = pick(places, args[0], _fixed(args[1])), args[2]
             if value.shape != targets.shape or args[3:] not in ((), (1,)):
-                raise _NoRule
+                raise NoRule
         if result.dtype != torch.float64 or not targets.numel() or len(value.shape) > targets.dim():
-            raise _NoRule
+            raise NoRule
         if torch.equal(targets, places):
             return self.apply("{0} + {1}", self.get(into), self.get(value))
         self.store(whole, self.get(into))
@@ -345,10 +404,6 @@ class _Lowering(Loops):
         load = Load(whole.load.buffer, (0,) * targets.dim())
         self.steps.append(Loop(load, added, "sum", constant(targets)))
         return whole
-
-
-def packed_load(shape: Sequence[int]) -> Load:
-    return Load(Buffer(math.prod(shape)), _packed(shape).strides)
 
 
 def lower(trace: Trace) -> Lowered:

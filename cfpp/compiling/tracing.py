@@ -4,7 +4,7 @@ Tensors are followed by their memory. So every kind of view becomes one `WINDOW`
 filled the memory, and a write gives the memory a new value.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 
 Function = Callable[..., Sequence[Tensor]]
 _aten = torch.ops.aten
@@ -89,6 +93,26 @@ class Trace:
     guarded: bool  # there is one more output, which is true where Python would decide otherwise
 
 
+@dataclass(eq=False)
+class Repeat(Call):
+    """A loop. Its `args` are the state to start from, and the other values that its body reads.
+
+    The body's inputs are the state. Its outputs are the next state, and whether to go round again.
+    """
+
+    body: Trace = field(kw_only=True)
+
+
+def _needed(calls: Iterable[Call], outputs: Sequence[Value]) -> list[Call]:
+    """Those of the calls that lead to the outputs."""
+    needed, kept = set(outputs), []
+    for call in reversed(list(calls)):
+        if needed.intersection(call.results):
+            needed.update(call.reads)
+            kept.append(call)
+    return kept[::-1]
+
+
 def each(nested: Sequence[Any], kind: type) -> list[Any]:
     """The things of a kind among some arguments, which may be lists."""
     of_kind = []
@@ -122,6 +146,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.calls: dict[object, Call] = {}  # by what they compute, so that none is repeated
         self.decisions: list[Value] = []
+        self.within_loops: set[Value] = set()
         self._memories: dict[StorageWeakRef, _Memory] = {}
 
     @classmethod
@@ -143,6 +168,39 @@ class _Recorder(TorchDispatchMode):
         if memory.value.layout == layout:
             return memory.value
         return self.record(WINDOW, (memory.value, *layout), {}, [key])[0]
+
+    def new_inputs(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Value]]:
+        """Copies of the tensors, each of which is a value that no call has made."""
+        with _disable_current_modes():
+            copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in tensors]
+        values = [Value(Layout.of(t), t.dtype) for t in copies]
+        for tensor, value in zip(copies, values, strict=True):
+            self.memory(tensor).value = value
+        return copies, values
+
+    def repeat(self, body: Function, state: Sequence[Tensor]) -> list[Tensor]:
+        """Record one round of a loop. What does not depend on the state stays ahead of it."""
+        first = [self.value(t) for t in state]
+        state, inputs = self.new_inputs(state)
+        *state, again = body(*state)
+        outputs = [self.value(t) for t in (*state, again)]
+        changing, calls = set(inputs), []
+        for key, call in list(self.calls.items()):
+            if changing.intersection(call.reads):
+                changing.update(call.results)
+                calls.append(self.calls.pop(key))
+        self.within_loops |= changing
+        calls = _needed(calls, outputs)
+        read = dict.fromkeys([*(v for call in calls for v in call.reads), *outputs])
+        fixed = [value for value in read if value not in changing]
+        loop = Repeat(None, (first, fixed), {}, body=Trace(inputs, calls, outputs, guarded=False))
+        with _disable_current_modes():
+            state = repeat(body, state) if again else state
+        state, loop.results = self.new_inputs(state)
+        for value in loop.results:
+            value.call = loop
+        self.calls[loop] = loop
+        return list(state)
 
     def record(self, operator: Any, args: Any, kwargs: Any, kinds: Any) -> list[Value]:
         key = operator, repr(mapped(id, (args, *kwargs.items()), Value)), tuple(kinds)
@@ -224,13 +282,24 @@ def refuse_if_varying(tensor: Tensor, use: str) -> None:
         raise Untraceable(f"Python reads a value with `{use}`")
 
 
+def repeat(body: Function, state: Sequence[Tensor]) -> list[Tensor]:
+    """A loop whose length may vary from one call of a trace to the next. It has no gradient.
+
+    `body` takes the state, and gives the next one, of the same shapes, and then whether to go on.
+    """
+    recorder = _get_current_dispatch_mode()
+    if isinstance(recorder, _Recorder):
+        return recorder.repeat(body, state)
+    while True:
+        *state, again = body(*state)
+        if not again:
+            return state
+
+
 def trace(function: Function, inputs: Sequence[Tensor]) -> Trace:
     """Record one call. What Python learns of a tensor through NumPy is frozen, so check it."""
-    recorder, values = _Recorder(), []
-    inputs = [t.detach().clone(memory_format=torch.contiguous_format) for t in inputs]
-    for tensor in inputs:
-        values.append(Value(Layout.of(tensor), tensor.dtype))
-        recorder.memory(tensor).value = values[-1]
+    recorder = _Recorder()
+    inputs, values = recorder.new_inputs(inputs)
     with recorder:
         results = function(*inputs)
     outputs = [recorder.value(t) for t in results]
@@ -238,9 +307,7 @@ def trace(function: Function, inputs: Sequence[Tensor]) -> Trace:
         kind = Layout.of(torch.empty(len(flags))), torch.bool
         stacked = recorder.record(_aten.stack.default, (flags,), {}, [kind])
         outputs += recorder.record(_aten.any.default, stacked, {}, [_FLAG])
-    needed, kept = set(outputs), []
-    for call in reversed(recorder.calls.values()):
-        if needed.intersection(call.results):
-            needed.update(call.reads)
-            kept.append(call)
-    return Trace(values, kept[::-1], outputs, bool(recorder.decisions))
+    calls = _needed(recorder.calls.values(), outputs)
+    if recorder.within_loops.intersection([*outputs, *(v for call in calls for v in call.reads)]):
+        raise Untraceable("Python reads a value in the middle of a search")
+    return Trace(values, calls, outputs, bool(recorder.decisions))

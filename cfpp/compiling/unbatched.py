@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfpp.compiling.formulas import SHORTCUTS
+from cfpp.compiling.formulas import EXACT, SHORTCUTS
 
 Function = Callable[..., np.ndarray]
 
@@ -85,6 +85,11 @@ def _number(function: Function) -> int:
     if function not in _FUNCTIONS:
         _FUNCTIONS.append(function)
     return _FUNCTIONS.index(function)
+
+
+def in_c(function: Function, value: str, *slopes: str) -> None:
+    """Give an `elementwise` function the form that it has in compiled code: see `EXACT`."""
+    EXACT[_number(function)] = value, *(f"finite_or_0({slope})" for slope in slopes)
 
 
 def shortcut(function: Function, *formulas: str) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cfpp.compiling.unbatched import anywhere, elementwise
 from cfpp.errors import NoiseError
-from cfpp.noise import counts, special
+from cfpp.noise import compiled_scores, counts, special
 from cfpp.noise.families import (
     Distribution,
     family,
@@ -32,6 +32,8 @@ Map = Callable[[Tensor], Tensor]
 
 # A bare CDF has few digits left in a tail of 1e-12, so scores beyond this are not trusted.
 _CDF_REACH = 7.0
+
+compiled_scores.register()
 
 
 class Frame(NamedTuple):
@@ -149,14 +151,6 @@ def _uniform(d: Distribution) -> Law:
         return torch.where(z < 0, d.low + inset, d.high - inset)
 
     return Law(score, quantile, frame=Frame(td.Uniform, d.low, width, ()))
-
-
-def _inverse_gamma_score(x: special.Array, a: special.Array) -> special.Array:
-    return -special.gamma_score(1 / x.clip(min=0), a)
-
-
-def _inverse_gamma_quantile(z: special.Array, a: special.Array) -> special.Array:
-    return 1 / special.gamma_quantile(-z, a)
 
 
 def _beta(a: Tensor, b: Tensor) -> Law:
@@ -397,7 +391,11 @@ _LAWS: dict[type, Callable[[Distribution], Law]] = {
     **dict.fromkeys(
         (td.InverseGamma, pd.InverseGamma),
         lambda d: _scaled(
-            _inverse_gamma_score, _inverse_gamma_quantile, 0.0, d.rate, d.concentration
+            special.inverse_gamma_score,
+            special.inverse_gamma_quantile,
+            0.0,
+            d.rate,
+            d.concentration,
         ),
     ),
     td.Beta: lambda d: _beta(d.concentration1, d.concentration0),

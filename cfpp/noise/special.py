@@ -174,6 +174,14 @@ def gamma_quantile(z: Array, a: Array) -> Array:
     return _invert(x, np.abs(z) < np.where(a > _HUGE_SHAPE, 4, 30), gamma_score, 0.0, LARGEST, z, a)
 
 
+def inverse_gamma_score(x: Array, a: Array) -> Array:
+    return -gamma_score(1 / x.clip(min=0), a)
+
+
+def inverse_gamma_quantile(z: Array, a: Array) -> Array:
+    return 1 / gamma_quantile(-z, a)
+
+
 def beta_score(x: Array, rest: Array, a: Array, b: Array) -> Array:
     """`rest` is 1 - x, which the caller may know more precisely than a subtraction would."""
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cfpp.compiling.compiled import Compiled
+from cfpp.compiling.toolchain import NoCompiler
 from cfpp.errors import slow_path
 from cfpp.runtime.batcher import DrawBatcher
 from cfpp.runtime.isolation import isolated
@@ -101,6 +102,8 @@ class CompiledBatcher:
         try:
             compiled = Compiled(lambda *a: self._eager(copy.copy(batcher), tile, *a), first)
             compiled_results = compiled.runner()(*last)
+        except NoCompiler as error:
+            return str(error)
         except RuntimeError as error:
             return str(error).splitlines()[0][:150]
         # A long chain can magnify rounding. How far shows in what a nudge does to the eager result.

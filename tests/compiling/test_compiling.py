@@ -1,8 +1,5 @@
 """Compiled code gives what torch gives, for values and for gradients."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,9 +11,9 @@ import torch.nn.functional as F
 import xarray as xr
 
 import cfpp
-from cfpp.compiling import kernels
 from cfpp.compiling.compiled import Compiled
 from cfpp.compiling.formulas import FORMULAS
+from cfpp.compiling.toolchain import Compiler
 from cfpp.compiling.tracing import Diverted, Untraceable
 from cfpp.errors import QueryError, SlowPathWarning
 from cfpp.noise import keyed
@@ -79,11 +76,8 @@ STRUCTURES = {
 }
 
 
-@pytest.fixture(params=["C", "TorchScript"])
-def compiled(request, monkeypatch):
-    if request.param == "TorchScript":
-        monkeypatch.setattr("cfpp.compiling.compiled.Native", lambda trace: None)
-    return lambda function, *examples: Compiled(function, examples).runner()
+def compiled(function, *examples):
+    return Compiled(function, examples).runner()
 
 
 def normals(seed, shape=SHAPE):
@@ -107,7 +101,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("name", STRUCTURES)
-def test_structures(compiled, name):
+def test_structures(name):
     function = with_gradient(STRUCTURES[name])
     assert_same(compiled(function, normals(1))(normals(2)), function(normals(2)))
 
@@ -173,14 +167,14 @@ def test_the_shortcuts_for_counts(family):
     torch.testing.assert_close(run(*given), [*there_and_back(*given)], rtol=0, atol=1e-7)
 
 
-def test_a_decision_of_pythons_is_never_frozen(compiled):
+def test_a_decision_of_pythons_is_never_frozen():
     run = compiled(lambda x: [x.exp() if x.sum() > 0 else x], torch.ones(3).double())
     assert_same(run(torch.full((3,), 2.0).double()), [torch.full((3,), 2.0).double().exp()])
     with pytest.raises(Diverted):
         run(-torch.ones(3).double())
 
 
-def test_a_failed_factorisation_raises(compiled):
+def test_a_failed_factorisation_raises():
     run = compiled(lambda x: [torch.linalg.cholesky(x)], torch.eye(2).double())
     with pytest.raises(Diverted):
         run(-torch.eye(2).double())
@@ -208,7 +202,7 @@ def regression(x):
 
 def test_a_second_fit_compiles_nothing(monkeypatch):
     cfpp.SCM(regression).fit(trial(200, 0), **QUICK)
-    monkeypatch.setattr(kernels, "_build", lambda source: pytest.fail("it compiled again"))
+    monkeypatch.setattr(Compiler, "build", lambda *_: pytest.fail("it compiled again"))
     again = trial(200, 1)
     again.iloc[:20] = again.iloc[20:40].to_numpy()  # fewer distinct rows, too
     fit = cfpp.SCM(regression).fit(again.assign(y=again["y"] + 10), **QUICK)
@@ -224,24 +218,6 @@ def test_a_long_wait_for_a_partly_compiled_model_is_explained(monkeypatch):
     monkeypatch.setattr("cfpp.inference.mcmc.nuts._PATIENCE", 0)
     with pytest.raises(SlowPathWarning, match="partly compiled, because it uses 'sort'"):
         cfpp.SCM(model).fit(trial(), **QUICK)
-
-
-def test_without_a_compiler_it_says_so_once_and_gives_the_same_answer():
-    program = """
-import warnings, cfpp
-from tests.compiling.test_compiling import regression, trial
-warnings.simplefilter("always")
-for _ in range(2):
-    fit = cfpp.SCM(regression).fit(trial(), "svi", 200, 1, seed=0, progress=False)
-print(float(fit.posterior["b"].mean()))
-"""
-    environment = os.environ | {"CC": "no-such-compiler"}
-    run = subprocess.run(
-        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
-    )
-    assert run.stderr.count("no C compiler works") == 1, run.stderr
-    fit = cfpp.SCM(regression).fit(trial(), "svi", 200, 1, seed=0, progress=False)
-    assert float(run.stdout) == pytest.approx(float(fit.posterior["b"].mean()), abs=1e-3)
 
 
 def varied(x, group):

@@ -22,7 +22,7 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.poutine.runtime import _PYRO_STACK
 
 import cfpp
-from cfpp.compiling import kernels
+from cfpp.compiling import libraries
 from cfpp.errors import FitError
 from cfpp.inference.density.log_density import LogDensity
 from cfpp.inference.mcmc import nutpie_models, nuts
@@ -272,7 +272,7 @@ def hold_a_model(pause):
 
 
 def hold_the_compiler(pause):
-    with kernels._LOCK:
+    with libraries._LOCK:
         pause()
 
 

@@ -6,18 +6,19 @@ comparisons, gives cuts in the range of `u`, between which the evidence holds or
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
+from cfpp.compiling.tracing import repeat
 from cfpp.inference.density.terms import KINK, NEVER, Key, Passes, Request, matches
 from cfpp.noise.families import limits
 from cfpp.runtime.tiles import Arrays
 from cfpp.structure.variables import Variable
 
-T = TypeVar("T")
+_MAX_ROUNDS = 300
 _CLOSE = 1e-7  # of a Newton step; one more step is taken after it, which squares the error
 _RESIDUAL = 1e-6  # by which a root may miss, as a share of the sizes in its equation
 # How evidence on a site tells of its unknown. On a "plateau", as of a reading that is clipped at a
@@ -64,41 +65,56 @@ class Link:
         return self.readouts[0].what == "value"
 
 
-def travel_limit(link: Link) -> float:
+ByLink = Mapping[Link, Tensor]
+
+
+def _travel_limit(link: Link) -> float:
     """How far the search's coordinate for `u` can go before its value stops changing."""
     finite_ends = sum(bool(end.isfinite().all()) for end in limits(link.u.support))
     return (1e15 / link.scale, 700.0, 36.0)[finite_ends]
 
 
-def newton(
-    evaluate: Callable[[dict[Any, Tensor]], tuple[Mapping[Any, Tensor], T]],
-    roots: dict[Any, Tensor],
-    limits_of: Mapping[Any, float],
-) -> T:
-    """Move the `roots` named in `limits_of` until `evaluate` asks for no more steps.
+class _Bracket(NamedTuple):
+    """Where a search for roots stands, and the bounds that it has found on each."""
 
-    A step says on which side the root lies, so each one also tightens a bracket, and bisection
-    takes over wherever Newton's method would leave it.
-    """
-    brackets: dict[Any, Any] = dict.fromkeys(limits_of, (-torch.inf, torch.inf))
-    for _ in range(300):
-        steps, result = evaluate(roots)
-        settled = True
-        for key, far in limits_of.items():
-            s, step = roots[key].expand(steps[key].shape), steps[key].nan_to_num(0.0)
-            low = torch.where(step < 0, s, brackets[key][0])
-            high = torch.where(step > 0, s, brackets[key][1])
-            stride = 2 + s.abs()
-            new = (s - step.clamp(-stride, stride)).clamp(-far, far)
-            new = torch.where((new <= low) | (new >= high), low / 2 + high / 2, new).clamp(
-                -far, far
-            )
-            moving = (step.abs() > _CLOSE * stride) & ((new - s).abs() > 1e-14 * stride)
-            if moving.any():
-                roots[key], brackets[key], settled = torch.where(moving, new, s), (low, high), False
-        if settled:
-            break
-    return result
+    at: Tensor
+    low: Tensor
+    high: Tensor
+
+    def advanced(self, step: Tensor, far: float) -> tuple["_Bracket", Tensor]:
+        """After a Newton step, and whether any root moved.
+
+        A step says on which side the root lies, so it also tightens the bracket, and bisection
+        takes over wherever Newton's method would leave it.
+        """
+        at, step = self.at, step.nan_to_num(0.0)
+        low, high = torch.where(step < 0, at, self.low), torch.where(step > 0, at, self.high)
+        stride = 2 + at.abs()
+        new = (at - step.clamp(-stride, stride)).clamp(-far, far)
+        new = torch.where((new <= low) | (new >= high), low / 2 + high / 2, new).clamp(-far, far)
+        is_moving = (step.abs() > _CLOSE * stride) & ((new - at).abs() > 1e-14 * stride)
+        return _Bracket(torch.where(is_moving, new, at), low, high), is_moving.any()
+
+
+def _newton(steps_at: Callable[[ByLink], ByLink], starts: ByLink) -> ByLink:
+    """Move from the `starts` until the steps are too small to matter."""
+    links, travel = list(starts), {link: _travel_limit(link) for link in starts}
+
+    def brackets(arrays: Sequence[Tensor]) -> dict[Link, _Bracket]:
+        return {link: _Bracket(*arrays[3 * i : 3 * i + 3]) for i, link in enumerate(links)}
+
+    def one_round(rounds: Tensor, *arrays: Tensor) -> list[Tensor]:
+        now, following, has_moved = brackets(arrays), list[Tensor](), torch.tensor(False)
+        steps = steps_at({link: now[link].at for link in links})
+        for link in links:
+            bracket, moved = now[link].advanced(steps[link], travel[link])
+            following += bracket
+            has_moved = has_moved | moved
+        return [rounds + 1, *following, has_moved & (rounds < _MAX_ROUNDS)]
+
+    first = [a for at in starts.values() for a in _Bracket(at, at - torch.inf, at + torch.inf)]
+    _, *last = repeat(one_round, [torch.zeros(()), *first])
+    return {link: bracket.at for link, bracket in brackets(last).items()}
 
 
 class Equations:
@@ -121,7 +137,6 @@ class Equations:
         )
         self.cells = {link: link.cells[passes.source] for link in links}
         self.draws = max(len(a) for a in (*unit.values(), *shared.values()))
-        self.steps: dict[tuple[int, int], Tensor] = {}
         self.jacobians: dict[str, Tensor] = {}
         self._graph = torch.is_grad_enabled()
 
@@ -161,60 +176,43 @@ class Equations:
             k: (m if graph else m.detach(), s) for k, m, s in zip(at, misses, slopes, strict=True)
         }
 
-    def _roots(
-        self, links: Sequence[Link], j: int, roots: dict[Any, Tensor], search: bool
-    ) -> dict[Link, tuple[Tensor, Tensor]]:
-        """Each link's root, and the slope where its last step began. NaN marks a missing root."""
-        keys = {link: (self.links.index(link), j) for link in links}
+    def _step(
+        self, starts: ByLink, j: int, graph: bool
+    ) -> tuple[ByLink, dict[Link, tuple[Tensor, Tensor]]]:
+        """One step of Newton's method, from coordinates that are unconstrained and scaled.
 
-        def evaluate(roots: dict[Any, Tensor], graph: bool = False) -> tuple[Any, Any]:
-            starts = {}
-            for link, key in keys.items():
-                shape = (self.draws, *self.cells[link].shape)
-                s = torch.zeros(shape) if link.affine else roots.setdefault(key, torch.zeros(shape))
-                starts[link] = (
-                    s.expand(shape),
-                    biject_to(link.u.support)(link.scale * s.expand(shape)),
-                )
-            solutions = {}
-            for link, (miss, slope) in self._slopes(
-                {k: u for k, (_, u) in starts.items()}, j, graph
-            ).items():
-                s, u = starts[link]
-                flat = (slope == 0) | ~slope.isfinite() | ~miss.isfinite()
-                step = torch.where(flat, 0.0, miss) / torch.where(flat, 1.0, slope)
-                lost = flat
-                if not link.affine:
-                    stretch = (
-                        link.scale * biject_to(link.u.support).log_abs_det_jacobian(s, u).exp()
-                    )
-                    blind = (miss.sign() * (1 if link.rising else -1)).nan_to_num(1.0) * 1e300
-                    blind = torch.where(miss.isnan(), s.sign() * 1e300, blind)
-                    asked = self.steps[keys[link]] = torch.where(
-                        flat, blind, step / stretch
-                    ).detach()
-                    lost = flat | (asked.abs() > 100 * _CLOSE * (2 + s.abs()))
-                root = u - torch.where(lost, 0.0, step)
-                solutions[link] = root, torch.where(lost, torch.nan, slope)
-            return self.steps, solutions
+        It gives the steps in those coordinates; and each link's root, with the slope where the step
+        began. That slope is NaN where the root is still far off.
+        """
+        candidates = {k: biject_to(k.u.support)(k.scale * s) for k, s in starts.items()}
+        steps, solutions = {}, {}
+        for link, (miss, slope) in self._slopes(candidates, j, graph).items():
+            s, u = starts[link], candidates[link]
+            flat = (slope == 0) | ~slope.isfinite() | ~miss.isfinite()
+            step = torch.where(flat, 0.0, miss) / torch.where(flat, 1.0, slope)
+            lost = flat
+            if not link.affine:
+                stretch = link.scale * biject_to(link.u.support).log_abs_det_jacobian(s, u).exp()
+                blind = (miss.sign() * (1 if link.rising else -1)).nan_to_num(1.0) * 1e300
+                blind = torch.where(miss.isnan(), s.sign() * 1e300, blind)
+                steps[link] = torch.where(flat, blind, step / stretch).detach()
+                lost = flat | (steps[link].abs() > 100 * _CLOSE * (2 + s.abs()))
+            root = u - torch.where(lost, 0.0, step)
+            solutions[link] = root, torch.where(lost, torch.nan, slope)
+        return steps, solutions
 
-        if search and (limits_of := {keys[k]: travel_limit(k) for k in links if not k.affine}):
-            solutions = newton(evaluate, roots, limits_of)
-            if not self._graph:
-                return solutions
-        return evaluate(roots, self._graph)[1]
+    def _roots(self, links: Sequence[Link], j: int) -> dict[Link, tuple[Tensor, Tensor]]:
+        """Each link's root and slope. Only the last step has a gradient, which is all it needs."""
+        starts = {link: torch.zeros(self.draws, *self.cells[link].shape) for link in links}
+        if curved := {link: start for link, start in starts.items() if not link.affine}:
+            starts |= _newton(lambda at: self._step({**starts, **at}, j, False)[0], curved)
+        return self._step(starts, j, self._graph)[1]
 
-    def solve(self, roots: dict[Any, Tensor] | None) -> None:
-        """With `roots`, take one step from them and record it in `steps`. Otherwise search."""
+    def solve(self) -> None:
         for stage in sorted({link.stage for link in self.links}):
             links = [link for link in self.links if link.stage == stage]
             rounds = [
-                self._roots(
-                    [k for k in links if j < len(k.readouts)],
-                    j,
-                    {} if roots is None else roots,
-                    roots is None,
-                )
+                self._roots([k for k in links if j < len(k.readouts)], j)
                 for j in range(max(len(link.readouts) for link in links))
             ]
             self._place({k: solution for k, solution in rounds[0].items() if k.solves})

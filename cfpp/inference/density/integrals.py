@@ -8,7 +8,6 @@ the error falls faster than any power of the step (Trefethen and Weideman 2014),
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -123,9 +122,9 @@ class RowIntegrals:
             self._log_weights.append((int(alike.sum()), log_weights))
         return torch.cat(node_rows), torch.cat(scores)
 
-    def __call__(self, state: State, roots: Any = None, values: tuple[str, ...] = ()) -> Evaluation:
+    def __call__(self, state: State, values: tuple[str, ...] = ()) -> Evaluation:
         """As for `RowLikelihood`, with `rows` over the distinct rows."""
-        evaluation = self.likelihood(state, roots, values)
+        evaluation = self.likelihood(state, values)
         if not self._log_weights:
             return evaluation
         at_nodes = torch.where(evaluation.rows > NEVER, evaluation.rows, NEVER)

@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.distributions import transform_to
 
 from cfpp.compiling.compiled import Compiled
-from cfpp.compiling.native import Native
+from cfpp.compiling.toolchain import NoCompiler
 from cfpp.errors import CfppError, FitError, ModelError, listing, slow_path
 from cfpp.inference import optimise
 from cfpp.inference.density.elimination import MAX_TABLE, TooWide, grid
-from cfpp.inference.density.equations import newton, travel_limit
 from cfpp.inference.density.row_likelihood import Evaluation, RowLikelihood, State
 from cfpp.inference.density.sample_likelihood import SampleLikelihood
 from cfpp.inference.density.terms import NEVER, Key, free_shape
@@ -75,7 +74,6 @@ class LogDensity:
         ]
         self.dim = sum(self.sizes)
         self.choices = self._choices([v for v in latents if v.discrete])
-        self._searches = self.sample.searches
 
     @property
     def likelihood(self) -> RowLikelihood:
@@ -120,12 +118,10 @@ class LogDensity:
         }
         return State(shared, self.params | learned, free)
 
-    def evaluate(self, x: Tensor, roots: Any = None) -> tuple[Tensor, Evaluation]:
+    def evaluate(self, x: Tensor) -> tuple[Tensor, Evaluation]:
         """The log density at one vector, for each choice of the discrete shared latents."""
         state = self.state(x[None])
-        evaluation = self.sample(
-            State({**state.shared, **self.choices}, state.params, state.free), roots
-        )
+        evaluation = self.sample(State({**state.shared, **self.choices}, state.params, state.free))
         return evaluation.shared + (evaluation.rows * self.weights).sum(1), evaluation
 
     def shared_values(self, state: State, count: int, seed: int) -> dict[str, Tensor]:
@@ -163,21 +159,20 @@ class LogDensity:
 
     @property
     def _inputs(self) -> Sequence[Tensor]:
-        """What the trace is given on each call, after the vector and the roots."""
+        """What the trace is given on each call, after the vector."""
         return ()
 
-    def _with_gradient(self, x: Tensor, *roots: Tensor) -> tuple[Tensor, ...]:
+    def _with_gradient(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         with torch.enable_grad():
             x = x.detach().requires_grad_()
-            given = dict(zip(self._searches, roots, strict=True)) if roots else None
-            total, evaluation = self.evaluate(x, given)
+            total, _ = self.evaluate(x)
             total = (
                 torch.where(total > NEVER, total, NEVER).logsumexp(0) if self.choices else total[0]
             )
             gradient = (
                 torch.autograd.grad(total, x)[0] if total.requires_grad else torch.zeros_like(x)
             )
-        return total.detach(), gradient, *(evaluation.steps[key] for key in given or ())
+        return total.detach(), gradient
 
     def eager(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         try:
@@ -240,43 +235,20 @@ class LogDensity:
             return f"Python reads the value of {names}, as in `if` or `.item()`"
         try:
             with isolated():
-                return Compiled(
-                    self._with_gradient,
-                    [torch.tensor(self.centre), *self._first_roots().values(), *self._inputs],
-                )
+                return Compiled(self._with_gradient, [torch.tensor(self.centre), *self._inputs])
+        except NoCompiler as error:
+            return str(error)
         except (RuntimeError, TypeError, ValueError) as error:
             return f"torch cannot trace it ({str(error).splitlines()[0][:150]})"
 
-    def _first_roots(self) -> dict[Any, Tensor]:
-        choices = max(map(len, self.choices.values()), default=1)
-        return {
-            key: torch.zeros(choices, rows, *link.u.shape, dtype=torch.float64)
-            for key, (link, rows) in self._searches.items()
-        }
-
     def _compiled(self, compiled: Compiled, otherwise: Density) -> Density:
-        graph = compiled.runner()
-        roots = self._first_roots()  # each search starts where the last one ended
+        run = compiled.runner()
 
         def density(x: np.ndarray) -> tuple[float, np.ndarray]:
-            position = torch.from_numpy(x)
-
-            def evaluate(roots: dict[Any, Tensor]) -> Any:
-                total, gradient, *steps = graph(position, *roots.values(), *self._inputs)
-                return dict(zip(roots, steps, strict=True)), (total, gradient)
-
             try:
-                if not roots:
-                    return _finite(*graph(position, *self._inputs))
-                links = {key: link for key, (link, _) in self._searches.items()}
-                for stage in sorted({link.stage for link in links.values()}):
-                    reach = {
-                        k: travel_limit(link) for k, link in links.items() if link.stage == stage
-                    }
-                    result = newton(evaluate, roots, reach)
+                return _finite(*run(torch.from_numpy(x), *self._inputs))
             except RuntimeError:  # such as a matrix that is not positive definite
                 return otherwise(x)
-            return _finite(*result)
 
         return density
 
@@ -354,28 +326,21 @@ class LogDensity:
         return self.eager if self.route == "eager" else self._numeric
 
     @property
-    def native(self) -> Native | None:
+    def native(self) -> Compiled | None:
         """The density as machine code, if it needs nothing else."""
         compiled = self._traced
-        if self.route != "traced" or self._searches or isinstance(compiled, str):
+        if self.route != "traced" or isinstance(compiled, str) or compiled.foreign:
             return None
-        return compiled.native if compiled.native and compiled.native.is_pure else None
+        return compiled
 
     @property
     def hindrance(self) -> str:
         """Why a traced density still needs Python, if it does."""
         compiled = self._traced
-        if (
-            self.route != "traced"
-            or self.native
-            or isinstance(compiled, str)
-            or not compiled.native
-        ):
+        if self.route != "traced" or isinstance(compiled, str) or not compiled.foreign:
             return ""
-        if self._searches:
-            return "an equation is solved by Newton's method at each step"
-        names = dict.fromkeys("SciPy" if n == "call" else n for n in compiled.native.foreign)
-        return f"it uses {listing(names)}" if names else "torch branches on a value in it"
+        names = dict.fromkeys("SciPy" if name == "call" else name for name in compiled.foreign)
+        return f"it uses {listing(names)}"
 
 
 def _nowhere(x: np.ndarray) -> tuple[float, np.ndarray]:

@@ -42,7 +42,6 @@ class Evaluation:
     shared: Tensor  # (draws,)
     terms: Values  # each site's, over (draws, rows with their repeats) or (draws,)
     results: Arrays  # all that the pass gave
-    steps: Mapping[Any, Tensor]  # Newton's, where roots were passed in
     tables: list[Any]  # for each block, what is needed to draw from it
 
     def cumulative_tables(self) -> list[Any]:
@@ -188,18 +187,16 @@ class RowLikelihood:
         request: Request,
         unit: dict[Hashable, Tensor],
         state: State,
-        roots: Any = None,
     ) -> tuple[Arrays, Equations]:
         shared = self._shared(state)
         links = [k for k in self.unknowns.links if k.cells[passes.source].any()]
         equations = Equations(links, passes, request, unit, shared)
-        equations.solve(roots)
+        equations.solve()
         return passes(request, unit, shared), equations
 
     def __call__(
         self,
         state: State,
-        roots: Any = None,
         values: tuple[str, ...] = (),
         ceiling: tuple[str, float] | None = None,
     ) -> Evaluation:
@@ -212,7 +209,7 @@ class RowLikelihood:
         request = Request(
             state.params, self.active, values=values, computed=pinned, scores=self._by_scores
         )
-        results, equations = self._run(self.passes, request, unit, state, roots)
+        results, equations = self._run(self.passes, request, unit, state)
         terms = {k.name: a for k, a in results.items() if isinstance(k, Key) and k.what == "term"}
         for name, jacobian in equations.jacobians.items():
             terms[name] = terms[name] + jacobian if name in terms else jacobian
@@ -230,7 +227,7 @@ class RowLikelihood:
         by_row = {k: a for k, a in terms.items() if self.program.variables[k].per_unit}
         rows, tables = self._sum_out(by_row)
         shared = [a for k, a in terms.items() if k not in by_row] or [torch.zeros(1)]
-        return Evaluation(rows, sum(shared[1:], shared[0]), terms, results, equations.steps, tables)
+        return Evaluation(rows, sum(shared[1:], shared[0]), terms, results, tables)
 
     def far_quantile(self, state: State, name: str) -> float:
         """A value that a summed count all but never passes, whatever its unknown parents are."""

@@ -3,24 +3,14 @@
 import copy
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cfpp.inference.density.equations import Link
 from cfpp.inference.density.integrals import RowIntegrals
 from cfpp.inference.density.row_likelihood import Evaluation, State
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import Unknowns
-
-
-class Search(NamedTuple):
-    """A root that takes Newton's method: of which readout of which link, and in which part."""
-
-    in_selection: bool
-    link: int
-    readout: int
 
 
 class SampleLikelihood:
@@ -51,45 +41,17 @@ class SampleLikelihood:
     def width(self) -> int:
         return sum(part.likelihood.width for part in self._parts)
 
-    @property
-    def searches(self) -> dict[Search, tuple[Link, int]]:
-        """Each one's link, and the number of rows that it is solved in."""
-        return {
-            Search(part is self.selection, i, j): (link, len(part.likelihood.passes.source))
-            for part in self._parts
-            for i, link in enumerate(part.unknowns.links)
-            for j in range(len(link.readouts))
-            if not link.affine
-        }
-
     def with_cells(self, cells: Mapping[Hashable, Tensor]) -> "SampleLikelihood":
         """For a minibatch, as in `RowLikelihood`. There is then no selection or integral."""
         other, evidence = copy.copy(self), copy.copy(self.evidence)
         other.evidence, evidence.likelihood = evidence, evidence.likelihood.with_cells(cells)
         return other
 
-    def __call__(
-        self,
-        state: State,
-        roots: Mapping[Search, Tensor] | None = None,
-        values: tuple[str, ...] = (),
-    ) -> Evaluation:
-        """As for `RowLikelihood`, with `roots` and `steps` by `Search`."""
-
-        def evaluated(part: RowIntegrals, state: State, values: tuple[str, ...]) -> Evaluation:
-            in_selection, starts = part is self.selection, None
-            if roots is not None:
-                starts = {
-                    k[1:]: root for k, root in roots.items() if k.in_selection == in_selection
-                }
-            result = part(state, starts, values)
-            steps = {Search(in_selection, *key): step for key, step in result.steps.items()}
-            return replace(result, steps=steps)
-
-        evidence = evaluated(self.evidence, state, values)
+    def __call__(self, state: State, values: tuple[str, ...] = ()) -> Evaluation:
+        """As for `RowLikelihood`."""
+        evidence = self.evidence(state, values)
         if self.selection is None:
             return evidence
-        selection = evaluated(self.selection, replace(state, free={}), ())
-        log_chance = selection.rows[:, self._chance_of_kind]
+        log_chance = self.selection(replace(state, free={})).rows[:, self._chance_of_kind]
         rows = torch.where(log_chance > NEVER / 2, evidence.rows - log_chance, NEVER)
-        return replace(evidence, rows=rows, steps={**evidence.steps, **selection.steps})
+        return replace(evidence, rows=rows)

@@ -1,7 +1,6 @@
 """The log density of rows that read unknowns of earlier rows."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,12 +59,11 @@ class ChainLikelihood(RowLikelihood):
     def __call__(
         self,
         state: State,
-        roots: Any = None,
         values: tuple[str, ...] = (),
         ceiling: tuple[str, float] | None = None,
     ) -> Evaluation:
         in_rows = ceiling if ceiling and ceiling[0] in self._of_edges.unknowns.summed else None
-        evaluation = self._of_edges(self._over_edges(state), roots, values, in_rows)
+        evaluation = self._of_edges(self._over_edges(state), values, in_rows)
         terms = evaluation.rows[:, self._of_edges.kind]
         if ceiling and ceiling[0] in self.trellis.sizes:
             terms = torch.where(

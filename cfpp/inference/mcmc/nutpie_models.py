@@ -9,6 +9,7 @@ trajectory then diverges at its first step, and a chain that has yet to start do
 import ctypes
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
@@ -16,12 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from cfpp.compiling import kernels
-from cfpp.compiling.native import Native
+from cfpp.compiling.compiled import Compiled
+from cfpp.compiling.libraries import address_of, libraries
 from cfpp.inference.density.log_density import Density
 from cfpp.inference.density.terms import NEVER
 
 Start = Callable[[int], np.ndarray]
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_uint64, *[ctypes.POINTER(ctypes.c_double)] * 3)
 
 
 class InPython:
@@ -71,30 +73,45 @@ class InPython:
 
 
 class InC(ctypes.Structure):
-    """`struct density` in `runtime.c`. Chains never wait for Python's lock."""
+    """`struct density` in `runtime.c`. Chains wait for Python only where the trace does not hold.
+
+    `raised` is the first exception that any of them met there.
+    """
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("begin", "end", "constants", "workspaces")),
+        *((name, ctypes.c_void_p) for name in ("table", "constants", "workspaces")),
+        ("in_python", _Callback),
         *((name, ctypes.c_int64) for name in ("count", "size", "position", "value", "gradient")),
-        *((name, ctypes.c_int64) for name in ("stop", "stand_in_calls", "draws")),
+        *((name, ctypes.c_int64) for name in ("diverted", "stop", "stand_in_calls", "draws")),
         ("floor", ctypes.c_double),
     )
-    raised = None
 
-    def __init__(self, native: Native, threads: int) -> None:
-        self._native, self._workspaces = native, native.workspaces(threads)
-        table = native.table.ctypes.data
-        memory = native.constants.data_ptr(), self._workspaces.data_ptr()
-        places = map(native.offset, (*native.inputs, *native.outputs))
-        super().__init__(table, table + native.table.nbytes, *memory, threads, native.size, *places)
+    def __init__(
+        self, compiled: Compiled, threads: int, make_density: Callable[[], Density]
+    ) -> None:
+        self._compiled, self._workspaces = compiled, compiled.workspaces(threads)
+        self.raised: BaseException | None = None
+        owner = weakref.proxy(self)  # with no cycle, the workspaces are freed at once
+
+        def in_python(dim: int, x: Any, gradient: Any, value: Any) -> None:
+            try:
+                value[0], slope = make_density()(np.ctypeslib.as_array(x, [dim]).copy())
+                np.ctypeslib.as_array(gradient, [dim])[:] = slope
+            except BaseException as error:
+                owner.raised, owner.stop = owner.raised or error, True
+
+        memory = compiled.constants.data_ptr(), self._workspaces.data_ptr()
+        places = map(compiled.offset, (*compiled.inputs, *compiled.outputs))
+        table, callback = compiled.table.ctypes.data, _Callback(in_python)
+        super().__init__(table, *memory, callback, threads, compiled.size, *places)
         self.floor = NEVER / 2
 
     def model(self, dim: int, start: Start) -> Any:
-        """Nutpie takes C functions only in the form that it makes of a PyMC model."""
+        """Nutpie takes C functions only through a class for PyMC's models, which is not public."""
         from nutpie.compile_pymc import CompiledPyMCModel
 
-        functions = kernels.runtime().log_density, kernels.runtime().keep_draw
-        density, keep = (SimpleNamespace(address=kernels.address_of(f)) for f in functions)
+        functions = libraries().runtime.log_density, libraries().runtime.keep_draw
+        density, keep = (SimpleNamespace(address=address_of(f)) for f in functions)
         unused = dict.fromkeys(field.name for field in dataclasses.fields(CompiledPyMCModel))
         given = {
             "compiled_logp_func": density,

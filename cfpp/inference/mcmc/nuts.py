@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from cfpp.compiling.compiled import Compiled
 from cfpp.compiling.cores import cores
-from cfpp.compiling.native import Native
 from cfpp.errors import FitError, slow_path
 from cfpp.inference import arviz_bridge
 from cfpp.inference.density.log_density import Density
@@ -91,6 +91,15 @@ def _chain_seeds(density: InC | InPython, dim: int, run: Callable[..., Any]) -> 
     return sorted(seeds)
 
 
+def _takes_c(density: InC, dim: int) -> bool:
+    """Whether this release of nutpie calls C functions as `InC` expects, by a rehearsal."""
+    try:
+        _chain_seeds(density, dim, partial(_run, chains=1, cores=1, seed=0))
+    except (ImportError, AttributeError, TypeError, ValueError, FitError):
+        return False
+    return density.stand_in_calls > 0 and density.draws > 0
+
+
 def sample(
     make_density: Callable[[], Density],
     start: Callable[[np.random.Generator], np.ndarray],
@@ -103,15 +112,18 @@ def sample(
     seed: int,
     parallel: bool,
     progress: bool,
-    native: Native | None = None,
+    native: Compiled | None = None,
     hindrance: str = "",
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Draws over (chain, draw, dim), and the sampler's statistics under ArviZ's names."""
+    if native and not _takes_c(InC(native, 1, make_density), dim):
+        slow_path("NUTS calls the model through Python, because this nutpie takes no C function.")
+        native, parallel = None, False
     threads = min(chains, cores()) if parallel else 1
     run = partial(_run, chains=chains, cores=threads, seed=seed % 2**63)
 
     def new_density() -> InC | InPython:
-        return InC(native, threads) if native else InPython(make_density)
+        return InC(native, threads, make_density) if native else InPython(make_density)
 
     # Finding a start runs the model, which may fail or be slow, so it is not left to the chains.
     seeds = _chain_seeds(new_density(), dim, run)

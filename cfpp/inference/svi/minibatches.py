@@ -72,11 +72,11 @@ class Minibatches(LogDensity):
         return self._batches[self._at]
 
     def _with_gradient(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        roots, (weights, *cells) = inputs[: -len(self._inputs)], inputs[-len(self._inputs) :]
+        weights, *cells = inputs
         batch = copy.copy(self)
         batch.sample = self.sample.with_cells(dict(zip(self._keys, cells, strict=True)))
         batch.weights = weights
-        return LogDensity._with_gradient(batch, x, *roots)
+        return LogDensity._with_gradient(batch, x)
 
     def of_batch(self) -> Density:
         return super().density()
