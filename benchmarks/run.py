@@ -12,20 +12,21 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import problems
+from benchmarks import breadth_tables, problems
 from cfpp.inference import arviz_bridge
 
 REPEATS = 3
 FIGURES = ("seconds", "again", "recompiled")
 
 
-def call(contender, function, data, *settings, python=None):
-    python = python or (sys.executable if contender == "with_cfpp" else sys.argv[1])
+def call(contender, function, data, *settings, python=None, **environment):
+    python = python or (sys.executable if contender.endswith("cfpp") else sys.argv[1])
     script = Path(__file__).with_name("contenders") / f"{contender}.py"
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "in.npz"), Path(folder, "out.npz")
         np.savez(source, **data)
         cold = {"PYTENSOR_FLAGS": f"base_compiledir={folder}", "NUMBA_CACHE_DIR": folder}
+        cold |= {"CFPP_CACHE_DIR": folder, **environment}
         command = [python, script, function, source, target, *map(str, settings)]
         run = subprocess.run(command, env=os.environ | cold, capture_output=True, text=True)
         if run.returncode:
@@ -42,13 +43,22 @@ def show(*cells):
     print(" | ".join(texts), flush=True)
 
 
-def described(run):
+def described(run, names=None):
     """The smallest bulk ESS, and every parameter's mean with its Monte Carlo error."""
-    draws = [a.reshape(*a.shape[:2], -1) for k, a in sorted(run.items()) if k not in FIGURES]
-    draws = np.concatenate(draws, 2)
+    names = sorted((names or run).keys() - set(FIGURES))
+    if "L" in names:  # the rest of a correlation matrix's root follows from these
+        run = run | {"L": run["L"][..., *np.tril_indices(run["L"].shape[-1], -1)]}
+    draws = np.concatenate([run[name].reshape(*run[name].shape[:2], -1) for name in names], 2)
     found = arviz_bridge.diagnostics(draws, only=("ess_bulk", "mcse_mean", "r_hat"))
     ess = found["ess_bulk"].min()
     return run | found | {"ess": ess, "rate": ess / run["seconds"], "mean": draws.mean((0, 1))}
+
+
+def lead(ours, theirs):
+    """cfpp's effective draws a second over a peer's, if they have the same posterior."""
+    error = np.hypot(theirs["mcse_mean"], ours["mcse_mean"])
+    agrees = (abs(theirs["mean"] - ours["mean"]) < 5 * error).all() and theirs["r_hat"].max() < 1.1
+    return ours["rate"] / theirs["rate"] if agrees else "another answer"
 
 
 def nuts():
@@ -63,15 +73,33 @@ def nuts():
             if name == "with_cfpp":
                 ours = run
                 show(problem, "functions compiled for a second fit", run["recompiled"])
-            error = np.hypot(run["mcse_mean"], ours["mcse_mean"])
-            agrees = (abs(run["mean"] - ours["mean"]) < 5 * error).all() and run[
-                "r_hat"
-            ].max() < 1.1
-            ratio = ours["rate"] / run["rate"] if agrees else "another answer"
             warm = run["ess"] / run["again"] if "again" in run else ""
-            show(
-                problem, f"{name} {settings}", run["seconds"], run["ess"], run["rate"], ratio, warm
-            )
+            figures = run["seconds"], run["ess"], run["rate"], lead(ours, run), warm
+            show(problem, f"{name} {settings}", *figures)
+
+
+def breadth():
+    """Every contender has its default settings. ESS is of the parameters that units share."""
+    show("model", "contender", "seconds", "ESS", "ESS/s", "cfpp's ratio")
+    for problem, table in breadth_tables.TABLES.items():
+        runs = [call("breadth_cfpp", "nuts", table(), problem, "", seed) for seed in range(REPEATS)]
+        ours = middle([described(run) for run in runs], "rate")
+        show(problem, "cfpp", ours["seconds"], ours["ess"], ours["rate"])
+        for peer in "numpyro", "pymc":
+            run = described(call(f"breadth_{peer}", "nuts", table(), problem, "", 0), runs[0])
+            show(problem, peer, run["seconds"], run["ess"], run["rate"], lead(ours, run))
+
+
+def bundled():
+    """NHEFS with nothing on the path, so that cfpp uses the compiler that comes with it."""
+    show("contender", "seconds", "ESS/s", "over NumPyro's")
+    task = "nuts", problems.nhefs(), "nhefs", "default"
+    peer = described(call("with_numpyro", *task, 0))
+    show("NumPyro", peer["seconds"], peer["rate"])
+    for name, environment in ("the system's", {}), ("the bundled", {"PATH": "", "CC": ""}):
+        runs = [call("with_cfpp", *task, seed, **environment) for seed in range(REPEATS)]
+        ours = middle([described(run) for run in runs], "rate")
+        show(f"cfpp with {name} compiler", ours["seconds"], ours["rate"], lead(ours, peer))
 
 
 def textbook():
@@ -136,7 +164,10 @@ def million():
     show("peak GB", run.pop("peak") / 1e9, *(cell for item in run.items() for cell in item))
 
 
-SECTIONS = {f.__name__: f for f in (nuts, textbook, svi, replay, families, scaling, million)}
+SECTIONS = {
+    f.__name__: f
+    for f in (nuts, breadth, bundled, textbook, svi, replay, families, scaling, million)
+}
 
 if __name__ == "__main__":
     for section in sys.argv[2:] or SECTIONS:

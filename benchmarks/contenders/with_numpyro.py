@@ -11,7 +11,7 @@ import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 import numpy as np  # noqa: E402
 import numpyro.distributions as dist  # noqa: E402
-from numpyro.infer import MCMC, NUTS, init_to_median, init_to_uniform  # noqa: E402
+from numpyro.infer import MCMC, NUTS, init_to_median  # noqa: E402
 from protocol import serve  # noqa: E402
 
 
@@ -54,20 +54,11 @@ def unit_latent(w, t, y):
     numpyro.sample("y", dist.Poisson(jnp.exp(b[0] + b[1] * t + b[2] * u)), obs=y)
 
 
-def nuts(data, problem, settings, seed):
-    """Tuned: a dense mass matrix for the shared parameters, a start at the prior median, and
-    a shorter warm-up."""
-    tuned = settings == "tuned"
+def sample(model, data, seed, warmup=1000, **options):
     start = time.perf_counter()
-    dense = tuned and ([("a", "b")] if problem == "unit_latent" else True)
-    kernel = NUTS(
-        globals()[problem],
-        dense_mass=dense,
-        init_strategy=init_to_median if tuned else init_to_uniform,
-    )
     mcmc = MCMC(
-        kernel,
-        num_warmup=600 if tuned else 1000,
+        NUTS(model, **options),
+        num_warmup=warmup,
         num_samples=1000,
         num_chains=4,
         progress_bar=False,
@@ -75,6 +66,16 @@ def nuts(data, problem, settings, seed):
     mcmc.run(jax.random.key(int(seed)), **data)
     draws = {name: np.asarray(a) for name, a in mcmc.get_samples(group_by_chain=True).items()}
     return {"seconds": time.perf_counter() - start, **draws}
+
+
+def nuts(data, problem, settings, seed):
+    """Tuned: a dense mass matrix for the shared parameters, a start at the prior median, and
+    a shorter warm-up."""
+    model = globals()[problem]
+    if settings != "tuned":
+        return sample(model, data, seed)
+    dense = [("a", "b")] if problem == "unit_latent" else True
+    return sample(model, data, seed, 600, dense_mass=dense, init_strategy=init_to_median)
 
 
 if __name__ == "__main__":

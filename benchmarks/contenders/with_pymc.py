@@ -35,7 +35,7 @@ def latent_class(x, t, y):
         + pm.logp(pm.Normal.dist(b[0] + b[1] * t + b[2] * x + gap * c, sigma), y)
         for c in (0, 1)
     ]
-    pm.LogDensity("rows", pt.logaddexp(*joint).sum())
+    pm.Potential("rows", pt.logaddexp(*joint).sum())
 
 
 def unit_latent(w, t, y):
@@ -45,11 +45,11 @@ def unit_latent(w, t, y):
     pm.Poisson("y", pt.exp(b[0] + b[1] * t + b[2] * u), observed=y)
 
 
-def nuts(data, problem, settings, seed):
+def sample(build, data, settings, seed):
     """Tuned: nutpie's low-rank mass matrix."""
     start = time.perf_counter()
     with pm.Model() as model:
-        globals()[problem](**data)
+        build(**data)
     compiled = nutpie.compile_pymc_model(model)
     ready = time.perf_counter()
     trace = nutpie.sample(
@@ -60,9 +60,13 @@ def nuts(data, problem, settings, seed):
         progress_bar=False,
         low_rank_modified_mass_matrix=settings == "tuned",
     )
-    draws = {v.name: trace.posterior[v.name].values for v in model.free_RVs}
+    draws = {v.name: trace.posterior[v.name].values for v in model.unobserved_RVs}
     end = time.perf_counter()
     return {"seconds": end - start, "again": end - ready, **draws}
+
+
+def nuts(data, problem, settings, seed):
+    return sample(globals()[problem], data, settings, seed)
 
 
 if __name__ == "__main__":

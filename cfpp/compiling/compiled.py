@@ -65,7 +65,7 @@ class Compiled:
         if not _is_on_cpu(self.trace, examples):
             raise Untraceable("its arrays are not on the CPU")
         lowered = lower(self.trace)
-        self.inputs, self.outputs = lowered.inputs, lowered.outputs
+        self.inputs, self.outputs, self.diverted = lowered.inputs, lowered.outputs, lowered.diverted
         steps = [kernel(s) if isinstance(s, Loop | Routine) else s for s in lowered.steps]
         self._place(steps)
         self._pauses: dict[
@@ -98,7 +98,10 @@ class Compiled:
 
     def _place(self, steps: Sequence[Step]) -> None:
         """Give each buffer its place. One that is no longer read is used again, while in cache."""
-        ends = [[load.buffer for load in loads] for loads in (self.inputs, self.outputs)]
+        ends = [
+            [load.buffer for load in loads]
+            for loads in (self.inputs, [*self.outputs, self.diverted])
+        ]
         used = [ends[0], *_buffers_in_use(steps), ends[1]]
         last = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
         fixed = [buffer for buffer in last if buffer.constant is not None]
@@ -164,6 +167,7 @@ class Compiled:
                 views(self.trace.outputs, self.outputs), self.trace.outputs, strict=True
             )
         ]
+        diverted = work[self.offset(self.diverted) :].numpy()
         first = self.table.ctypes.data
         calls = {first + 8 * after: foreign(step) for after, step in self._pauses.items()}
 
@@ -173,9 +177,8 @@ class Compiled:
             memory, step = (self.constants.data_ptr(), work.data_ptr()), first
             while (step := run(step, *memory)) in calls:
                 calls[step]()
-            results = [torch.from_numpy(array.astype(dtype)) for array, dtype in outputs]
-            if self.trace.guarded and results.pop():
+            if diverted[0]:
                 raise Diverted("Python branches on a value that changes")
-            return results
+            return [torch.from_numpy(array.astype(dtype)) for array, dtype in outputs]
 
         return function

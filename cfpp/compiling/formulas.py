@@ -60,12 +60,14 @@ FORMULAS = {
     "threshold_backward": "{1} <= {2} ? 0. : {0}",
     "silu": "{0} * sigmoid({0})",
     "silu_backward": "{0} * sigmoid({1}) * (1 + {1} * (1 - sigmoid({1})))",
-    "softplus": "{0} * {1} > {2} ? {0} : log1p(exp({0} * {1})) / {1}",
+    "softplus": "{0} * {1} > {2} ? {0} : -log_sigmoid(-{0} * {1}) / {1}",
     "softplus_backward": "{1} * {2} > {3} ? {0} : {0} * sigmoid({1} * {2})",
     "log_sigmoid_forward": "log_sigmoid({0})",
     "log_sigmoid_backward": "{0} * sigmoid(-{1})",
     "binary_cross_entropy_with_logits": "(1 - {1}) * {0} - log_sigmoid({0})",
 }
+# The powers that torch, too, takes without calling `pow`.
+POWERS = {3: "{0} * {0} * {0}", 0.5: "sqrt({0})", -0.5: "1 / sqrt({0})", -2: "1 / ({0} * {0})"}
 # What an argument of None stands for.
 _LARGEST = 1.7976931348623157e308
 ABSENT = {

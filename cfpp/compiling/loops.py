@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfpp.compiling.tracing import Layout
+from cfpp.compiling.tracing import Layout, Value
 
 _MAX_TERMS = 40  # in one loop; longer expressions compile slowly, and seldom come twice
 _LITERALS = {0: "0.", 1: "1.", -1: "-1.", 2: "2.", math.inf: "INFINITY", -math.inf: "-INFINITY"}
@@ -104,6 +104,13 @@ class NoRule(Exception):
     """An operator cannot be compiled, so it is left to torch."""
 
 
+def fixed(value: Value) -> Tensor:
+    """For a rule that needs a value to be constant."""
+    if value.constant is None:
+        raise NoRule
+    return value.constant
+
+
 def packed(shape: Sequence[int]) -> Layout:
     """Row by row, with no gaps."""
     return Layout(tuple(shape), tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
@@ -169,10 +176,25 @@ def constant(value: Tensor | float) -> Array:
 
 
 class Loops:
-    """The work so far, in order."""
+    """The work so far, in order, and the array that each value of a trace has become.
+
+    `diverted` is a flag that is set where the trace does not hold.
+    """
 
     def __init__(self) -> None:
         self.steps: list[object] = []
+        self.arrays: dict[Value, Array] = {}
+        self.diverted = self.store(blank(()), constant(0))
+
+    def get(self, value: Value | float) -> Array:
+        if not isinstance(value, Value):
+            return constant(float(value))
+        if value not in self.arrays:
+            self.arrays[value] = constant(fixed(value))
+        return self.arrays[value]
+
+    def divert_if(self, flags: Array) -> None:
+        self.store(self.diverted.spread(flags.shape), flags, "sum")
 
     def store(self, target: Array, value: Array, fold: str = "") -> Array:
         assert target.load
@@ -211,6 +233,9 @@ class Loops:
             buffer = Buffer(math.prod(whole.shape))
             self.store(Array(whole.shape, load=Load(buffer, whole.strides)), array)
             return Array(window.shape, load=Load(buffer, window.strides, window.offset))
+
+    def reshaped(self, array: Array, shape: Sequence[int]) -> Array:
+        return self.window(array, packed(array.shape), packed(shape))
 
     def fold(self, how: str, array: Array, axes: Sequence[int]) -> Array:
         """A sum, product, maximum or minimum, which keeps the axes with length 1."""

@@ -5,18 +5,17 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from cfpp.compiling import routines
-from cfpp.compiling.formulas import ABSENT, EXACT, FORMULAS, ON_BOOLEANS, SHORTCUTS, TESTS
+from cfpp.compiling import indexing, routines
+from cfpp.compiling.formulas import ABSENT, EXACT, FORMULAS, ON_BOOLEANS, POWERS, SHORTCUTS, TESTS
 from cfpp.compiling.loops import (
     Array,
     Jump,
     Load,
-    Loop,
     Loops,
     NoRule,
     blank,
@@ -24,17 +23,13 @@ from cfpp.compiling.loops import (
     packed,
     packed_array,
 )
-from cfpp.compiling.tracing import WINDOW, Call, Repeat, Trace, Value, each, mapped
+from cfpp.compiling.tracing import WINDOW, Call, Repeat, Trace, Value, each
 
 _DTYPES = (torch.float64, torch.int64, torch.bool)
 _FLAGS = torch.int32  # the type in which a factorisation says that it failed
+_ALIASES = {"_is_all_true": "all", "_is_any_true": "any"}
+_EXTREMES = "max", "min", "argmax", "argmin"
 _FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
-# These only move numbers about, or put constants among them.
-_MOVES = {
-    *("index", "index_select", "gather", "embedding", "flip", "roll", "repeat", "tril", "triu"),
-    *("select_backward", "slice_backward", "diagonal_backward", "diag_embed", "constant_pad_nd"),
-    *("index_copy", "index_put", "scatter", "as_strided_scatter"),
-}
 
 
 class Foreign(NamedTuple):
@@ -53,6 +48,7 @@ class Lowered:
     steps: list[Any]
     inputs: list[Load]
     outputs: list[Load]
+    diverted: Load  # a flag that the trace does not hold for these inputs
 
 
 def _arguments(call: Call) -> list[Any]:
@@ -61,42 +57,28 @@ def _arguments(call: Call) -> list[Any]:
     return [*call.args, *(call.kwargs.get(a.name, a.default_value) for a in rest)]
 
 
-def _places(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
-    """Where in its buffer each element is."""
-    top = offset + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-    return torch.arange(top + 1, dtype=torch.float64).as_strided(shape, strides, offset)
-
-
-def _fixed(value: Value) -> Tensor:
-    if value.constant is None:
-        raise NoRule
-    return value.constant
+def _axes(value: Value, options: Sequence[Any]) -> Sequence[int]:
+    """Those that a reduction's first option names, or else all."""
+    rank = len(value.shape)
+    return [axis % max(rank, 1) for axis in each(options[:1], int)] or range(rank)
 
 
 class _Lowering(Loops):
-    """Turns a trace's calls into loops, and holds the array that each value has become."""
+    """Turns a trace's calls into loops, and counts how often each value is used."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
-        self.arrays: dict[Value, Array] = {}
         self.uses = Counter[Value]()
         self._count_uses(trace)
         self._functions: dict[tuple[int, tuple[Value, ...]], Array] = {}  # those of `EXACT`
 
     def _count_uses(self, trace: Trace) -> None:
-        self.uses.update(trace.outputs)
+        self.uses.update([*trace.outputs, *trace.decisions])
         for call in reversed(trace.calls):
             if isinstance(call, Repeat):
                 self._count_uses(call.body)
             through = self.uses[call.results[0]] if call.operator is WINDOW else 1
             self.uses.update({value: through for value in call.reads})
-
-    def get(self, value: Value | float) -> Array:
-        if not isinstance(value, Value):
-            return constant(float(value))
-        if value not in self.arrays:
-            self.arrays[value] = constant(_fixed(value))
-        return self.arrays[value]
 
     def output(self, value: Value) -> Load:
         """Packed, and in working memory."""
@@ -123,12 +105,15 @@ class _Lowering(Loops):
     def _compiled(self, call: Call) -> Sequence[Array]:
         """The results of a call, as far as they are used."""
         name, args = call.operator.overloadpacket.__name__, _arguments(call)
-        result, *others = call.results
+        name, (result, *others) = _ALIASES.get(name, name), call.results
         if call.operator is not WINDOW:
             dtypes = (*_DTYPES, _FLAGS) if name == "ne" else _DTYPES
-            for value in (*call.reads, result):
-                if value.dtype not in dtypes or (0 in value.shape and name != "cat"):
-                    raise NoRule
+            if any(value.dtype not in dtypes for value in (*call.reads, result)):
+                raise NoRule
+            if name != "cat" and any(0 in value.shape for value in (*call.reads, result)):
+                return [self._with_empty_array(name, call)]
+        if name in _EXTREMES:
+            return self._extreme(name, result, *args)
         if name == "linalg_cholesky_ex":
             return self._cholesky(*args)
         if name == "log_sigmoid_forward":
@@ -138,9 +123,25 @@ class _Lowering(Loops):
             raise NoRule
         return [self._rule(name)(name, result, *args)]
 
+    def _with_empty_array(self, name: str, call: Call) -> Array:
+        """The only result of a call that reads or gives an array with no elements."""
+        varying = [v for v in call.reads if v.constant is None and 0 not in v.shape]
+        if len(call.results) > 1 or any(v.dtype != torch.float64 for v in varying):
+            raise NoRule
+        if not varying:
+            made = call.run(
+                lambda v: torch.empty(v.shape, dtype=v.dtype) if v.constant is None else v.constant
+            )
+            return constant(made[0])
+        if name == "index" or name in FORMULAS:
+            return blank(call.results[0].shape)
+        if name in ("index_put", "as_strided_scatter") and varying == call.reads[:1]:
+            return self.get(varying[0])
+        raise NoRule
+
     def _repeat(self, loop: Repeat) -> None:
-        first, fixed = loop.args
-        self.arrays |= {v: self.evaluated(self.get(v)) for v in fixed if v.constant is None}
+        first, outer = loop.args
+        self.arrays |= {v: self.evaluated(self.get(v)) for v in outer if v.constant is None}
         state = [self.store(blank(value.shape), self.get(value)) for value in first]
         self.arrays |= zip(loop.body.inputs, state, strict=True)
         start = len(self.steps)
@@ -162,6 +163,7 @@ class _Lowering(Loops):
             (("call",), self._numpy_function),
             (("remainder",), self._fraction),
             ((*_FOLDS, "any", "all", "logsumexp"), self._reduction),
+            (("linalg_vector_norm",), self._norm),
             (("_softmax", "_log_softmax"), self._softmax),
             (("_softmax_backward_data", "_log_softmax_backward_data"), self._softmax_backward),
             (routines.RUNNING, self._running),
@@ -169,8 +171,9 @@ class _Lowering(Loops):
             (("cholesky_solve", "cholesky_inverse"), self._solve_by_cholesky),
             (("dot", "mv", "mm", "bmm", "addmm", "addmv"), self._product),
             (("cat", "stack"), self._join),
-            (("index_put", "index_add", "scatter_add"), self._accumulate),
-            (_MOVES, self._move),
+            (indexing.LOOKUPS, partial(indexing.lookup, self)),
+            (indexing.WRITES, partial(indexing.write, self)),
+            (indexing.MOVES, partial(indexing.move, self)),
         ):
             if name in names:
                 return rule
@@ -192,6 +195,8 @@ class _Lowering(Loops):
         )
         if options != ([0] if name == "binary_cross_entropy_with_logits" else []):
             raise NoRule  # a rounding mode, a weight, a reduction or the like
+        if name == "pow":
+            code = POWERS.get(args[1], code)
         given = (ABSENT[name][i] if a is None else a for i, a in enumerate(args[:count]))
         array = self.apply(code, *map(self.get, given))
         if name in TESTS or name in ON_BOOLEANS or name == "where":
@@ -244,9 +249,6 @@ class _Lowering(Loops):
         source = args[name in ("copy", "fill")]
         return self._cast(self.get(source), getattr(source, "dtype", torch.float64), result.dtype)
 
-    def _reshaped(self, array: Array, shape: Sequence[int]) -> Array:
-        return self.window(array, packed(array.shape), packed(shape))
-
     def _shifted(self, x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
         """The largest, where it is finite, and the sum of the exponentials less that."""
         top = self.apply("fabs({0}) == INFINITY ? 0. : {0}", self.fold("max", x, axes))
@@ -254,8 +256,7 @@ class _Lowering(Loops):
         return top, self.fold("sum", self.apply("exp({0} - {1})", x, top), axes)
 
     def _reduction(self, name: str, result: Value, value: Value, *options: Any) -> Array:
-        x, rank = self.get(value), len(value.shape)
-        axes = [a % max(rank, 1) for a in each(options[:1], int)] or range(rank)
+        x, axes = self.get(value), _axes(value, options)
         if value.dtype == torch.float64 != result.dtype and name not in ("any", "all"):
             raise NoRule
         if name == "logsumexp":
@@ -268,7 +269,29 @@ class _Lowering(Loops):
             x = self.fold(_FOLDS[name], x, axes)
         if name == "mean":
             x = self.apply("{0} / {1}", x, constant(math.prod(value.shape) / math.prod(x.shape)))
-        return self._reshaped(x, result.shape)
+        return self.reshaped(x, result.shape)
+
+    def _extreme(self, name: str, result: Value, value: Value, *options: Any) -> list[Array]:
+        """`max` or `min`, with its first place if it is along an axis; or that place alone."""
+        if each(options, Value) or not value.shape:
+            raise NoRule
+        x, shape = self.evaluated(self.get(value)), value.shape
+        axes = _axes(value, options)
+        extreme = self.fold(name[-3:], x, axes)
+        if not options:
+            return [self.reshaped(extreme, ())]
+        lengths = [n if a in axes else 1 for a, n in enumerate(shape)]
+        counter = constant(torch.arange(math.prod(lengths)).reshape(lengths))
+        hits = self.apply("({0} == {1}) | ({0} != {0}) ? {2} : INFINITY", x, extreme, counter)
+        both = [self.reshaped(a, result.shape) for a in (extreme, self.fold("min", hits, axes))]
+        return both[1:] if name.startswith("arg") else both
+
+    def _norm(self, name: str, result: Value, value: Value, order: float, *options: Any) -> Array:
+        if order != 2:
+            raise NoRule
+        x = self.evaluated(self.get(value))
+        squares = self.fold("sum", self.apply("{0} * {0}", x), _axes(value, options))
+        return self.reshaped(self.apply("sqrt({0})", squares), result.shape)
 
     def _softmax(self, name: str, result: Value, value: Value, axis: int, *_: Any) -> Array:
         x = self.evaluated(self.get(value))
@@ -321,9 +344,7 @@ class _Lowering(Loops):
         rows, columns = {0: ([], []), 1: ([0], []), 2: ([0], [1]), 3: ([0, 1], [2])}[rank]
         a = self.get(left).spread(shape, [*rows, rank])
         b = self.get(right).spread(shape, [*rows[:-1], rank, *columns])
-        total = self._reshaped(
-            self.fold("sum", self.apply("{0} * {1}", a, b), [rank]), result.shape
-        )
+        total = self.reshaped(self.fold("sum", self.apply("{0} * {1}", a, b), [rank]), result.shape)
         return (
             self.apply("{0} + {1}", self.get(args[0]), total) if name.startswith("add") else total
         )
@@ -344,72 +365,14 @@ class _Lowering(Loops):
             start += part.shape[axis]
         return whole
 
-    def _picked(self, load: Load, places: Tensor) -> Array:
-        index = constant(places)
-        table = Array(index.shape, "table", load=Load(load.buffer, (0,) * places.dim()))
-        return Array(index.shape, "{0}[(int64_t){1}]", (table, index))
-
-    def _move(self, name: str, result: Value, *_: Any) -> Array:
-        """The operator is run once on the places of its inputs, to see where each one goes."""
-        assert result.call
-        moved = [v for v in dict.fromkeys(result.call.reads) if v.dtype == torch.float64]
-        if result.dtype != torch.float64 or (name == "scatter" and len(result.call.args) < 4):
-            raise NoRule
-        if "reduce" in result.call.operator._overloadname:
-            raise NoRule
-        sizes = [math.prod(value.shape) for value in moved]
-        parts = (torch.arange(sum(sizes), dtype=torch.float64) + 1).split(sizes)
-        labels = {v: part.reshape(v.shape) for v, part in zip(moved, parts, strict=True)}
-        origins = result.call.run(lambda v: labels[v] if v in labels else _fixed(v))[0]
-        rest = result.call.run(lambda v: labels[v] * 0 if v in labels else _fixed(v))[0]
-        origins = torch.where(rest == 0, origins, 0).long()
-        whole, start = blank(result.shape), 1
-        assert whole.load
-        if not origins.all():
-            self.store(whole, constant(rest if rest.any() else 0))
-        for value, size in zip(moved, sizes, strict=True):
-            index, start = origins - start, start + size
-            is_within = (index >= 0) & (index < size)
-            if index.numel() == size and torch.equal(index.flatten(), torch.arange(size)):
-                return self._reshaped(self.get(value), result.shape)
-            load = self.in_memory(self.get(value))
-            sources = _places(value.shape, *load[1:]).flatten()
-            if is_within.all():
-                return self._picked(load, sources[index])
-            if is_within.any():
-                targets = constant(_places(whole.shape, whole.load.strides)[is_within])
-                picked = self._picked(load, sources[index[is_within]])
-                self.steps.append(Loop(Load(whole.load.buffer, (0,)), picked, "", targets))
-        return whole
-
-    def _accumulate(self, name: str, result: Value, into: Value, *args: Any) -> Array:
-        if name == "index_put" and not args[2]:
-            return self._move(name, result)
-        whole = blank(result.shape)
-        assert whole.load
-        places = _places(whole.shape, whole.load.strides)
-        if name == "index_put":
-            targets, value = torch.ops.aten.index(places, mapped(_fixed, args[0], Value)), args[1]
-        else:
-            pick = torch.index_select if name == "index_add" else torch.gather
-            targets, value = pick(places, args[0], _fixed(args[1])), args[2]
-            if value.shape != targets.shape or args[3:] not in ((), (1,)):
-                raise NoRule
-        if result.dtype != torch.float64 or not targets.numel() or len(value.shape) > targets.dim():
-            raise NoRule
-        if torch.equal(targets, places):
-            return self.apply("{0} + {1}", self.get(into), self.get(value))
-        self.store(whole, self.get(into))
-        added = self.evaluated(self.get(value)).spread(targets.shape)
-        load = Load(whole.load.buffer, (0,) * targets.dim())
-        self.steps.append(Loop(load, added, "sum", constant(targets)))
-        return whole
-
 
 def lower(trace: Trace) -> Lowered:
     work = _Lowering(trace)
     work.arrays |= {value: blank(value.shape) for value in trace.inputs}
     for call in trace.calls:
         work.lower(call)
+    for decision in trace.decisions:
+        work.divert_if(work.get(decision))
     inputs = [work.in_memory(work.get(value)) for value in trace.inputs]
-    return Lowered(work.steps, inputs, [work.output(value) for value in trace.outputs])
+    outputs = [work.output(value) for value in trace.outputs]
+    return Lowered(work.steps, inputs, outputs, work.in_memory(work.diverted))

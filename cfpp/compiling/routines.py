@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from cfpp.compiling.loops import Array, Load, Loops, NoRule, Routine, constant, packed_array
@@ -51,7 +52,7 @@ def solve_triangular(
     loops: Loops, a: Array, b: Array, is_upper: bool, has_unit_diagonal: bool = False
 ) -> Array:
     """The `x` for which `a @ x` is `b`. Their leading axes broadcast."""
-    batch, (size, columns) = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), b.shape[-2:]
+    batch, (size, columns) = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), b.shape[-2:]
     if size > _MAX_SIZE:
         raise NoRule
     x, a = _copy(loops, b, (*batch, size, columns)), _copy(loops, a, (*batch, size, size))

@@ -17,6 +17,13 @@ FLAGS = (
 )
 # MinGW's gcc would need its own DLLs, and it spills AVX registers to a stack that is not aligned.
 _MINGW_GCC = ("-static", "-Wa,-muse-unaligned-vector-move")
+# Zig would first build a C library of its own, which takes seconds, and minutes for Windows. On
+# Linux, Python has loaded the system's already. On Windows the system's is named, and nothing may
+# be called that it lacks: `sincos`, a probe of the stack, or start-up code.
+_ZIG_ON_WINDOWS = (
+    *("-nostdlib", "-lucrtbase", "-lkernel32", "-DWITHOUT_STARTUP_CODE"),
+    *("-fno-builtin-sin", "-fno-builtin-cos", "-mno-stack-arg-probe"),
+)
 
 
 class NoCompiler(RuntimeError):
@@ -27,7 +34,7 @@ def _run(command: Sequence[str], folder: Path) -> str:
     """What a compiler prints. If it fails, the error holds its first complaint."""
     # Zig would keep every object that it builds. cfpp has a cache of its own.
     caches = {"ZIG_LOCAL_CACHE_DIR": str(folder)}
-    if sys.platform == "linux":  # elsewhere this one holds the C library, which is slow to build
+    if sys.platform != "darwin":  # there this one holds a library that takes seconds to build
         caches["ZIG_GLOBAL_CACHE_DIR"] = str(folder)
     try:
         run = subprocess.run(
@@ -78,9 +85,9 @@ class Compiler:
     def link_flags(self) -> tuple[str, ...]:
         if self.defines("__MINGW32__") and not self.defines("__clang__"):
             return _MINGW_GCC
-        # Zig takes seconds to build a stand-in for the C library, which Python has loaded anyway.
-        is_zig = Path(self.command[0]).stem == "zig"
-        return ("-nostdlib",) if is_zig and self.defines("__linux__") else ("-lm",)
+        if Path(self.command[0]).stem != "zig" or self.defines("__APPLE__"):
+            return ("-lm",)
+        return _ZIG_ON_WINDOWS if self.defines("_WIN32") else ("-nostdlib",)
 
     def build(self, source: str, folder: Path) -> Path:
         """A shared library in `folder`."""

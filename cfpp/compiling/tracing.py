@@ -31,7 +31,7 @@ class Untraceable(RuntimeError):
 
 
 class Diverted(RuntimeError):
-    """Python would decide otherwise for these inputs than it did in the trace."""
+    """For these inputs, Python would decide otherwise than in the trace, or torch would fail."""
 
 
 class Layout(NamedTuple):
@@ -46,9 +46,6 @@ class Layout(NamedTuple):
         shape = tuple(tensor.shape)
         strides = tuple(s * (n != 1) for n, s in zip(shape, tensor.stride(), strict=True))
         return Layout(shape, strides, int(tensor.storage_offset()))
-
-
-_FLAG = Layout((), ()), torch.bool
 
 
 @dataclass(eq=False)
@@ -90,7 +87,7 @@ class Trace:
     inputs: list[Value]
     calls: list[Call]
     outputs: list[Value]
-    guarded: bool  # there is one more output, which is true where Python would decide otherwise
+    decisions: list[Value] = field(default_factory=list)  # true where Python would decide otherwise
 
 
 @dataclass(eq=False)
@@ -193,7 +190,7 @@ class _Recorder(TorchDispatchMode):
         calls = _needed(calls, outputs)
         read = dict.fromkeys([*(v for call in calls for v in call.reads), *outputs])
         fixed = [value for value in read if value not in changing]
-        loop = Repeat(None, (first, fixed), {}, body=Trace(inputs, calls, outputs, guarded=False))
+        loop = Repeat(None, (first, fixed), {}, body=Trace(inputs, calls, outputs))
         with _disable_current_modes():
             state = repeat(body, state) if again else state
         state, loop.results = self.new_inputs(state)
@@ -231,10 +228,8 @@ class _Recorder(TorchDispatchMode):
             return result
         if name in ("_local_scalar_dense", "_linalg_check_errors"):
             kind = Layout.of(torch.empty(args[0].shape)), torch.bool
-            differs = self.record(
-                _aten.ne.Scalar, (self.value(args[0]), float(result or 0)), {}, [kind]
-            )
-            self.decisions += self.record(_aten.any.default, differs, {}, [_FLAG])
+            read = self.value(args[0]), float(result or 0)
+            self.decisions += self.record(_aten.ne.Scalar, read, {}, [kind])
         elif not outputs:
             raise Untraceable(f"it calls `{name}`, which gives no tensor")
         else:
@@ -303,11 +298,8 @@ def trace(function: Function, inputs: Sequence[Tensor]) -> Trace:
     with recorder:
         results = function(*inputs)
     outputs = [recorder.value(t) for t in results]
-    if flags := recorder.decisions:
-        kind = Layout.of(torch.empty(len(flags))), torch.bool
-        stacked = recorder.record(_aten.stack.default, (flags,), {}, [kind])
-        outputs += recorder.record(_aten.any.default, stacked, {}, [_FLAG])
-    calls = _needed(recorder.calls.values(), outputs)
-    if recorder.within_loops.intersection([*outputs, *(v for call in calls for v in call.reads)]):
+    ends = [*outputs, *recorder.decisions]
+    calls = _needed(recorder.calls.values(), ends)
+    if recorder.within_loops.intersection([*ends, *(v for call in calls for v in call.reads)]):
         raise Untraceable("Python reads a value in the middle of a search")
-    return Trace(values, calls, outputs, bool(recorder.decisions))
+    return Trace(values, calls, outputs, recorder.decisions)

@@ -89,7 +89,8 @@ def _number(function: Function) -> int:
 
 def in_c(function: Function, value: str, *slopes: str) -> None:
     """Give an `elementwise` function the form that it has in compiled code: see `EXACT`."""
-    EXACT[_number(function)] = value, *(f"finite_or_0({slope})" for slope in slopes)
+    is_finite = f"fabs({{{len(slopes)}}}) < INFINITY"
+    EXACT[_number(function)] = value, *(f"{is_finite} ? finite_or_0({s}) : 0." for s in slopes)
 
 
 def shortcut(function: Function, *formulas: str) -> None:

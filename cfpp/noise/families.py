@@ -119,13 +119,33 @@ def log_odds(dist: Distribution, names: tuple[str, str] = ("probs", "logits")) -
     return torch.where(sound, logits, torch.where(sound, 0.5, probs).logit())
 
 
+def _ordered_log_probs(dist: Distribution, pick: Callable[[Tensor], Tensor]) -> Tensor:
+    """Of the classes that `pick` takes from a last axis, which it keeps.
+
+    Pyro subtracts CDFs, which loses the upper tail.
+    """
+    cuts, predictor = dist.cutpoints.double(), dist.predictor.unsqueeze(-1)
+    gaps = (-(cuts[..., :-1] - cuts[..., 1:]).expm1()).log()
+    upper, lower = pad(cuts, (0, 1), value=torch.inf), pad(cuts, (1, 0), value=-torch.inf)
+    below, above = logsigmoid(pick(upper) - predictor), logsigmoid(predictor - pick(lower))
+    return below + above + pick(pad(gaps, (1, 1)))
+
+
+def log_prob_of_class(dist: Distribution, index: Tensor) -> Tensor:
+    """Under a categorical or ordered distribution."""
+
+    def pick(by_class: Tensor) -> Tensor:
+        is_chosen = index.unsqueeze(-1) == torch.arange(by_class.shape[-1])
+        return torch.where(is_chosen, by_class, 0.0).sum(-1, keepdim=True)
+
+    is_ordered = family(dist, (OrderedLogistic,))
+    return (_ordered_log_probs(dist, pick) if is_ordered else pick(log_probs(dist))).squeeze(-1)
+
+
 def log_probs(dist: Distribution) -> Tensor:
     """Log probabilities of the classes of a categorical, one-hot or multinomial distribution."""
-    if family(dist, (OrderedLogistic,)):  # Pyro subtracts CDFs, which loses the upper tail
-        cuts = dist.cutpoints.double()
-        edges = cuts - dist.predictor.unsqueeze(-1)
-        gaps = (-(cuts[..., :-1] - cuts[..., 1:]).expm1()).log()
-        return pad(logsigmoid(edges), (0, 1)) + pad(logsigmoid(-edges), (1, 0)) + pad(gaps, (1, 1))
+    if family(dist, (OrderedLogistic,)):
+        return _ordered_log_probs(dist, lambda every_class: every_class)
     dist = getattr(dist, "_categorical", dist)
     probs = given_probs(dist)
     if probs is None:

@@ -56,6 +56,8 @@ class Law:
     whole: bool = False  # whether all its values are integers
     frame: Frame | None = None
     quick_noise: Callable[[Tensor, Tensor], Tensor] | None = None  # `to_noise`, but cheaper
+    # `score`, but with no work spent outside a mask, where its result means nothing.
+    score_within: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def to_noise(self, value: Tensor, fresh: Tensor) -> Tensor:
         """The score of a value. An atom covers a range of scores, and `fresh` picks one."""
@@ -98,10 +100,14 @@ def _scaled(
     scale: Tensor,
     *shape: Tensor,
 ) -> Law:
+    def score_within(x: Tensor, mask: Tensor) -> Tensor:
+        return elementwise(score, torch.where(mask, (x - loc) / scale, torch.inf), *shape)
+
     return Law(
         lambda x: elementwise(score, (x - loc) / scale, *shape),
         lambda z: loc + scale * elementwise(quantile, z, *shape),
         frame=Frame(score, loc, scale, shape),
+        score_within=score_within,
     )
 
 

@@ -16,6 +16,7 @@ from cfpp.noise.families import (
     given_probs,
     limits,
     log_odds,
+    log_prob_of_class,
     log_probs,
     support_of,
     unwrap,
@@ -102,8 +103,7 @@ def log_density(dist: Distribution, value: Tensor) -> Tensor:
         classes = torch.where(value > 0, value * log_probs(base), 0.0) - (value + 1).lgamma()
         result = classes.sum(-1) + (value.sum(-1) + 1).lgamma()
     elif family(base, (td.Categorical, pd.OrderedLogistic)):
-        index, masses = torch.where(possible, value, 0).long().unsqueeze(-1), log_probs(base)
-        result = torch.where(index == torch.arange(masses.shape[-1]), masses, 0.0).sum(-1)
+        result = log_prob_of_class(base, torch.where(possible, value, 0).long())
     elif isinstance(base, pd.ZeroInflatedDistribution) and not base.support.is_discrete:
         # Pyro adds the base's density at 0 to the point mass there.
         zero, odds = value == 0, log_odds(base, ("gate", "gate_logits"))

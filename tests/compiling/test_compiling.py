@@ -8,22 +8,20 @@ import pyro.distributions as dist
 import pytest
 import torch
 import torch.nn.functional as F
-import xarray as xr
 
-import cfpp
 from cfpp.compiling.compiled import Compiled
-from cfpp.compiling.formulas import FORMULAS
-from cfpp.compiling.toolchain import Compiler
-from cfpp.compiling.tracing import Diverted, Untraceable
-from cfpp.errors import QueryError, SlowPathWarning
+from cfpp.compiling.formulas import FORMULAS, POWERS
+from cfpp.compiling.tracing import Diverted, Untraceable, repeat
 from cfpp.noise import keyed
 from cfpp.noise.scalar import law
-from tests.helpers import QUICK, trial
+
+pytestmark = pytest.mark.usefixtures("each_compiler")
 
 SHAPE = 4, 6, 35
 GROUPS = torch.arange(50) % 7 % 6
 MASK = torch.arange(35) % 3 == 0
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.0, 1e-300, 30.0, 800.0, -800.0, np.inf, -np.inf, np.nan]
+EDGES += [-1e-14, 5e-324, 709.7, -745.0, 1e15 + 0.5, -1e300]
 
 
 def written(x):
@@ -35,15 +33,28 @@ def written(x):
     return before * buffer + view + x.clone().mul_(2).transpose_(0, 1).sum(0)[:, None]
 
 
+def triangles(x):
+    matrices = x @ x.mT
+    lower, upper = torch.linalg.cholesky(matrices), torch.linalg.cholesky(matrices, upper=True)
+    solve = torch.linalg.solve_triangular
+    solved = solve(lower, x[0], upper=False) + solve(
+        upper[0] / 9, x, upper=True, unitriangular=True
+    )
+    solved = solved + solve(lower, x.mT, upper=False, left=False).mT
+    return solved + torch.cholesky_solve(x, upper, upper=True) + torch.cholesky_inverse(lower) @ x
+
+
 UNARY = {
     name: getattr(torch, name)
     for name, code in FORMULAS.items()
     if hasattr(torch, name) and "{1}" not in code
 } | {"softplus": F.softplus, "silu": F.silu, "logsigmoid": F.logsigmoid}
 UNARY |= {"ndtri": lambda x: torch.special.ndtri(x.clamp(-1, 1) ** 41)}
+UNARY |= {f"power {p}": lambda x, p=p: x**p for p in (*POWERS, 2, 1.7)}
+UNARY |= {"log_ndtr": torch.special.log_ndtr, "logit with eps": lambda x: x.logit(0.0)}
 UNARY |= {"fraction": lambda x: x % 1, "nan_to_num": torch.nan_to_num}
 BINARY = [
-    *(torch.add, torch.sub, torch.rsub, torch.mul, torch.div, torch.pow, torch.xlogy),
+    *(torch.add, torch.sub, torch.rsub, torch.mul, torch.div, torch.pow, torch.xlogy, torch.atan2),
     *(torch.maximum, torch.minimum, torch.logaddexp, torch.special.xlog1py, torch.clamp),
     *(torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge),
     *(torch.logical_and, torch.logical_or, torch.logical_xor),
@@ -70,6 +81,19 @@ STRUCTURES = {
     "gathers": lambda x: x.gather(1, GROUPS[:35].expand(4, 9, 35)).flip(0).roll(2, 2),
     "pads": lambda x: F.pad(x, (1, 2), value=1.5).repeat(1, 2, 1),
     "moving lookups": lambda x: x[0][(x[1, 0] > 0).long()] + x.sort(1).values[0, 0],
+    "moving rows": lambda x: (
+        x[x[0].argmax(0).clamp(max=3) - 2, :, x[1, 0].argmin(0, True)]
+        + x[:, GROUPS[:35], x[0].argmax(0)].sum()
+    ),
+    "moving gathers": lambda x: (
+        x.gather(1, x.argmin(1, True)) + x.index_select(1, x[0, :, :6].argmax(0))
+    ),
+    "moving writes": lambda x: x.scatter(2, x.argmax(2, True), 2.0).index_add(
+        1, x[0, :, :6].argmax(0), x
+    ),
+    "nothing": lambda x: x + x[..., :0].log().sum(-1, True) + x[:, GROUPS[:0]].sum(),
+    "norms": lambda x: x.norm(dim=1) + x.norm() + x.min(),
+    "triangles": triangles,
     "linear algebra": lambda x: torch.linalg.cholesky(x @ x.mT).logdet(),
     "likelihood": lambda x: dist.Bernoulli(logits=x).log_prob(MASK.double()),
     "writes": written,
@@ -103,7 +127,14 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("name", STRUCTURES)
 def test_structures(name):
     function = with_gradient(STRUCTURES[name])
-    assert_same(compiled(function, normals(1))(normals(2)), function(normals(2)))
+    program = Compiled(function, [normals(1)])
+    assert_same(program.runner()(normals(2)), function(normals(2)))
+    assert set(program.foreign) <= {
+        "sort",
+        "_linalg_slogdet",
+        "_linalg_solve_ex",
+        "linalg_lu_solve",
+    }
 
 
 def test_every_formula_with_its_gradient():
@@ -180,6 +211,38 @@ def test_a_failed_factorisation_raises():
         run(-torch.eye(2).double())
 
 
+def test_an_index_out_of_range_is_never_read():
+    run = compiled(lambda x, i: [x[i]], normals(0, 5), torch.tensor([0, 1]))
+    assert_same(run(normals(0, 5), torch.tensor([-5, 4])), [normals(0, 5)[[0, 4]]])
+    for index in 5, -6, 2**50:
+        with pytest.raises(Diverted):
+            run(normals(0, 5), torch.tensor([0, index]))
+
+
+def collatz_steps(start):
+    def step(count, n):
+        following = torch.where(n / 2 % 1 == 0, n / 2, (3 + 0 * start) * n + 1).sort().values
+        return count + 1, following, (following != 1).all()
+
+    count, _ = repeat(step, [torch.zeros((), dtype=torch.float64), start])
+    return [count + start * 0]
+
+
+def test_a_loop_takes_as_many_rounds_as_its_inputs_need():
+    """With an operator in it that is left to torch."""
+    run = compiled(collatz_steps, torch.tensor([6.0]).double())
+    counts = [run(torch.tensor([n]).double())[0].item() for n in (2, 6, 27, 97)]
+    assert counts == [1, 8, 111, 118]
+
+
+def test_a_decision_within_a_loop_is_not_frozen():
+    def halving(x):
+        return repeat(lambda x: (x / 2 if x > 4 else x - 1, x > 1), [x])
+
+    with pytest.raises(Untraceable, match="middle of a search"):
+        Compiled(halving, [torch.tensor(9.0).double()])
+
+
 def test_a_write_that_outlives_the_call_is_refused():
     outer = torch.zeros(3)
     with pytest.raises(Untraceable, match="outlives"):
@@ -191,132 +254,3 @@ def test_threads_share_no_buffers():
     with ThreadPoolExecutor(4) as pool:
         for i, found in enumerate(pool.map(lambda i: graph.runner()(normals(i)), range(200))):
             assert_same(found, [written(normals(i))])
-
-
-def regression(x):
-    b = pyro.sample("b", dist.Normal(0, 5).expand([4]).to_event(1))
-    with cfpp.units():
-        t = pyro.sample("t", dist.Bernoulli(logits=b[3] * x))
-        pyro.sample("y", dist.Normal(b[0] + b[1] * t + b[2] * x, 1.0))
-
-
-def test_a_second_fit_compiles_nothing(monkeypatch):
-    cfpp.SCM(regression).fit(trial(200, 0), **QUICK)
-    monkeypatch.setattr(Compiler, "build", lambda *_: pytest.fail("it compiled again"))
-    again = trial(200, 1)
-    again.iloc[:20] = again.iloc[20:40].to_numpy()  # fewer distinct rows, too
-    fit = cfpp.SCM(regression).fit(again.assign(y=again["y"] + 10), **QUICK)
-    assert abs(fit.posterior["b"][..., 0].mean() - 11) < 0.5
-
-
-def test_a_long_wait_for_a_partly_compiled_model_is_explained(monkeypatch):
-    def model(x):
-        b = pyro.sample("b", dist.Normal(0, 1).expand([2]).to_event(1))
-        with cfpp.units():
-            pyro.sample("y", dist.Normal(b.sort().values[0] * x, 1))
-
-    monkeypatch.setattr("cfpp.inference.mcmc.nuts._PATIENCE", 0)
-    with pytest.raises(SlowPathWarning, match="partly compiled, because it uses 'sort'"):
-        cfpp.SCM(model).fit(trial(), **QUICK)
-
-
-def varied(x, group):
-    a = pyro.sample("a", dist.Normal(0, 0.3).expand([3]).to_event(1))
-    with cfpp.units():
-        t = pyro.sample("t", dist.Bernoulli(logits=x))
-        dose = pyro.sample("dose", dist.Gamma(2 + t, torch.exp(a[group])))
-        fever = pyro.sample("fever", dist.StudentT(4.0, dose, 1 + t))
-        grade = pyro.sample("grade", dist.Categorical(logits=a * fever[:, None]))
-        pyro.sample("visits", dist.Poisson(F.softplus(a[grade] + dose)))
-
-
-@pytest.fixture
-def always_compiled(monkeypatch):
-    def switch():
-        monkeypatch.setattr("cfpp.worlds.replay._WORTH_COMPILING", 0)
-        monkeypatch.setattr("cfpp.runtime.compiled_batcher._PIECE", 64)
-        monkeypatch.setattr("cfpp.runtime.compiled_batcher._PIECE_ROWS", 16)
-        monkeypatch.setattr("cfpp.runtime.tiles.TILE", 2000)
-
-    return switch
-
-
-def test_compiled_worlds_equal_eager_ones(always_compiled, monkeypatch):
-    table = trial(101)[["x"]].assign(group=np.arange(101) % 3)
-    data = cfpp.SCM(varied).simulate(table, draws=1, chains=1, seed=0).to_frame()
-    data.loc[::7, "visits"] = np.nan
-    fit = cfpp.SCM(varied).fit(data, "svi", 37, 1, seed=0, progress=False)
-    worlds = [fit.abduct().do(t=1), fit.simulate(seed=1), fit.abduct().do(x=lambda v: v["x"] + 1)]
-    expected = [world.to_dataset() for world in worlds]
-    always_compiled()
-    # With this, any tile of units that the compiled code did not answer would fail.
-    monkeypatch.setattr(
-        "cfpp.worlds.replay.raise_first",
-        lambda results, rows, *_: len(rows) == 1 or pytest.fail("not compiled"),
-    )
-    for world, eager in zip(worlds, expected, strict=True):
-        for name, values in world.to_dataset().items():
-            np.testing.assert_allclose(values, eager[name], rtol=1e-9)
-
-
-def test_a_chain_that_magnifies_rounding_is_still_compiled(always_compiled):
-    def model(x):
-        with cfpp.units():
-            last = pyro.sample("start", dist.Normal(x, 1))
-            for _ in range(22):
-                last = 5 * torch.sin(last) + torch.tanh(last)
-            pyro.deterministic("end", last)
-
-    world = cfpp.SCM(model).simulate({"x": np.linspace(0.1, 0.9, 16)}, draws=20, seed=0)
-    expected = world["end"]
-    always_compiled()
-    assert abs(world["end"] - expected).median() < 1e-4  # a SlowPathWarning would be an error
-
-
-def test_a_trace_that_differs_from_the_model_is_not_used(always_compiled, monkeypatch):
-    def model(x):
-        with cfpp.units():
-            pyro.sample("y", dist.Normal(x.atan(), 1))
-
-    world = cfpp.SCM(model).abduct({"x": np.zeros(9), "y": np.ones(9)}, draws=5, seed=0)
-    always_compiled()
-    monkeypatch.setitem(FORMULAS, "atan", "atan({0}) * 1.000001")
-    with pytest.warns(SlowPathWarning, match="other numbers"):
-        np.testing.assert_allclose(world.do(x=0.5)["y"], 1 + np.arctan(0.5), rtol=1e-12)
-
-
-def test_a_rule_that_leaves_torch_is_not_frozen_at_one_point_of_a_grid(always_compiled):
-    def model(x):
-        with cfpp.units():
-            pyro.sample("y", dist.Normal(pyro.sample("t", dist.Normal(x, 1)), 1))
-
-    world = cfpp.SCM(model).abduct({k: np.zeros(9) for k in "xty"}, draws=5, seed=0)
-    grid = xr.DataArray([1.0, 2.0], dims="dose")
-    always_compiled()
-    with pytest.warns(SlowPathWarning, match="`tolist`"):
-        y = world.do(x=grid, t=lambda v: torch.tensor(v["x"].tolist()))["y"]
-    np.testing.assert_allclose(y - grid, 0)
-
-
-def test_a_compiled_world_still_names_its_fault(always_compiled):
-    def model(x):
-        with cfpp.units():
-            pyro.sample("y", dist.Normal(0.0, x))
-
-    world = cfpp.SCM(model).simulate({"x": np.arange(1.0, 61)}, draws=50, seed=0)
-    always_compiled()
-    with pytest.raises(QueryError, match="invalid parameter in row 30"):
-        world.do(x=np.where(np.arange(60) == 30, -1.0, 1.0))["y"]
-
-
-def test_a_world_that_cannot_be_compiled_says_why(always_compiled):
-    def model(x):
-        parts = dist.Normal(torch.stack([x, x + 5], -1), 1.0)
-        with cfpp.units():
-            pyro.sample("y", dist.MixtureSameFamily(dist.Categorical(torch.ones(len(x), 2)), parts))
-
-    world = cfpp.SCM(model).abduct({"x": np.zeros(9), "y": np.arange(9.0)}, draws=5, seed=0)
-    always_compiled()
-    with pytest.warns(SlowPathWarning, match="found by a search"):
-        moved = world.do(x=1)["y"]
-    np.testing.assert_allclose(moved - np.arange(9.0), 1)

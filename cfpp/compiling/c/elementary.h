@@ -6,6 +6,13 @@
 #endif
 #define CUBIC(x, a, b, c, d) MAD(MAD(MAD(d, x, c), x, b), x, a) /* a + b x + c x^2 + d x^3 */
 
+/* 2 atanh(s) / s - 2, for s within 0.172 of 0. For s = f / (2 + f), 2 atanh(s) is log(1 + f). */
+INLINE double atanh_series(double s) {
+  double z = s * s, z2 = z * z, z4 = z2 * z2, low = CUBIC(z, 2. / 3, 2. / 5, 2. / 7, 2. / 9);
+  double middle = CUBIC(z, 2. / 11, 2. / 13, 2. / 15, 2. / 17), high = MAD(z, 2. / 21, 2. / 19);
+  return z * MAD(MAD(high, z4, middle), z4, low);
+}
+
 /* Recent glibc has vector forms of these, which only gcc finds. They cost less to compile. */
 #ifndef HAS_VECTOR_MATH
 #define ROUNDER 0x1.8p52 /* adding it rounds to a whole number, which is left in the lowest bits */
@@ -40,16 +47,13 @@ INLINE double own_expm1(double x) {
   return k == 0 ? copysign(rest, x) : 2 * MAD(half, rest, half - .5);
 }
 
-/* With x = 2^k (1 + f), log(1 + f) is 2 atanh(s) for s = f / (2 + f), which is under 0.172. */
+/* From x = 2^k (1 + f), with 1 + f within a factor of root 2 of 1. */
 INLINE double own_log(double x) {
   uint64_t bits = bits_of(x < 0x1p-1000 ? x * 0x1p60 : x), root_half = 0x3FE6A09E667F3BCD;
   uint64_t exponent = (bits + (bits_of(1.) - root_half)) >> 52;
   double k = from_bits(exponent | bits_of(0x1p52)) - (0x1p52 + 1023) - (x < 0x1p-1000 ? 60. : 0.);
   double f = from_bits(bits - (exponent << 52) + bits_of(1.)) - 1, s = f / (2 + f);
-  double z = s * s, z2 = z * z, z4 = z2 * z2, low = CUBIC(z, 2. / 3, 2. / 5, 2. / 7, 2. / 9);
-  double middle = CUBIC(z, 2. / 11, 2. / 13, 2. / 15, 2. / 17), high = MAD(z, 2. / 21, 2. / 19);
-  double series = z * MAD(MAD(high, z4, middle), z4, low);
-  double result = MAD(k, LOG_2_HIGH, f + MAD(s, series - f, k * LOG_2_LOW));
+  double result = MAD(k, LOG_2_HIGH, f + MAD(s, atanh_series(s) - f, k * LOG_2_LOW));
   return (x > 0) & (x < INFINITY) ? result : x == 0 ? -INFINITY : x < 0 ? NAN : x;
 }
 
@@ -71,10 +75,16 @@ INLINE double own_tanh(double x) {
 #define tanh own_tanh
 #endif
 
+/* log(1 + t) for t from 0 to 1, in less than half the time of `log1p`. */
+INLINE double log1p_of_share(double t) {
+  double s = (t > .4142 ? t - 1 : t) / (t + (t > .4142 ? 3. : 2.));
+  return MAD(s, atanh_series(s), 2 * s) + (t > .4142 ? LOG_2 : 0.);
+}
+
 INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
-INLINE double log_sigmoid(double x) { return smaller(x, 0) - log1p(exp(-fabs(x))); }
+INLINE double log_sigmoid(double x) { return smaller(x, 0) - log1p_of_share(exp(-fabs(x))); }
 INLINE double log_add_exp(double a, double b) {
-  return larger(a, b) + log1p(exp(a == b ? 0. : -fabs(a - b)));
+  return larger(a, b) + log1p_of_share(exp(a == b ? 0. : -fabs(a - b)));
 }
 
 /* sin(pi r) for r within 1/2 of 0, by Taylor's series. */

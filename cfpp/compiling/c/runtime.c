@@ -1,5 +1,11 @@
 /* Runs a table of loops, and offers one to nutpie as a log density. */
-#include <string.h>
+#ifdef _WIN32
+unsigned long GetCurrentThreadId(void);
+#define THIS_THREAD GetCurrentThreadId()
+#else
+void *pthread_self(void);
+#define THIS_THREAD ((int64_t)pthread_self())
+#endif
 
 typedef void (*kernel)(int64_t n, double *const *arrays, const int64_t *strides);
 enum { PAUSE, JUMP }; /* as in `compiled.py` */
@@ -35,7 +41,7 @@ EXPORTED const int64_t *run(const int64_t *step, double *constants, double *work
   return step + 1;
 }
 
-/* The fields of `InC`, in `nutpie_models.py`. Each workspace starts with a flag that it is in use. */
+/* The fields of `InC`, in `nutpie_models.py`. */
 struct density {
   const int64_t *table;
   double *constants, *workspaces;
@@ -44,19 +50,37 @@ struct density {
   double floor;
 };
 
+/* The head of a workspace. */
+struct claim {
+  char is_in_use;
+  int64_t last_thread;
+};
+
+/* A workspace that is not in use: if possible this thread's last, which is in its core's cache. */
+static struct claim *claim_workspace(struct density *d) {
+  int64_t thread = THIS_THREAD;
+  for (int64_t turn = 0;; turn++) {
+    struct claim *claim = (struct claim *)(d->workspaces + turn % d->count * d->size);
+    int64_t last = __atomic_load_n(&claim->last_thread, __ATOMIC_RELAXED);
+    int is_suitable = last == thread || last == 0 || turn >= d->count;
+    if (is_suitable && !__atomic_test_and_set(&claim->is_in_use, __ATOMIC_ACQUIRE)) {
+      __atomic_store_n(&claim->last_thread, thread, __ATOMIC_RELAXED);
+      return claim;
+    }
+  }
+}
+
 /* Whether the trace holds at `x`. */
 static int evaluate(uint64_t dim, const double *x, double *gradient, double *value,
                     struct density *d) {
-  static _Thread_local uint64_t turn;
-  double *work = d->workspaces + turn % d->count * d->size;
-  while (__atomic_test_and_set((char *)work, __ATOMIC_ACQUIRE))
-    work = d->workspaces + ++turn % d->count * d->size;
-  memcpy(work + d->position, x, dim * sizeof *x);
+  struct claim *claim = claim_workspace(d);
+  double *work = (double *)claim;
+  __builtin_memcpy(work + d->position, x, dim * sizeof *x);
   run(d->table, d->constants, work);
   *value = work[d->value];
-  memcpy(gradient, work + d->gradient, dim * sizeof *x);
-  int holds = !d->diverted || !work[d->diverted];
-  __atomic_clear((char *)work, __ATOMIC_RELEASE);
+  __builtin_memcpy(gradient, work + d->gradient, dim * sizeof *x);
+  int holds = !work[d->diverted];
+  __atomic_clear(&claim->is_in_use, __ATOMIC_RELEASE);
   return holds;
 }
 
@@ -77,7 +101,7 @@ EXPORTED int64_t log_density(uint64_t dim, const double *x, double *gradient, do
 
 EXPORTED int64_t keep_draw(uint64_t dim, uint64_t kept, const double *x, double *draw,
                            struct density *d) {
-  memcpy(draw, x, dim * sizeof *x);
+  __builtin_memcpy(draw, x, dim * sizeof *x);
   __atomic_fetch_add(&d->draws, 1, __ATOMIC_RELAXED);
   return 0;
 }

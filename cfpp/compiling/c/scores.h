@@ -41,30 +41,30 @@ INLINE double score_slope(double z, double log_density) {
 /* The slope of a score in a positive shape, which has no closed form, by a central difference. */
 #define SHAPE_SLOPE(score, x, a) ((score(x, a * 1.00001) - score(x, a * .99999)) / (2e-5 * a))
 
-static inline double log_ndtr(double z) {
+BRANCHING double log_ndtr(double z) {
   if (z > -30) return z > 0 ? log1p(-.5 * erfc(z / sqrt(2))) : log(.5 * erfc(-z / sqrt(2)));
   double r = 1 / (z * z), series = CUBIC(r, 1., -1., 3., CUBIC(r, -15., 105., -945., 10395.));
   return log_normal_density(z) + log(series / -z);
 }
 
 /* The score of a lower tail of at most 1/2, from its logarithm. Far out, by Newton's method. */
-static inline double ndtri_exp(double log_tail) {
+BRANCHING double ndtri_exp(double log_tail) {
   if (!(log_tail < -600)) return ndtri(exp(log_tail));
   double z = -sqrt(2) * sqrt(-log_tail);
   for (int i = 0; i < 5 && z > -1e10; i++) z += (log_ndtr(z) - log_tail) / (z + 1 / z);
   return z;
 }
 
-static inline double from_tails(double log_below, double log_above) {
+BRANCHING double from_tails(double log_below, double log_above) {
   return ndtri_exp(smaller(log_below, log_above)) * (log_below < log_above ? 1 : -1);
 }
 
 /* The score of a value with this log probability below it. */
-static inline double from_below(double log_p) {
+BRANCHING double from_below(double log_p) {
   return log_p < -LOG_2 ? ndtri_exp(log_p) : -ndtri(-expm1(log_p));
 }
 
-static inline double log_between(double low, double high) {
+BRANCHING double log_between(double low, double high) {
   if (!(low < high)) return -INFINITY;
   double middle = (low + high) / 2, width = high - low;
   if (width * (1 + fabs(middle)) < 1e-5) return log(width) + log_normal_density(middle);
@@ -72,7 +72,7 @@ static inline double log_between(double low, double high) {
   return outer == -INFINITY ? inner : inner + log(-expm1(log_ndtr(outer) - inner));
 }
 
-static inline double truncated_normal(double low, double high, double fresh) {
+BRANCHING double truncated_normal(double low, double high, double fresh) {
   if (!(low < high)) return NAN;
   double u = log_ndtr(fresh), v = log_ndtr(-fresh);
   double below = log_add_exp(v + log_ndtr(low), u + log_ndtr(high));
@@ -81,20 +81,20 @@ static inline double truncated_normal(double low, double high, double fresh) {
 }
 
 /* d - log(1 + d) for d = (x - a) / a, with all its digits. */
-static inline double gamma_deviance(double x, double a) {
+BRANCHING double gamma_deviance(double x, double a) {
   double d = (x - a) / a;
   if (fabs(d) < 1e-3) return d * d * CUBIC(d, 1. / 2, -1. / 3, 1. / 4, d / 6 - 1. / 5);
   return d - (d < -.5 ? log(x) - log(a) : log1p(d));
 }
 
 /* The logarithm of x times the density at x. */
-static inline double log_gamma_kernel(double x, double a) {
+BRANCHING double log_gamma_kernel(double x, double a) {
   if (a < 10) return a * log(x) - x - log_gamma(a);
   return .5 * log(a) - LOG_ROOT_2_PI - stirling_error(a) - a * gamma_deviance(x, a);
 }
 
 /* By the series for the lower tail, or Legendre's continued fraction for the upper. */
-static inline double gamma_score(double x, double a) {
+BRANCHING double gamma_score(double x, double a) {
   if (!(a > 0 && a < INFINITY && x == x)) return NAN;
   if (x <= 0 || x == INFINITY) return x > 0 ? INFINITY : -INFINITY;
   if (a > 1e6) { /* both would be slow, and Barndorff-Nielsen's r* is as good */
@@ -117,23 +117,23 @@ static inline double gamma_score(double x, double a) {
 }
 
 /* The logarithm of the beta function at df / 2 and 1 / 2. */
-static inline double log_student_constant(double df) {
+BRANCHING double log_student_constant(double df) {
   double a = df / 2, errors = stirling_error(a) - stirling_error(a + .5);
   if (a < 10) return log_gamma(a) - log_gamma(a + .5) + .5 * log(PI);
   return .5 - a * log1p(.5 / a) + .5 * log(PI / a) + errors;
 }
 
 /* log(1 + t^2 / df), where the square may overflow. */
-static inline double log_student_base(double t, double df) {
+BRANCHING double log_student_base(double t, double df) {
   return fabs(t) < 1e100 ? log1p(t * t / df) : 2 * log(fabs(t)) - log(df);
 }
 
-static inline double log_student_density(double t, double df) {
+BRANCHING double log_student_density(double t, double df) {
   return -(df + 1) / 2 * log_student_base(t, df) - .5 * log(df) - log_student_constant(df);
 }
 
 /* The continued fraction of the incomplete beta function. */
-static inline double beta_fraction(double x, double a, double b) {
+BRANCHING double beta_fraction(double x, double a, double b) {
   double fraction = 1, c = 1, d = 0;
   for (int i = 1, settled = 0; i < 100000 && settled < 2; i++) {
     double m = i / 2, top = i % 2 ? -(a + m) * (a + b + m) : m * (b - m);
@@ -145,7 +145,7 @@ static inline double beta_fraction(double x, double a, double b) {
   return fraction;
 }
 
-static inline double student_score(double t, double df) {
+BRANCHING double student_score(double t, double df) {
   if (!(df > 0)) return NAN;
   if (t == 0 || !(fabs(t) < INFINITY) || df == INFINITY) return t;
   double base = log_student_base(t, df), a = df / 2;

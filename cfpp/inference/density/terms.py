@@ -270,7 +270,10 @@ class _Pass:
         # An open end is the next float up, which without an atom is the end itself.
         under = edges < low if v.discrete else edges <= low + (0.0 if marginal.below else 1e-300)
         over = edges >= high
-        scores = marginal.score(torch.where(under | over | ~cells, value.detach(), edges))
+        is_inner = cells & ~under & ~over
+        edges = torch.where(is_inner, edges, value.detach())
+        quick = marginal.score_within
+        scores = quick(edges, is_inner) if quick else marginal.score(edges)
         scores = torch.where(under, -torch.inf, torch.where(over, torch.inf, scores))
         masses = elementwise(special.log_between, scores[:-1], scores[1:])
         masses = torch.where(inside & cells & (masses > NEVER), masses, NEVER)

@@ -101,7 +101,7 @@ class InC(ctypes.Structure):
                 owner.raised, owner.stop = owner.raised or error, True
 
         memory = compiled.constants.data_ptr(), self._workspaces.data_ptr()
-        places = map(compiled.offset, (*compiled.inputs, *compiled.outputs))
+        places = map(compiled.offset, (*compiled.inputs, *compiled.outputs, compiled.diverted))
         table, callback = compiled.table.ctypes.data, _Callback(in_python)
         super().__init__(table, *memory, callback, threads, compiled.size, *places)
         self.floor = NEVER / 2
