@@ -1,7 +1,8 @@
 """Estimators of an average effect that do not use the outcome model.
 
 Their draws come from a Bayesian bootstrap of the rows or clusters, with the propensity refitted in
-each, so intervals have the width of the estimator's sampling error.
+each, so intervals have the width of the estimator's sampling error. Each has a form
+`..._of(study)`, by which an audit shares one refit among them all.
 """
 
 from collections.abc import Sequence
@@ -101,7 +102,11 @@ def ipw(
         `attrs["note"]` says which rows are left out, and whether the graph or poor overlap
         shows a bias.
     """
-    study, cuts = Study(fit, treatment, outcome, values, event, among), np.atleast_1d(trim)
+    return ipw_of(Study(fit, treatment, outcome, values, event, among), trim)
+
+
+def ipw_of(study: Study, trim: float | Sequence[float] = 0.0) -> xr.DataArray:
+    cuts = np.atleast_1d(trim)
     if not ((cuts >= 0) & (cuts < 0.5)).all():
         raise QueryError("`trim` is from 0 to under 0.5.")
     study.judge_overlap(trim=cuts.min())
@@ -139,7 +144,10 @@ def stratified(
     xarray.DataArray
         As for `ipw`.
     """
-    study = Study(fit, treatment, outcome, values, event, among)
+    return stratified_of(Study(fit, treatment, outcome, values, event, among), strata)
+
+
+def stratified_of(study: Study, strata: int = 10) -> xr.DataArray:
     study.judge_overlap()
     score = _score(study)
     levels, stratum = np.unique(score, return_inverse=True)
@@ -186,7 +194,10 @@ def matched(
     xarray.DataArray
         As for `ipw`.
     """
-    study = Study(fit, treatment, outcome, values, event, among)
+    return matched_of(Study(fit, treatment, outcome, values, event, among))
+
+
+def matched_of(study: Study) -> xr.DataArray:
     if (kind := study.among.kind) == "overlap":
         raise QueryError("For matching, `among` cannot be 'overlap'. Use `checks.ipw`.")
     if not is_evenly_sampled(study.abduction):
@@ -232,7 +243,10 @@ def doubly_robust(
     xarray.DataArray
         As for `ipw`.
     """
-    study = Study(fit, treatment, outcome, values, event, among)
+    return doubly_robust_of(Study(fit, treatment, outcome, values, event, among))
+
+
+def doubly_robust_of(study: Study) -> xr.DataArray:
     study.judge_overlap()
     weights = study.bootstrap * study.weights(study.refitted)
     residuals, gap = _regressions(study, study.design, study.bootstrap)

@@ -39,10 +39,17 @@ class Question:
         group = read_among(self.world, self.treatment, self.values, among, weights)
         return group.within(self.subgroup[1]) if self.subgroup else group
 
+    @cached_property
+    def _as_asked(self) -> xr.DataArray:
+        return effect(self.world, self.treatment, self.outcome, self.values, **self.options)
+
     def estimate(self, **changes: Any) -> xr.DataArray:
         """The effect, with some of its options changed."""
         options = {**self.options, **changes}
-        result = effect(self.world, self.treatment, self.outcome, self.values, **options)
+        if all(isinstance(value, str) and value == self.options[k] for k, value in changes.items()):
+            result = self._as_asked
+        else:
+            result = effect(self.world, self.treatment, self.outcome, self.values, **options)
         if self.subgroup is None or options["by"] is None:
             return result
         place = np.unravel_index(self.subgroup[0], result.shape[2:])

@@ -25,15 +25,14 @@ def _allowed_estimators(question: Question, study: Study) -> dict[str, Callable[
     fit, treatment, outcome = question.fit, question.treatment, question.outcome
     options = {"among": study.among, "event": study.event}
     if not study.confounded:
-        methods: list[Callable[..., xr.DataArray]] = [estimators.ipw, estimators.doubly_robust]
-        if is_evenly_sampled(study.abduction) and study.among.kind != "overlap":
-            methods.append(estimators.matched)
-        return {
-            method.__name__.replace("_", " "): partial(
-                method, fit, treatment, outcome, values=study.values, **options
-            )
-            for method in (*methods, estimators.stratified)
+        methods: dict[str, Callable[[Study], xr.DataArray]] = {
+            "ipw": estimators.ipw_of,
+            "doubly robust": estimators.doubly_robust_of,
         }
+        if is_evenly_sampled(study.abduction) and study.among.kind != "overlap":
+            methods["matched"] = estimators.matched_of
+        methods["stratified"] = estimators.stratified_of
+        return {name: partial(method, study) for name, method in methods.items()}
     if study.values != [0, 1]:
         return {}
     candidates = fit.graph().conditional_instruments(treatment, outcome)

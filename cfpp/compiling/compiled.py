@@ -60,8 +60,9 @@ class Compiled:
     raises a `RuntimeError` if the function cannot be traced, or if no compiler works.
     """
 
-    def __init__(self, function: Function, examples: Sequence[Tensor]) -> None:
-        self.trace = trace(function, examples)
+    def __init__(self, function: Function, examples: Sequence[Tensor], **options: Any) -> None:
+        """The `options` are those of `trace`."""
+        self.trace = trace(function, examples, **options)
         if not _is_on_cpu(self.trace, examples):
             raise Untraceable("its arrays are not on the CPU")
         lowered = lower(self.trace)

@@ -106,6 +106,8 @@ class _Lowering(Loops):
         """The results of a call, as far as they are used."""
         name, args = call.operator.overloadpacket.__name__, _arguments(call)
         name, (result, *others) = _ALIASES.get(name, name), call.results
+        if torch.Tag.nondeterministic_seeded in call.operator.tags:
+            raise NoRule
         if call.operator is not WINDOW:
             dtypes = (*_DTYPES, _FLAGS) if name == "ne" else _DTYPES
             if any(value.dtype not in dtypes for value in (*call.reads, result)):

@@ -89,6 +89,26 @@ class Trace:
     outputs: list[Value]
     decisions: list[Value] = field(default_factory=list)  # true where Python would decide otherwise
 
+    def run(self, *inputs: Tensor) -> list[Tensor]:
+        """Make the calls again in torch, which gives the very same numbers as the function would.
+
+        What does not depend on the inputs is not computed again. A `Repeat` cannot be run so.
+        """
+        copies = (tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
+        known = dict(zip(self.inputs, copies, strict=True))
+
+        def read(value: Value) -> Tensor:
+            return known[value] if value.constant is None else value.constant
+
+        for call in self.calls:
+            for value, result in zip(call.results, call.run(read), strict=True):
+                if result.shape != value.shape:
+                    raise Diverted("the size of an array depends on its values")
+                known[value] = result
+        if any(read(decision).any() for decision in self.decisions):
+            raise Diverted("Python branches on a value that changes")
+        return [read(value).clone() for value in self.outputs]
+
 
 @dataclass(eq=False)
 class Repeat(Call):
@@ -139,8 +159,10 @@ class _Memory:
 class _Recorder(TorchDispatchMode):
     """Records each operator that an input reaches, once."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_random: bool) -> None:
         super().__init__()
+        self.is_random = is_random
+        self.random_values: list[Value] = []
         self.calls: dict[object, Call] = {}  # by what they compute, so that none is repeated
         self.decisions: list[Value] = []
         self.within_loops: set[Value] = set()
@@ -170,10 +192,13 @@ class _Recorder(TorchDispatchMode):
         """Copies of the tensors, each of which is a value that no call has made."""
         with _disable_current_modes():
             copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in tensors]
-        values = [Value(Layout.of(t), t.dtype) for t in copies]
-        for tensor, value in zip(copies, values, strict=True):
-            self.memory(tensor).value = value
-        return copies, values
+        return copies, [self.as_input(tensor) for tensor in copies]
+
+    def as_input(self, tensor: Tensor) -> Value:
+        if tensor.numel() * tensor.element_size() != tensor.untyped_storage().nbytes():
+            raise Untraceable("an input is a part of another array")
+        value = self.memory(tensor).value = Value(Layout.of(tensor), tensor.dtype)
+        return value
 
     def repeat(self, body: Function, state: Sequence[Tensor]) -> list[Tensor]:
         """Record one round of a loop. What does not depend on the state stays ahead of it."""
@@ -199,11 +224,17 @@ class _Recorder(TorchDispatchMode):
         self.calls[loop] = loop
         return list(state)
 
+    def _draws(self, operator: Any) -> bool:
+        return self.is_random and torch.Tag.nondeterministic_seeded in operator.tags
+
     def record(self, operator: Any, args: Any, kwargs: Any, kinds: Any) -> list[Value]:
-        key = operator, repr(mapped(id, (args, *kwargs.items()), Value)), tuple(kinds)
+        key: object = operator, repr(mapped(id, (args, *kwargs.items()), Value)), tuple(kinds)
+        if self._draws(operator):
+            key = object()  # no draw is the same as another
         if key not in self.calls:
             call = self.calls[key] = Call(operator, args, kwargs)
             call.results = [Value(layout, dtype, call) for layout, dtype in kinds]
+            self.random_values += call.results if self._draws(operator) else []
         return self.calls[key].results
 
     def _recorded(self, operator: Any, args: Any, kwargs: Any, outputs: Any) -> list[Value]:
@@ -217,6 +248,7 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         memories = [self.memory(t) for t in each((args, *kwargs.values()), Tensor)]
         varies = name not in SHAPE_ONLY and any(m.value is not None for m in memories)
+        varies = varies or self._draws(func)
         if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
             return self._write(func, args, kwargs, varies)
         result = func(*args, **kwargs)
@@ -251,6 +283,7 @@ class _Recorder(TorchDispatchMode):
         if not varies:
             return func(*args, **kwargs)
         plain = name.replace("_index_put_impl", "index_put").removesuffix("_")
+        plain = "normal_functional" if plain == "normal" else plain
         pure = getattr(getattr(_aten, plain, None), func._overloadname, None)
         if pure is None or "out" in kwargs or pure._schema.is_mutable:
             raise Untraceable(f"it writes into an array with `{name}`")
@@ -291,14 +324,25 @@ def repeat(body: Function, state: Sequence[Tensor]) -> list[Tensor]:
             return state
 
 
-def trace(function: Function, inputs: Sequence[Tensor]) -> Trace:
-    """Record one call. What Python learns of a tensor through NumPy is frozen, so check it."""
-    recorder = _Recorder()
+def trace(
+    function: Function,
+    inputs: Sequence[Tensor],
+    *,
+    held: Sequence[Tensor] = (),
+    is_random: bool = False,
+) -> Trace:
+    """Record one call. What Python learns of a tensor through NumPy is frozen, so check it.
+
+    `held` are further inputs of the trace, which the function reads without being passed them.
+    Torch's random draws are frozen too, unless it `is_random`. They then all stay, in their order.
+    """
+    recorder = _Recorder(is_random)
     inputs, values = recorder.new_inputs(inputs)
+    values += map(recorder.as_input, held)
     with recorder:
         results = function(*inputs)
     outputs = [recorder.value(t) for t in results]
-    ends = [*outputs, *recorder.decisions]
+    ends = [*outputs, *recorder.decisions, *recorder.random_values]
     calls = _needed(recorder.calls.values(), ends)
     if recorder.within_loops.intersection([*ends, *(v for call in calls for v in call.reads)]):
         raise Untraceable("Python reads a value in the middle of a search")

@@ -5,7 +5,6 @@ import itertools
 import threading
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
 
 import torch
 from torch import Tensor
@@ -79,14 +78,9 @@ class CompiledBatcher:
         self._runners: list = []  # those that no thread is using
 
     def _eager(self, batcher: DrawBatcher, like: Tile, *arrays: Tensor) -> list[Tensor]:
-        unit, shared = batcher(_tile(like, arrays))
-        self._by_unit = [key in unit for key in self._wanted]
-        results = unit | shared
-        masks = (mask.any() for key, mask in results.items() if key not in self._wanted)
-        return [
-            reduce(torch.logical_or, masks, torch.tensor(False)),
-            *(results[key] for key in self._wanted),
-        ]
+        results = batcher(_tile(like, arrays))
+        self._by_unit = [key in results.unit for key in self._wanted]
+        return results.fault_and(self._wanted)
 
     def _compile(self, tile: Tile) -> str:
         """Trace the first piece, and check the last. Returns why that failed, if it did."""

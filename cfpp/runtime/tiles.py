@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,15 @@ class Results(NamedTuple):
 
     def merged(self) -> Arrays:
         return self.unit | self.shared
+
+    def fault_and(self, wanted: Sequence[Hashable]) -> list[Tensor]:
+        """Whether any of the other results, which are masks of faults, is set; then the wanted."""
+        results = self.merged()
+        faults = (mask.any() for key, mask in results.items() if key not in wanted)
+        return [
+            reduce(torch.logical_or, faults, torch.tensor(False)),
+            *(results[k] for k in wanted),
+        ]
 
 
 def check_size(count: int, what: str, way_round: str) -> None:

@@ -314,16 +314,17 @@ class Program:
         sites = [v for v in self.variables.values() if v.per_unit and v.is_site]
         return max((max(math.prod(v.shape), math.prod(v.noise_shape), 1) for v in sites), default=1)
 
+    @cached_property
+    def _effects(self) -> dict[str, list[str]]:
+        by_cause = self.children.items()
+        return {name: [k for k in them if self.variables[k].causes] for name, them in by_cause}
+
     def descendants(self, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
         """These variables and all that they reach, along paths that enter none of `cut`.
 
         No path enters an imputation, which is no mechanism.
         """
-
-        def effects(name: str) -> Iterable[str]:
-            return (c for c in self.children[name] if c not in cut and self.variables[c].causes)
-
-        return closure(names, effects)
+        return closure(names, lambda name: [k for k in self._effects[name] if k not in cut])
 
     def ancestors(self, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
         """These variables and all that reach them, where those in `cut` have no parents."""

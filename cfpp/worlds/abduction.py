@@ -21,6 +21,7 @@ from cfpp.noise.families import Distribution
 from cfpp.runtime.batcher import Draw
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.model_run import ModelRun, expression
+from cfpp.runtime.repeats import RepeatedQuestions
 from cfpp.runtime.tiles import Tile, cut
 from cfpp.structure import validity
 from cfpp.structure.evidence import IMPOSSIBLE, Evidence
@@ -128,6 +129,10 @@ class Abduction:
         given = {name: value[None] for name, value in self.evidence.values.items()}
         constants = (v for v in self.program.variables.values() if v.kind == "constant")
         return {v.name: v.example.double()[None] for v in constants} | given | dict(self.shared)
+
+    @cached_property
+    def repeated_questions(self) -> RepeatedQuestions:
+        return RepeatedQuestions()
 
     @cached_property
     def _hidden_cells(self) -> Mapping[str, Tensor]:

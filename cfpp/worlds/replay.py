@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from cfpp.compiling.tracing import Function
 from cfpp.runtime.batcher import Draw, DrawBatcher
 from cfpp.runtime.compiled_batcher import CompiledBatcher
 from cfpp.runtime.isolation import isolated
@@ -18,6 +19,7 @@ from cfpp.worlds.prediction import CounterfactualDraw
 from cfpp.worlds.problems import Problems, raise_first
 
 _WORTH_COMPILING = 2**23  # draws times units times the numbers that the mechanisms compute
+_SMALL = 2**16  # draws times units times the numbers in a site
 
 
 def three_steps(plan: Plan, draw: Draw) -> Results:
@@ -73,7 +75,40 @@ class Replay:
 
         `point` is a position along each dimension of the interventions' grid.
         """
+        if self._is_small(draws, rows) and (answers := self._of_small(draws, rows, point or {})):
+            return answers
         return self.of_tile(self.inputs(draws, rows, point or {}))
+
+    def _is_small(self, draws: slice, rows: slice) -> bool:
+        """Whether a question is worth remembering, and varies only in arrays that it sets."""
+        plan, program = self.plan, self.plan.abduction.program
+        cells = (draws.stop - draws.start) * (rows.stop - rows.start) * program.width
+        if cells > _SMALL or self._compiled or plan.loop or program.branched or not plan.replayed:
+            return False
+        return all(isinstance(i.value, Tensor) for i in plan.all_interventions)
+
+    def _of_small(self, draws: slice, rows: slice, point: Mapping[str, int]) -> list[Tensor] | None:
+        """None if there is a fault, which `of_tile` will name."""
+        plan, interventions = self.plan, self.plan.all_interventions
+        values = [i.tile(plan.abduction, draws, rows, point) for i in interventions]
+        kinds = (
+            (i.target.variable.name, i.target.column, i.is_partial, value.shape, value.dtype)
+            for i, value in zip(interventions, values, strict=True)
+        )
+        key = *plan.outputs, *kinds, draws.start, draws.stop, rows.start, rows.stop
+
+        def make_run() -> Function:
+            return partial(run, self.inputs(draws, rows, point))
+
+        def run(tile: Tile, *values: Tensor) -> list[Tensor]:
+            unit, shared = dict(tile.unit), dict(tile.shared)
+            for intervention, value in zip(interventions, values, strict=True):
+                (unit if intervention in unit else shared)[intervention] = value
+            return self._batcher(replace(tile, unit=unit, shared=shared)).fault_and(plan.outputs)
+
+        with isolated(), torch.no_grad():
+            has_fault, *answers = plan.abduction.repeated_questions.answer(key, make_run, values)
+        return None if has_fault else answers
 
     def of_tile(self, tile: Tile) -> list[Tensor]:
         if self._compiled and (answers := self._compiled(tile)):

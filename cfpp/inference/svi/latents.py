@@ -1,6 +1,7 @@
 """The factual model as stock Pyro inference sees it: a site for each latent, and one factor."""
 
 import math
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ from pyro.poutine.runtime import get_plates
 from torch import Tensor
 from torch.distributions import biject_to, constraints
 
+from cfpp.compiling.unbatched import LIBRARY
 from cfpp.handlers.base import joint_shape
 from cfpp.handlers.units import PLATE
-from cfpp.inference.density.log_density import Density, LogDensity
+from cfpp.inference.density.log_density import Density, LogDensity, at_each
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.runtime.isolation import isolated
@@ -161,18 +163,29 @@ class _Start(dist.TorchDistribution):
         return value.new_zeros(value.shape[: value.dim() - len(self.event_shape)])
 
 
+def _densities(key: int, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    values, slopes = at_each(_COLLAPSED[key].density, vectors.detach().cpu().numpy())
+    return torch.from_numpy(values), torch.from_numpy(slopes)
+
+
+# The compiled density is reached through a torch operator, so that a guide's trace has the call.
+LIBRARY.define("densities(int key, Tensor vectors) -> (Tensor, Tensor)")
+LIBRARY.impl("densities", _densities, "CompositeExplicitAutograd")
+_COLLAPSED: "weakref.WeakValueDictionary[int, Collapsed]" = weakref.WeakValueDictionary()
+
+
 class _Compiled(torch.autograd.Function):
     """Lets torch differentiate through a compiled density, which gives its own gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, density: Density) -> Tensor:
-        value, slope = density(x.detach().cpu().numpy())
-        ctx.slope = torch.from_numpy(slope)
-        return x.new_tensor(value)
+    def forward(ctx: Any, vectors: Tensor, model: "Collapsed") -> Tensor:
+        _COLLAPSED[id(model)] = model
+        values, ctx.slopes = torch.ops.cfpp.densities(id(model), vectors.detach())
+        return values
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.slope, None
+        return grad[:, None] * ctx.slopes, None
 
 
 class Collapsed:
@@ -200,7 +213,7 @@ class Collapsed:
         return LogDensity(self.unknowns, self.program.initial_params(), True)
 
     @cached_property
-    def _density(self) -> Density:
+    def density(self) -> Density:
         return self.whole.density()
 
     def rows(self) -> Tensor | None:
@@ -234,17 +247,23 @@ class Collapsed:
                 )
         x = self.vectors(log_density, values, self.params())
         if poutine.get_mask() is not False:
-            total = torch.stack([self._log_density(log_density, vector) for vector in x])
+            total = self._log_densities(log_density, x)
             for site in latents(log_density):
                 weight = self.n / len(log_density.likelihood.rows) if site.variable.per_unit else 1
                 total = total - weight * site.value(x)[1]
             pyro.factor("cfpp_evidence", total.reshape(outer_shape()))
         return log_density, x
 
-    def _log_density(self, log_density: LogDensity, x: Tensor) -> Tensor:
-        self._calls += 1
+    def compile_now(self) -> Density:
+        """For a caller that will make many calls. Otherwise the first few are not compiled."""
+        self._calls = _CALLS_BEFORE_TRACING
+        return self.density
+
+    def _log_densities(self, log_density: LogDensity, vectors: Tensor) -> Tensor:
+        self._calls += len(vectors)
         if log_density is self.whole and log_density.dim and self._calls > _CALLS_BEFORE_TRACING:
-            return _Compiled.apply(x, self._density)
+            return _Compiled.apply(vectors, self)
         with isolated():
-            total = log_density.evaluate(x)[0].nan_to_num(NEVER, NEVER, NEVER).logsumexp(0)
-        return torch.where(total > NEVER / 2, total, -torch.inf)
+            by_choice = torch.stack([log_density.evaluate(x)[0] for x in vectors])
+        totals = by_choice.nan_to_num(NEVER, NEVER, NEVER).logsumexp(1)
+        return torch.where(totals > NEVER / 2, totals, -torch.inf)

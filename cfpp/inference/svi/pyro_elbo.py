@@ -13,7 +13,6 @@ import numpy as np
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoGuide, AutoGuideList
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
 from pyro.optim import PyroOptim
@@ -32,6 +31,7 @@ from cfpp.inference.sampler_options import SamplerOptions
 from cfpp.inference.svi import gaussian
 from cfpp.inference.svi.guides import Amortised
 from cfpp.inference.svi.latents import Collapsed, latents
+from cfpp.inference.svi.traced_guides import Elbo, compiled
 from cfpp.runtime.arithmetic import Arithmetic
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.snapshot import snapshot
@@ -113,7 +113,7 @@ def _is_network_weight(name: str, param: Tensor, guide: Callable[[], Any]) -> bo
 def _train_with_optimiser(
     model: Collapsed, guide: Callable[[], Any], options: SamplerOptions, tick: Any
 ) -> optimise.Climb:
-    """Stock `SVI`, until a fifth of the steps so far has gained nothing on the fifth before it."""
+    """The steps of stock `SVI`, until the last fifth of them gains nothing on the one before."""
     if not isinstance(options.optimiser, PyroOptim):
         raise FitError(
             "`optimiser` is one from `pyro.optim`, such as `Adam({'lr': 0.001})`, not "
@@ -121,10 +121,15 @@ def _train_with_optimiser(
         )
     optimiser = copy.copy(options.optimiser)
     optimiser.optim_objs, optimiser.grad_clip = {}, {}  # the user's keeps its own state
-    svi = SVI(model, guide, optimiser, Trace_ELBO(max_plate_nesting=4))
+    elbo = Elbo(model, guide, particles=1, vectorised=False)
+    estimate, params = elbo.compiled(), list(elbo.params.values())
     elbos, converged = list[float](), False
     while len(elbos) < options.max_steps and not converged:
-        elbos.append(-svi.step())
+        value, *slopes = estimate()
+        for param, slope in zip(params, slopes, strict=True):
+            param.grad = -slope
+        optimiser(params)
+        elbos.append(value.item())
         tick()
         if not np.isfinite(elbos[-1]):
             raise FitError(f"The ELBO is not finite at step {len(elbos)}. Lower the learning rate.")
@@ -141,12 +146,9 @@ def _train(
     # Only an AutoGuide is sure to broadcast over particles.
     vectorised = isinstance(guide, AutoGuide)
     particles = 1 if amortised else _VECTORISED_PARTICLES if vectorised else _LOOPED_PARTICLES
-    elbo = Trace_ELBO(particles, max_plate_nesting=4, vectorize_particles=vectorised)
-    with poutine.trace(param_only=True) as seen:
-        elbo.loss(model, guide)
-    store = pyro.get_param_store()
-    names = list(seen.trace.nodes)
-    params = [store[name].unconstrained() for name in names]
+    elbo, store = Elbo(model, guide, particles, vectorised), pyro.get_param_store()
+    names, params = list(elbo.params), list(elbo.params.values())
+    estimate = elbo.in_pyro if amortised else elbo.compiled()
 
     def assign(x: np.ndarray) -> None:
         for param, part in zip(
@@ -156,14 +158,11 @@ def _train(
 
     def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
         assign(x)
-        loss = elbo.differentiable_loss(model, guide)
-        slopes = torch.autograd.grad(loss, params, materialize_grads=True)
-        slope = -torch.cat([s.flatten() for s in slopes]).double().cpu().numpy()
-        return (
-            (-loss.item(), slope)
-            if np.isfinite(loss.item() + slope.sum())
-            else (-np.inf, np.zeros_like(x))
-        )
+        value, *slopes = estimate()
+        slope = torch.cat([s.flatten() for s in slopes]).double().cpu().numpy()
+        if np.isfinite(value.item() + slope.sum()):
+            return value.item(), slope
+        return -np.inf, np.zeros_like(x)
 
     def same_noise(x: np.ndarray) -> tuple[float, np.ndarray]:
         with torch.random.fork_rng(devices=[]):
@@ -205,17 +204,18 @@ def _train(
 
 def _drawn(model: Collapsed, guide: Callable[[], Any], count: int) -> tuple[Tensor, Tensor]:
     """Vectors from a guide, and their log density."""
-    params, sites, vectors, log_q = model.params(), latents(model.whole), [], []
-    for i in range(count):
+    params, sites = model.params(), latents(model.whole)
+
+    def one_draw() -> tuple[Tensor, Tensor]:
         trace = poutine.trace(guide).get_trace()
-        vectors.append(
-            model.vectors(
-                model.whole, {s.name: trace.nodes[s.name]["value"] for s in sites}, params
-            )
-        )
-        if i < diagnostics.CHECKED:
-            log_q.append(trace.log_prob_sum() + sum(s.value(vectors[-1])[1][0] for s in sites))
-    return torch.cat(vectors), torch.tensor(log_q)
+        values = {site.name: trace.nodes[site.name]["value"] for site in sites}
+        vector = model.vectors(model.whole, values, params)
+        log_q = trace.log_prob_sum() + sum(site.value(vector)[1][0] for site in sites)
+        return vector, torch.as_tensor(log_q, dtype=torch.float64)
+
+    draw = compiled(one_draw, [])
+    vectors, log_q = zip(*(draw() for _ in range(count)), strict=True)
+    return torch.cat(vectors), torch.stack(log_q)
 
 
 def _check_sites(model: Collapsed, guide: Callable[[], Any]) -> None:

@@ -78,12 +78,14 @@ def _check_covariance(program: Program, interventions: Sequence[Intervention]) -
 
     With that noise held, a change of its inputs does not move along one fixed function.
     """
+    if not (program.rows.interfere and program.covariance_of_rows):
+        return
     moved = [s for s in interventions if not isinstance(s.value, Factual)]
     reached = program.descendants(s.target.variable.name for s in moved)
     changed = {source for s in moved for source in _sources(s.target)}
     for v in (program.variables[name] for name in reached if program.variables[name].is_site):
         changed |= {Source("site", v.name), *_sources(Target(v))}
-    if program.rows.interfere and (inputs := changed & program.covariance_of_rows):
+    if inputs := changed & program.covariance_of_rows:
         raise QueryError(
             f"This intervention changes {listing(sorted({s.name for s in inputs}))}, and so the "
             "covariance of one distribution over all the rows, as in a Gaussian process. That form "
@@ -96,9 +98,11 @@ def check_sound(program: Program, interventions: Sequence[Intervention]) -> None
     _check_covariance(program, interventions)
     names = {s.target.variable.name for s in interventions}
     check_reached(program, program.descendants(names), interventions)
-    for site in (v for v in program.variables.values() if v.is_site and v.name not in names):
-        holders = copies(program, site) if site.observed_from else set()
-        for intervention in (s for s in interventions if holders & _sources(s.target)):
+    observed = (v for v in program.variables.values() if v.observed_from and v.is_site)
+    of_arguments = [s for s in interventions if s.target.variable.argument]
+    for site in (v for v in observed if of_arguments and v.name not in names):
+        holders = copies(program, site)
+        for intervention in (s for s in of_arguments if holders & _sources(s.target)):
             raise QueryError(
                 f"The argument {intervention.name!r} only supplies the observations of site "
                 f"{site.name!r}. Intervene on that site, on its own scale."

@@ -43,6 +43,8 @@ def _check_paths(
 ) -> None:
     """Read the model again, if a numeric argument or one that Python has read is changed."""
     program = abduction.program
+    if not (program.escaped or any(v.kind == "constant" for v in program.variables.values())):
+        return
     reached = program.descendants(i.target.variable.name for i in interventions)
     numbers = [name for name in reached if program.variables[name].kind == "constant"]
     if not numbers and (
