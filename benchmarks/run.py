@@ -26,7 +26,7 @@ def call(contender, function, data, *settings, python=None, **environment):
         source, target = Path(folder, "in.npz"), Path(folder, "out.npz")
         np.savez(source, **data)
         cold = {"PYTENSOR_FLAGS": f"base_compiledir={folder}", "NUMBA_CACHE_DIR": folder}
-        cold |= {"CFPP_CACHE_DIR": folder, **environment}
+        cold |= {"CFPP_CACHE_DIR": folder, "PYTHONPATH": str(script.parents[2]), **environment}
         command = [python, script, function, source, target, *map(str, settings)]
         run = subprocess.run(command, env=os.environ | cold, capture_output=True, text=True)
         if run.returncode:
@@ -126,6 +126,16 @@ def svi():
         state = "reached" if agrees and run["elbo"] >= ours["elbo"] - 1 else "NOT reached"
         ratio = run["seconds"] / ours["seconds"]
         show(f"Pyro {settings}", run["seconds"], f"{state} in {run['steps']} steps", ratio)
+    stock = call("with_pyro", "own_guide", data)
+    for optimiser in "cfpp's", "Adam":
+        run = call("with_cfpp", "own_guide", data, optimiser)
+        rate = run["draws"] / run["seconds"] * stock["seconds"] / stock["draws"]
+        show(
+            f"a guide of one's own, with {optimiser} steps",
+            run["seconds"],
+            "times Pyro's rate",
+            rate,
+        )
 
 
 def replay():
@@ -154,6 +164,15 @@ def families(share=20):
         show(family, ours["seconds"], share * run["seconds"], *ratios)
 
 
+def interactive():
+    for name, figure in call("with_cfpp", "small_queries", {}).items():
+        show(name, figure)
+    show("analysis", "seconds to fit", "to audit")
+    for study in "NHEFS", "RHC":
+        run = call("with_cfpp", "audit", {}, study)
+        show(study, run["fit"], run["audit"])
+
+
 def scaling():
     for name, ratio in call("with_cfpp", "scaling", {}).items():
         show(f"ten times the {name}", ratio)
@@ -166,7 +185,18 @@ def million():
 
 SECTIONS = {
     f.__name__: f
-    for f in (nuts, breadth, bundled, textbook, svi, replay, families, scaling, million)
+    for f in (
+        nuts,
+        breadth,
+        bundled,
+        textbook,
+        svi,
+        replay,
+        families,
+        interactive,
+        scaling,
+        million,
+    )
 }
 
 if __name__ == "__main__":

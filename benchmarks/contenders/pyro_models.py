@@ -20,6 +20,22 @@ def nhefs(X, intensity, t=None, y=None):
         pyro.sample("y", dist.Normal(mean, sigma), obs=y)
 
 
+def nhefs_guide(X, intensity, t=None, y=None):
+    k = X.shape[-1]
+    for name, shape in {
+        "a0": (),
+        "a": (k,),
+        "b0": (),
+        "b": (k,),
+        "gain": (2,),
+        "sigma": (),
+    }.items():
+        loc = pyro.param(f"{name} loc", torch.zeros(shape))
+        scale = pyro.param(f"{name} scale", torch.full(shape, 0.1), dist.constraints.positive)
+        family = dist.LogNormal if name == "sigma" else dist.Normal
+        pyro.sample(name, family(loc, scale).to_event())
+
+
 def hierarchical(group, x, t, y=None):
     b, z = normal("b", 2.0, 3), normal("z", 1.0, 40)
     tau = pyro.sample("tau", dist.HalfNormal(1.0))

@@ -1,7 +1,7 @@
 """cfpp, always with its default settings. What it imports only when first used is on its clock."""
 
 import resource
-from functools import partial
+from functools import partial, reduce
 
 import chain
 import numpy as np
@@ -38,6 +38,45 @@ def nuts(data, problem, settings, seed):
 def svi(data):
     seconds, fit = timed(lambda: _fit(data, "nhefs", 0, "svi"))
     return {"seconds": seconds, "elbo": fit.diagnostics["elbo"], **_draws(fit)}
+
+
+def own_guide(data, optimiser):
+    """The whole fit is timed. A step takes three draws of the guide, or one with Adam."""
+    options = {"optimiser": pyro.optim.Adam({"lr": 0.01})} if optimiser == "Adam" else {}
+    scm, guide = cfpp.SCM(pyro_models.nhefs), pyro_models.nhefs_guide
+    seconds, fit = timed(
+        lambda: scm.fit(data, "svi", guide=guide, seed=0, progress=False, **options)
+    )
+    return {"seconds": seconds, "draws": fit.diagnostics["steps"] * (1 if options else 3)}
+
+
+def small_queries(data):
+    """One unit of NHEFS under one value after another; and `do` on site after site."""
+    from models import nhefs
+
+    world, years = nhefs.textbook(seed=0, progress=False).abduct(), iter(np.linspace(5, 40, 100))
+
+    def query():
+        return world.do(smokeyrs=next(years)).unit(233, "wt82_71")
+
+    def chained(count):
+        scm = cfpp.SCM(partial(chain.model, steps=count))
+        start, names = scm.simulate({"x": np.linspace(-1, 1, 100)}, seed=0), range(count)
+        return timed(lambda: reduce(lambda w, i: w.do({f"y{i}": 1.0}), names, start), 3)[0]
+
+    query()
+    figures = {"second query": timed(query)[0], "later queries": timed(query, 50)[0]}
+    figures |= {f"{count} chained `do`": chained(count) for count in (20, 200)}
+    return {f"{name}, ms": 1000 * seconds for name, seconds in figures.items()}
+
+
+def audit(data, study):
+    from benchmarks.formula_speed import analyses, by_formulas
+
+    _, table, outcomes, terms, _ = next(a for a in analyses() if a[0] == study)
+    scm, _ = by_formulas(table, outcomes, terms)
+    fitting, fit = timed(lambda: scm.fit(table, seed=0, progress=False))
+    return {"fit": fitting, "audit": timed(lambda: cfpp.audit(fit, *outcomes))[0]}
 
 
 def textbook(data, kind):

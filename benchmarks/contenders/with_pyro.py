@@ -7,7 +7,7 @@ import numpy as np
 import pyro
 import pyro_models
 import torch
-from protocol import serve
+from protocol import serve, timed
 from pyro.infer import MCMC, NUTS, SVI, JitTrace_ELBO, Trace_ELBO
 from pyro.infer.autoguide import AutoMultivariateNormal
 
@@ -54,6 +54,19 @@ def svi(data, settings, goal):
     seconds = time.perf_counter() - start
     found = {name: np.asarray(a) for name, a in guide.median().items()}
     return {"seconds": seconds, "elbo": -np.mean(losses[-100:]), "steps": len(losses), **found}
+
+
+def own_guide(data, steps=1000):
+    """The stock loop, without validation. Each step takes one draw of the guide."""
+    pyro.enable_validation(False)
+    columns = [torch.tensor(data[name]) for name in ("X", "intensity", "t", "y")]
+    adam = pyro.optim.Adam({"lr": 0.01})
+    loop = SVI(pyro_models.nhefs, pyro_models.nhefs_guide, adam, Trace_ELBO())
+    loop.step(*columns)
+    return {
+        "seconds": timed(lambda: [loop.step(*columns) for _ in range(steps)])[0],
+        "draws": steps,
+    }
 
 
 if __name__ == "__main__":

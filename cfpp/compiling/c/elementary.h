@@ -63,17 +63,18 @@ INLINE double own_log1p(double x) {
   return sum == 1 ? x : own_log(sum) + finite_or_0((x - (sum - 1)) / sum);
 }
 
-INLINE double own_tanh(double x) {
-  double t = own_expm1(-2 * fabs(x));
-  return copysign(t / (t + 2), x);
-}
-
 #define exp own_exp
 #define expm1 own_expm1
 #define log own_log
 #define log1p own_log1p
-#define tanh own_tanh
 #endif
+
+/* This is quicker than glibc's too. */
+INLINE double own_tanh(double x) {
+  double t = expm1(-2 * fabs(x));
+  return copysign(t / (t + 2), x);
+}
+#define tanh own_tanh
 
 /* log(1 + t) for t from 0 to 1, in less than half the time of `log1p`. */
 INLINE double log1p_of_share(double t) {
