@@ -46,7 +46,7 @@ newest: $(NEWEST)/bin/python
 
 $(NEWEST)/bin/python:
 	micromamba create --quiet --yes --prefix $(NEWEST) --override-channels --channel conda-forge \
-		python=3.13 "pytorch-cpu>=2.13,<2.15" pip
+		python=3.13 "pytorch-cpu>=2.13,<2.16" pip
 
 calibration: $(VENV)/.examples
 	$(BIN)/python -m benchmarks.calibration

@@ -52,4 +52,5 @@ nav:
       - API: reference.md
       - Limits: limits.md
       - Performance: performance.md
+      - The compiler: compiler.md
       - Architecture: architecture.md
