@@ -46,7 +46,8 @@ class Question:
     def estimate(self, **changes: Any) -> xr.DataArray:
         """The effect, with some of its options changed."""
         options = {**self.options, **changes}
-        if all(isinstance(value, str) and value == self.options[k] for k, value in changes.items()):
+        is_as_asked = all(isinstance(v, str) and v == self.options[k] for k, v in changes.items())
+        if is_as_asked:
             result = self._as_asked
         else:
             result = effect(self.world, self.treatment, self.outcome, self.values, **options)

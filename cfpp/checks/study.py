@@ -156,11 +156,12 @@ class Study(CompleteCases):
     def judge_overlap(self, trim: float = 0.0) -> None:
         """Note if too many of the units that are asked about have no counterpart to stand for."""
         share = self.share_alone(self.refitted[0], trim=trim)
-        if share > TOLERATED and self.among.kind != "overlap":
-            self.notes.append(
-                f"{share:.0%} of these units have next to no counterpart in the other arm, so this "
-                "may be biased and too narrow. `checks.ipw` with `among='overlap'` leaves them out."
-            )
+        note = (
+            f"{share:.0%} of these units have next to no counterpart in the other arm, so this "
+            "may be biased and too narrow. `checks.ipw` with `among='overlap'` leaves them out."
+        )
+        if share > TOLERATED and self.among.kind != "overlap" and note not in self.notes:
+            self.notes.append(note)
 
     def tilt(self, propensity: np.ndarray) -> np.ndarray:
         """How much each unit counts in the population that is asked about."""

@@ -35,7 +35,9 @@ def _buffers_in_use(steps: Sequence[Step]) -> list[list[Buffer]]:
     used = [_buffers(step) for step in steps]
     for end, step in enumerate(steps):
         if isinstance(step, Jump):
-            used[end] += dict.fromkeys(b for buffers in used[step.start : end] for b in buffers)
+            used[end] = [
+                *dict.fromkeys(b for buffers in used[step.start : end + 1] for b in buffers)
+            ]
     return used
 
 
@@ -69,9 +71,8 @@ class Compiled:
         self.inputs, self.outputs, self.diverted = lowered.inputs, lowered.outputs, lowered.diverted
         steps = [kernel(s) if isinstance(s, Loop | Routine) else s for s in lowered.steps]
         self._place(steps)
-        self._pauses: dict[
-            int, Foreign
-        ] = {}  # torch's calls, by where the table goes on after them
+        # Torch's calls, by the place in the table at which the run goes on after each.
+        self._pauses: dict[int, Foreign] = {}
         self.table = np.array(self._table(steps), dtype=np.int64)
 
     def _table(self, steps: Sequence[Step]) -> list[int]:
@@ -97,21 +98,23 @@ class Compiled:
         """The operators that are left to torch."""
         return [step.call.operator.overloadpacket.__name__ for step in self._pauses.values()]
 
-    def _place(self, steps: Sequence[Step]) -> None:
-        """Give each buffer its place. One that is no longer read is used again, while in cache."""
-        ends = [
-            [load.buffer for load in loads]
-            for loads in (self.inputs, [*self.outputs, self.diverted])
-        ]
-        used = [ends[0], *_buffers_in_use(steps), ends[1]]
-        last = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
-        fixed = [buffer for buffer in last if buffer.constant is not None]
-        starts = np.cumsum([0, *(_padded(buffer.size) for buffer in fixed)]).tolist()
+    def _pack_constants(self, buffers: Sequence[Buffer]) -> dict[Buffer, int]:
+        """Move them into one array, and say where each starts."""
+        starts = np.cumsum([0, *(_padded(buffer.size) for buffer in buffers)]).tolist()
         self.constants = torch.zeros(starts[-1], dtype=torch.float64, device="cpu")
-        self._starts, self.size = dict(zip(fixed, starts, strict=False)), _LINE
-        for buffer, start in self._starts.items():
+        for buffer, start in zip(buffers, starts, strict=False):
             room = self.constants[start : start + buffer.size]
             buffer.constant = room.copy_(buffer.constant)  # type: ignore[arg-type]
+        return dict(zip(buffers, starts, strict=False))
+
+    def _place(self, steps: Sequence[Step]) -> None:
+        """Give each buffer its place. One that is no longer read is used again, while in cache."""
+        inputs = [load.buffer for load in self.inputs]
+        outputs = [load.buffer for load in (*self.outputs, self.diverted)]
+        used = [inputs, *_buffers_in_use(steps), outputs]
+        last = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
+        self._starts = self._pack_constants([b for b in last if b.constant is not None])
+        self.size = _LINE  # the head of a workspace is the runtime's
         spare = defaultdict[int, list[int]](list)
         for i, buffers in enumerate(used):
             for buffer in (b for b in buffers if b not in self._starts):
@@ -156,7 +159,7 @@ class Compiled:
                 made = step.call.run(read)
                 for view, result in zip(results, made, strict=True):
                     if view.shape != result.shape:
-                        raise RuntimeError("the size of an array depends on its values")
+                        raise Diverted("the size of an array depends on its values")
                     view.copy_(result)
 
             return patch if step.patches else call

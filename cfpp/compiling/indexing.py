@@ -8,8 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cfpp.compiling.loops import Array, Buffer, Load, Loop, Loops, NoRule, blank, constant, fixed
-from cfpp.compiling.tracing import Value
+from cfpp.compiling.loops import (
+    POINTER,
+    Array,
+    Buffer,
+    Load,
+    Loop,
+    Loops,
+    NoRule,
+    blank,
+    constant,
+    fixed,
+)
+from cfpp.compiling.tracing import Value, each
 
 LOOKUPS = {"index", "index_select", "gather"}
 WRITES = {"index_put", "index_add", "scatter", "scatter_add"}
@@ -26,15 +37,17 @@ def _places(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Te
 
 
 def _picked(load: Load, places: Array) -> Array:
-    table = Array(places.shape, "table", load=Load(load.buffer, (0,) * len(places.shape)))
+    table = Array(places.shape, POINTER, load=Load(load.buffer, (0,) * len(places.shape)))
     return Array(places.shape, "{0}[(int64_t){1}]", (table, places))
 
 
 def _addressed(
     loops: Loops, name: str, shape: Sequence[int], load: Load, args: Sequence[Any]
 ) -> Array:
-    """The places in an array that a lookup reads, or that a write fills. `args` follow the array.
+    """The places in an array that a lookup reads, or that a write fills.
 
+    `args` follow the array: for `index` and `index_put`, a list with an index or None by axis;
+    for the others, one axis and its index.
     An index that varies is kept within the array, and diverts the trace if it was not.
     """
     is_by_axes = name in ("index", "index_put")
@@ -44,15 +57,16 @@ def _addressed(
     if not shape or (varying and any(index.dtype != torch.int64 for index in indices.values())):
         raise NoRule
 
-    # Torch finds the places as if each index that varies were 0.
+    # Torch finds the places as if each index that varies were 0. Among the axes of the places,
+    # those of the indices stop at `end`.
     at_zero = {
         a: torch.zeros(i.shape).long() if a in varying else fixed(i) for a, i in indices.items()
     }
     all_places, first = _places(shape, load.strides, load.offset), min(indices)
     if is_by_axes:
         places = constant(torch.ops.aten.index(all_places, [*map(at_zero.get, by_axis)]))
-        is_one_run = max(indices) - first == len(indices) - 1  # if not, their axes come first
-        end = (first if is_one_run else 0) + max(len(index.shape) for index in indices.values())
+        are_adjacent = max(indices) - first == len(indices) - 1  # if not, their axes come first
+        end = (first if are_adjacent else 0) + max(len(index.shape) for index in indices.values())
     elif name in ("index_select", "index_add"):
         places, end = constant(all_places.index_select(first, at_zero[first])), first + 1
     else:
@@ -90,8 +104,12 @@ def write(loops: Loops, name: str, result: Value, into: Value, *args: Any) -> Ar
     if not adds:
         with suppress(NoRule):
             return move(loops, name, result)
+    if not isinstance(value, Value):
+        value = torch.tensor(value, dtype=torch.float64).to(result.dtype).item()
     if adds and result.dtype == torch.bool:
         raise NoRule
+    if name == "index_put" and not adds and any(len(i.shape) > 1 for i in each(args[:1], Value)):
+        raise NoRule  # of two writes to one place, a loop might keep another than torch does
     whole = blank(result.shape)
     assert whole.load
     places, written = _addressed(loops, name, whole.shape, whole.load, args), loops.get(value)
@@ -150,7 +168,10 @@ def _fill(loops: Loops, whole: Array, cells: Tensor, source: Load, places: Tenso
 
 
 def move(loops: Loops, name: str, result: Value, *_: Any) -> Array:
-    """The operator is run once on labels for the elements of its inputs, to see where each goes."""
+    """The operator is run on labels for the elements of its inputs, to see where each goes.
+
+    A second run, on zeros, shows what it puts among them, such as the value that it pads with.
+    """
     assert result.call
     if result.dtype != torch.float64:
         raise NoRule
@@ -159,11 +180,11 @@ def move(loops: Loops, name: str, result: Value, *_: Any) -> Array:
     parts = (torch.arange(sum(sizes), dtype=torch.float64) + 1).split(sizes)
     labels = {v: part.reshape(v.shape) for v, part in zip(moved, parts, strict=True)}
     origins = result.call.run(lambda v: labels[v] if v in labels else fixed(v))[0]
-    rest = result.call.run(lambda v: labels[v] * 0 if v in labels else fixed(v))[0]
-    origins = torch.where(rest == 0, origins, 0).long()
+    padding = result.call.run(lambda v: labels[v] * 0 if v in labels else fixed(v))[0]
+    origins = torch.where(padding == 0, origins, 0).long()
     whole, start = blank(result.shape), 1
     if not origins.all():
-        loops.store(whole, constant(rest if rest.any() else 0))
+        loops.store(whole, constant(padding if padding.any() else 0))
     for value, size in zip(moved, sizes, strict=True):
         index, start = origins - start, start + size
         is_within = (index >= 0) & (index < size)

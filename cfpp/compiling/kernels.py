@@ -7,7 +7,7 @@ function.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from cfpp.compiling.loops import Array, Load, Loop, Routine
+from cfpp.compiling.loops import POINTER, Array, Load, Loop, Routine
 
 _FOLDS = {"": "{1}", "sum": "{0} + {1}", "prod": "{0} * {1}"}
 _FOLDS |= {"max": "larger({0}, {1})", "min": "smaller({0}, {1})"}
@@ -63,7 +63,7 @@ def _of_loop(loop: Loop) -> Kernel:
         if array.load:
             i = loads.index(array.load, 1)
             code = element(i)
-            if array.code == "table":
+            if array.code == POINTER:
                 return f"p{i}"
             if not strides[i]:
                 head.append(f"double c{i} = {code};")

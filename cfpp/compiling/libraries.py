@@ -4,8 +4,10 @@ import ctypes
 import os
 import tempfile
 import threading
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from cfpp.compiling import toolchain
 from cfpp.compiling.cores import cores
 from cfpp.compiling.disk_cache import DiskCache, digest
 from cfpp.compiling.toolchain import Compiler, NoCompiler
+from cfpp.errors import CfppWarning
 
 _HEADERS = "prelude.h", "elementary.h", "scores.h", "noise.h", "routines.h"
 _SIGNATURE = "(int64_t n, double *const *p, const int64_t *restrict s)"
@@ -53,9 +56,14 @@ def address_of(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    # Windows cannot delete a library that is loaded.
-    return tempfile.TemporaryDirectory(prefix="cfpp", ignore_cleanup_errors=True)
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """A folder for a compiler's files. Windows cannot clean it up if its library is loaded."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="cfpp", ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise NoCompiler(f"compiled code cannot be written or loaded: {error}") from None
 
 
 class Libraries:
@@ -63,7 +71,7 @@ class Libraries:
 
     def __init__(self, command: Sequence[str]) -> None:
         with _scratch() as folder:
-            self.compiler = compiler = Compiler.of(command, Path(folder))
+            self.compiler = compiler = Compiler.of(command, folder)
         identity = *compiler.command, *compiler.link_flags, compiler.macros, runtime_source()
         self._disk = DiskCache("\n".join(identity))
         self.addresses: dict[str, int] = {}  # of the function with each body
@@ -74,12 +82,8 @@ class Libraries:
     def _build(self, source: str, keys: Sequence[str]) -> ctypes.CDLL:
         """A library, which is also stored under each key."""
         with _scratch() as folder:
-            path = self.compiler.build(source, Path(folder))
-            stored = self._disk.store(path, keys)
-            try:
-                return stored or ctypes.CDLL(str(path))
-            except OSError as error:
-                raise NoCompiler(f"a compiled library cannot be loaded: {error}") from None
+            path = self.compiler.build(source, folder)
+            return self._disk.store(path, keys) or ctypes.CDLL(str(path))
 
     def _compile(self, bodies: Sequence[str]) -> None:
         library = self._build(source_of(bodies), [*map(_name, bodies)])
@@ -105,9 +109,18 @@ def _first_that_works() -> Libraries | str:
     failures = []
     for command in toolchain.commands():
         try:
-            return Libraries(command)
+            chosen = Libraries(command)
         except NoCompiler as error:
             failures.append(str(error))
+            continue
+        if failures and toolchain.named_command():
+            warnings.warn(
+                f"The compiler in the variable CC does not work ({failures[0]}), so cfpp uses "
+                f"`{command[0]}`. If its path has spaces and options follow, put it in quotes.",
+                CfppWarning,
+                stacklevel=2,
+            )
+        return chosen
     return "; ".join(failures) or "none was found"
 
 

@@ -17,6 +17,7 @@ from cfpp.compiling.tracing import Layout, Value
 _MAX_TERMS = 40  # in one loop; longer expressions compile slowly, and seldom come twice
 _LITERALS = {0: "0.", 1: "1.", -1: "-1.", 2: "2.", math.inf: "INFINITY", -math.inf: "-INFINITY"}
 FOLDS = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf}  # and what each starts from
+POINTER = "pointer"
 
 
 @dataclass(eq=False)
@@ -37,7 +38,10 @@ class Load(NamedTuple):
 
 @dataclass
 class Array:
-    """A C expression, with `{0}`, `{1}`, ... for its parts, or else a load."""
+    """A C expression, with `{0}`, `{1}`, ... for its parts, or else a load.
+
+    A load whose code is `POINTER` stands for the start of its buffer, which a lookup indexes.
+    """
 
     shape: tuple[int, ...]
     code: str = ""

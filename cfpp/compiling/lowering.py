@@ -26,7 +26,7 @@ from cfpp.compiling.loops import (
 from cfpp.compiling.tracing import WINDOW, Call, Repeat, Trace, Value, each
 
 _DTYPES = (torch.float64, torch.int64, torch.bool)
-_FLAGS = torch.int32  # the type in which a factorisation says that it failed
+_LAPACK_INFO = torch.int32  # the type in which a factorisation says that it failed
 _ALIASES = {"_is_all_true": "all", "_is_any_true": "any"}
 _EXTREMES = "max", "min", "argmax", "argmin"
 _FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
@@ -109,7 +109,7 @@ class _Lowering(Loops):
         if torch.Tag.nondeterministic_seeded in call.operator.tags:
             raise NoRule
         if call.operator is not WINDOW:
-            dtypes = (*_DTYPES, _FLAGS) if name == "ne" else _DTYPES
+            dtypes = (*_DTYPES, _LAPACK_INFO) if name == "ne" else _DTYPES
             if any(value.dtype not in dtypes for value in (*call.reads, result)):
                 raise NoRule
             if name != "cat" and any(0 in value.shape for value in (*call.reads, result)):
@@ -260,6 +260,8 @@ class _Lowering(Loops):
     def _reduction(self, name: str, result: Value, value: Value, *options: Any) -> Array:
         x, axes = self.get(value), _axes(value, options)
         if value.dtype == torch.float64 != result.dtype and name not in ("any", "all"):
+            raise NoRule
+        if name in ("any", "all") and options and options[0] == ():  # over no axis, unlike a sum
             raise NoRule
         if name == "logsumexp":
             x = self.apply("{0} + log({1})", *self._shifted(self.evaluated(x), axes))

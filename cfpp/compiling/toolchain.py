@@ -107,6 +107,15 @@ def split_command(text: str, windows: bool) -> list[str]:
     return shlex.split(text)
 
 
+def named_command() -> list[str]:
+    """The one in the environment variable `CC`, if there is one."""
+    text = os.environ.get("CC", "").strip()
+    try:
+        return split_command(text, windows=os.name == "nt")
+    except ValueError:  # a quote is not closed, so it will fail as a name that is not found
+        return [text]
+
+
 def bundled_command() -> list[str]:
     """The clang in the package `ziglang`, or nothing on a platform for which there is none."""
     spec = importlib.util.find_spec("ziglang")
@@ -122,11 +131,8 @@ def _asks_to_be_installed(path: str) -> bool:
 
 def commands() -> Iterator[list[str]]:
     """Those to try, in order: the one in `CC`, the system's, and the one that comes with cfpp."""
-    if named := os.environ.get("CC", "").strip():
-        try:
-            yield split_command(named, windows=os.name == "nt")
-        except ValueError:  # a quote is not closed, so it will fail as a name that is not found
-            yield [named]
+    if named := named_command():
+        yield named
     for path in filter(None, map(shutil.which, ("cc", "gcc", "clang"))):
         if not _asks_to_be_installed(path):
             yield [path]

@@ -130,6 +130,13 @@ def _needed(calls: Iterable[Call], outputs: Sequence[Value]) -> list[Call]:
     return kept[::-1]
 
 
+def _has_a_size_that_varies(call: Call) -> bool:
+    """As `x[mask]` has. Python may read that size, so each run must check it."""
+    if call.operator is _aten.index.Tensor:
+        return any(v.constant is None and v.dtype == torch.bool for v in each(call.args[1:], Value))
+    return torch.Tag.dynamic_output_shape in call.operator.tags
+
+
 def each(nested: Sequence[Any], kind: type) -> list[Any]:
     """The things of a kind among some arguments, which may be lists."""
     of_kind = []
@@ -162,7 +169,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, is_random: bool) -> None:
         super().__init__()
         self.is_random = is_random
-        self.random_values: list[Value] = []
+        self.always_needed: list[Value] = []  # even if no output is made from them
         self.calls: dict[object, Call] = {}  # by what they compute, so that none is repeated
         self.decisions: list[Value] = []
         self.within_loops: set[Value] = set()
@@ -203,9 +210,9 @@ class _Recorder(TorchDispatchMode):
     def repeat(self, body: Function, state: Sequence[Tensor]) -> list[Tensor]:
         """Record one round of a loop. What does not depend on the state stays ahead of it."""
         first = [self.value(t) for t in state]
-        state, inputs = self.new_inputs(state)
-        *state, again = body(*state)
-        outputs = [self.value(t) for t in (*state, again)]
+        copies, inputs = self.new_inputs(state)
+        *following, again = body(*copies)
+        outputs = [self.value(t) for t in (*following, again)]
         changing, calls = set(inputs), []
         for key, call in list(self.calls.items()):
             if changing.intersection(call.reads):
@@ -214,15 +221,16 @@ class _Recorder(TorchDispatchMode):
         self.within_loops |= changing
         calls = _needed(calls, outputs)
         read = dict.fromkeys([*(v for call in calls for v in call.reads), *outputs])
-        fixed = [value for value in read if value not in changing]
-        loop = Repeat(None, (first, fixed), {}, body=Trace(inputs, calls, outputs))
-        with _disable_current_modes():
-            state = repeat(body, state) if again else state
-        state, loop.results = self.new_inputs(state)
+        outer = [value for value in read if value not in changing]
+        loop = Repeat(None, (first, outer), {}, body=Trace(inputs, calls, outputs))
+
+        with _disable_current_modes():  # the other rounds are run, but not recorded
+            last = repeat(body, following) if again else following
+        results, loop.results = self.new_inputs(last)
         for value in loop.results:
             value.call = loop
         self.calls[loop] = loop
-        return list(state)
+        return results
 
     def _draws(self, operator: Any) -> bool:
         return self.is_random and torch.Tag.nondeterministic_seeded in operator.tags
@@ -234,7 +242,8 @@ class _Recorder(TorchDispatchMode):
         if key not in self.calls:
             call = self.calls[key] = Call(operator, args, kwargs)
             call.results = [Value(layout, dtype, call) for layout, dtype in kinds]
-            self.random_values += call.results if self._draws(operator) else []
+            if self._draws(operator) or _has_a_size_that_varies(call):
+                self.always_needed += call.results
         return self.calls[key].results
 
     def _recorded(self, operator: Any, args: Any, kwargs: Any, outputs: Any) -> list[Value]:
@@ -342,8 +351,8 @@ def trace(
     with recorder:
         results = function(*inputs)
     outputs = [recorder.value(t) for t in results]
-    ends = [*outputs, *recorder.decisions, *recorder.random_values]
+    ends = [*outputs, *recorder.decisions, *recorder.always_needed]
     calls = _needed(recorder.calls.values(), ends)
     if recorder.within_loops.intersection([*ends, *(v for call in calls for v in call.reads)]):
-        raise Untraceable("Python reads a value in the middle of a search")
+        raise Untraceable("Python reads a value in the middle of a loop")
     return Trace(values, calls, outputs, recorder.decisions)

@@ -13,11 +13,14 @@ Function = Callable[..., np.ndarray]
 
 # NumPy is reached through a torch operator, so that tracing records the call and not its result.
 _FUNCTIONS: list[Function] = []
+_EXACT_SLOPES: dict[Function, Function] = {}
 LIBRARY = torch.library.Library("cfpp", "FRAGMENT")
 LIBRARY.define("call(int function, int slope_in, Tensor[] inputs) -> Tensor")
 
 
 def _slope(f: Function, i: int, arrays: list[np.ndarray]) -> np.ndarray:
+    if f in _EXACT_SLOPES:
+        return np.nan_to_num(_EXACT_SLOPES[f](i, *arrays), posinf=0, neginf=0)
     x = arrays[i]
 
     def ends(step: np.ndarray) -> list[np.ndarray]:
@@ -87,6 +90,11 @@ def _number(function: Function) -> int:
     return _FUNCTIONS.index(function)
 
 
+def with_slope(function: Function, slope: Function) -> None:
+    """For a function that differences would get wrong. `slope` takes `i`, and then the inputs."""
+    _EXACT_SLOPES[function] = slope
+
+
 def in_c(function: Function, value: str, *slopes: str) -> None:
     """Give an `elementwise` function the form that it has in compiled code: see `EXACT`."""
     is_finite = f"fabs({{{len(slopes)}}}) < INFINITY"
@@ -101,7 +109,8 @@ def shortcut(function: Function, *formulas: str) -> None:
 def elementwise(function: Function, *values: Tensor | float) -> Tensor:
     """Apply a module-level NumPy function of flat float64 arrays to tensors, with broadcasting.
 
-    Its gradient is a central difference, as SciPy gives no derivatives in shape parameters.
+    Unless it was given one `with_slope`, its gradient is a central difference, as SciPy gives no
+    derivatives in shape parameters.
     """
     tensors = torch.broadcast_tensors(*(torch.as_tensor(v, dtype=torch.float64) for v in values))
     with torch._C.DisableTorchFunction():

@@ -75,7 +75,7 @@ def _nuts(
         seed=options.seed,
         parallel=log_density.route == "traced" and not crowded,
         progress=options.progress,
-        native=log_density.native,
+        machine_code=log_density.machine_code,
         hindrance=log_density.hindrance,
     )
     return x.reshape(-1, log_density.dim), stats

@@ -126,8 +126,10 @@ def _ordered_log_probs(dist: Distribution, pick: Callable[[Tensor], Tensor]) -> 
     """
     cuts, predictor = dist.cutpoints.double(), dist.predictor.unsqueeze(-1)
     gaps = (-(cuts[..., :-1] - cuts[..., 1:]).expm1()).log()
-    upper, lower = pad(cuts, (0, 1), value=torch.inf), pad(cuts, (1, 0), value=-torch.inf)
-    below, above = logsigmoid(pick(upper) - predictor), logsigmoid(predictor - pick(lower))
+    upper, lower = pick(pad(cuts, (0, 1))), pick(pad(cuts, (1, 0)))
+    number = pick(torch.arange(cuts.shape[-1] + 1, dtype=torch.float64))
+    below = torch.where(number < cuts.shape[-1], logsigmoid(upper - predictor), 0.0)
+    above = torch.where(number > 0, logsigmoid(predictor - lower), 0.0)
     return below + above + pick(pad(gaps, (1, 1)))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from scipy import special as sp
 
+from cfpp.compiling.unbatched import with_slope
 from cfpp.noise.solve import LARGEST, solve
 
 Array = np.ndarray
@@ -59,10 +60,31 @@ def log_between(low: Array, high: Array) -> Array:
     middle, width = (low + high) / 2, high - low
     near, far = np.where(middle > 0, -low, high), np.where(middle > 0, -high, low)
     wide = _log_minus(sp.log_ndtr(near), sp.log_ndtr(far))
-    narrow = np.log(width) - (middle**2 + np.log(2 * np.pi)) / 2
+    narrow = np.log(width) + _log_normal_density(middle)
     return np.where(
         low < high, np.where(width * (1 + np.abs(middle)) < 1e-5, narrow, wide), -np.inf
     )
+
+
+def _log_normal_density(z: Array) -> Array:
+    return -(z**2 + np.log(2 * np.pi)) / 2
+
+
+# The step of a difference could be wider than the interval, so these two have exact slopes.
+def _slope_of_log_between(i: int, low: Array, high: Array) -> Array:
+    size = np.exp(_log_normal_density(high if i else low) - log_between(low, high))
+    return size if i else -size
+
+
+def _slope_of_truncated_normal(i: int, low: Array, high: Array, fresh: Array) -> Array:
+    """The result's CDF is the mean of those at the ends, weighted by the two tails of `fresh`."""
+    log_weights = sp.log_ndtr(-fresh), sp.log_ndtr(fresh), log_between(low, high)
+    log_rise = _log_normal_density((low, high, fresh)[i]) + log_weights[i]
+    return np.exp(log_rise - _log_normal_density(truncated_normal(low, high, fresh)))
+
+
+with_slope(log_between, _slope_of_log_between)
+with_slope(truncated_normal, _slope_of_truncated_normal)
 
 
 def patch(result: Array, where: Array, function: Function, *arrays: Array) -> Array:

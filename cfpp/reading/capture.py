@@ -327,7 +327,8 @@ class Capture(Execution):
         rows = self.rows
         spread = bool(rows and name in self.with_column and rows not in shape and not plates)
         shape = torch.Size((rows, *shape)) if spread and rows else shape
-        fn = fn.expand(shape[: len(shape) - fn.event_dim])
+        batch = shape[: len(shape) - fn.event_dim]
+        fn = fn if fn.batch_shape == batch else fn.expand(batch)  # Pyro's `LKJ` cannot expand
         # A site hands back its `obs=`, so the model is written for that dtype.
         dtype = template({**site, "value": obs}).dtype
         with self._unrecorded(fn) as apart:

@@ -80,7 +80,7 @@ class CompiledBatcher:
     def _eager(self, batcher: DrawBatcher, like: Tile, *arrays: Tensor) -> list[Tensor]:
         results = batcher(_tile(like, arrays))
         self._by_unit = [key in results.unit for key in self._wanted]
-        return results.fault_and(self._wanted)
+        return results.with_fault_flag(self._wanted)
 
     def _compile(self, tile: Tile) -> str:
         """Trace the first piece, and check the last. Returns why that failed, if it did."""

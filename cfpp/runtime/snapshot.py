@@ -18,8 +18,10 @@ import site
 import sys
 import sysconfig
 import types
+import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -306,3 +308,15 @@ def snapshot(value: T) -> T:
                 return copier.ready[place]
 
         return Reader(buffer).load()
+
+
+def python_state(value: Any) -> bytes:
+    """Bytes that change if anything but a tensor changes, among what a `snapshot` would copy."""
+    buffer = io.BytesIO()
+    copier = _Copier(buffer, set())
+    copier.dump(value)
+    for leaf in copier.ready:
+        if not isinstance(leaf, Tensor) and not type(leaf).__module__.startswith("cfpp"):
+            with warnings.catch_warnings(action="ignore"), suppress(*_COPY_ERRORS):
+                buffer.write(pickle.dumps(leaf))  # such as a NumPy array, or an iterator
+    return buffer.getvalue()

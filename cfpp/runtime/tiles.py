@@ -31,8 +31,8 @@ class Results(NamedTuple):
     def merged(self) -> Arrays:
         return self.unit | self.shared
 
-    def fault_and(self, wanted: Sequence[Hashable]) -> list[Tensor]:
-        """Whether any of the other results, which are masks of faults, is set; then the wanted."""
+    def with_fault_flag(self, wanted: Sequence[Hashable]) -> list[Tensor]:
+        """A flag, and then the wanted results. It is set if any other, which is a fault, is."""
         results = self.merged()
         faults = (mask.any() for key, mask in results.items() if key not in wanted)
         return [

@@ -13,7 +13,7 @@ from torch import Tensor
 from cfpp.data.derived.unread import UnreadColumns
 from cfpp.data.design import SIMPLE_RANDOM, Design
 from cfpp.data.units import Units
-from cfpp.errors import CfppError
+from cfpp.errors import CfppError, DataError
 from cfpp.structure import validity
 from cfpp.structure.operators import Place
 from cfpp.structure.timeline import Timeline
@@ -164,7 +164,8 @@ def check_values(
             where = f" {units.where(bad)}" if units else ""
             raise error(f"{what} is {shown}{where}, but {rule}")
 
-    refuse(values.isinf(), "must be finite. Correct it, or leave the cell empty.")
+    advice = " Correct it, or leave the cell empty." if error is DataError else ""
+    refuse(values.isinf(), f"must be finite.{advice}")
     for bad, rule in violations(target, values):
         known = ~values.isnan()
         refuse(bad & (known if known.dim() == bad.dim() else known.all(-1)), rule)

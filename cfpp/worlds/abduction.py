@@ -21,7 +21,7 @@ from cfpp.noise.families import Distribution
 from cfpp.runtime.batcher import Draw
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.model_run import ModelRun, expression
-from cfpp.runtime.repeats import RepeatedQuestions
+from cfpp.runtime.repeated_questions import RepeatedQuestions
 from cfpp.runtime.tiles import Tile, cut
 from cfpp.structure import validity
 from cfpp.structure.evidence import IMPOSSIBLE, Evidence

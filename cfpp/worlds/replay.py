@@ -1,6 +1,6 @@
 """Pearl's three steps, for one draw and for tiles of many."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -75,20 +75,28 @@ class Replay:
 
         `point` is a position along each dimension of the interventions' grid.
         """
-        if self._is_small(draws, rows) and (answers := self._of_small(draws, rows, point or {})):
+        point = point or {}
+        if self._can_repeat(draws, rows) and (answers := self._as_repeated(draws, rows, point)):
             return answers
-        return self.of_tile(self.inputs(draws, rows, point or {}))
+        return self.of_tile(self.inputs(draws, rows, point))
 
-    def _is_small(self, draws: slice, rows: slice) -> bool:
-        """Whether a question is worth remembering, and varies only in arrays that it sets."""
+    def _can_repeat(self, draws: slice, rows: slice) -> bool:
+        """Whether a question is small, sets only arrays, and has nothing that a trace misses."""
         plan, program = self.plan, self.plan.abduction.program
         cells = (draws.stop - draws.start) * (rows.stop - rows.start) * program.width
-        if cells > _SMALL or self._compiled or plan.loop or program.branched or not plan.replayed:
+        if cells > _SMALL or self._compiled or not plan.replayed:
+            return False
+        # A coupling of the user's may read values through NumPy, and is not watched as a model is.
+        couplings = (type(program.variables[name].noise) for name in plan.replayed)
+        has_own_coupling = any(not kind.__module__.startswith("cfpp.") for kind in couplings)
+        if plan.loop or program.branched or program.escaped or has_own_coupling:
             return False
         return all(isinstance(i.value, Tensor) for i in plan.all_interventions)
 
-    def _of_small(self, draws: slice, rows: slice, point: Mapping[str, int]) -> list[Tensor] | None:
-        """None if there is a fault, which `of_tile` will name."""
+    def _as_repeated(
+        self, draws: slice, rows: slice, point: Mapping[str, int]
+    ) -> list[Tensor] | None:
+        """The answers to what may be a repeated question. None if `of_tile` has a fault to name."""
         plan, interventions = self.plan, self.plan.all_interventions
         values = [i.tile(plan.abduction, draws, rows, point) for i in interventions]
         kinds = (
@@ -97,17 +105,24 @@ class Replay:
         )
         key = *plan.outputs, *kinds, draws.start, draws.stop, rows.start, rows.stop
 
-        def make_run() -> Function:
-            return partial(run, self.inputs(draws, rows, point))
-
         def run(tile: Tile, *values: Tensor) -> list[Tensor]:
             unit, shared = dict(tile.unit), dict(tile.shared)
             for intervention, value in zip(interventions, values, strict=True):
                 (unit if intervention in unit else shared)[intervention] = value
-            return self._batcher(replace(tile, unit=unit, shared=shared)).fault_and(plan.outputs)
+            results = self._batcher(replace(tile, unit=unit, shared=shared))
+            return results.with_fault_flag(plan.outputs)
+
+        def make_run() -> Function:
+            return partial(run, self.inputs(draws, rows, point))
 
         with isolated(), torch.no_grad():
-            has_fault, *answers = plan.abduction.repeated_questions.answer(key, make_run, values)
+            question = plan.abduction.repeated_questions[key]
+            results: Sequence[Tensor] | None = question.traced_answers(make_run, values)
+            if results is None:
+                results = make_run()(*values)
+                if self._batcher.batches:  # a trace of one draw after another would be huge
+                    question.note(values, results)
+        has_fault, *answers = results
         return None if has_fault else answers
 
     def of_tile(self, tile: Tile) -> list[Tensor]:

@@ -10,13 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import xarray as xr
+from scipy import stats
 
 import cfpp
 from cfpp.compiling.formulas import FORMULAS
 from cfpp.compiling.toolchain import Compiler
 from cfpp.errors import QueryError, SlowPathWarning
 from cfpp.inference.mcmc import nuts
-from tests.helpers import QUICK, assert_moments, trial
+from tests.helpers import QUICK, assert_moments, grid_moments, trial
 
 
 def regression(x):
@@ -155,8 +156,8 @@ class Reached(BaseException):
 def is_all_compiled(monkeypatch, model, table):
     """Whether NUTS would run with no Python. A trace that differs from the model is an error."""
 
-    def sample(*_, native, **__):
-        raise Reached(native)
+    def sample(*_, machine_code, **__):
+        raise Reached(machine_code)
 
     monkeypatch.setattr(nuts, "sample", sample)
     with pytest.raises(Reached) as reached:
@@ -237,3 +238,23 @@ def test_a_nutpie_that_takes_no_c_is_called_through_python(monkeypatch):
     with pytest.warns(SlowPathWarning, match="this nutpie takes no C function"):
         fit = cfpp.SCM(model).fit({"y": np.ones(3)}, **QUICK)
     assert_moments(fit.posterior["mean"], 0.75, 0.5)
+
+
+@pytest.mark.parametrize("has_effect", [False, True])
+def test_narrow_intervals_are_compiled_and_count_as_their_middles(has_effect):
+    def model():
+        shape = pyro.sample("shape", dist.LogNormal(1, 0.5))
+        with cfpp.units():
+            time = pyro.sample(
+                "time", dist.LogNormal(shape.log(), 1) if has_effect else dist.Gamma(shape, 1)
+            )
+            if has_effect:
+                pyro.sample("cost", dist.Normal(time, 1.0))
+
+    times = np.linspace(1, 6, 9)
+    cells = [pd.Interval(t, t + 10.0**-k) for k, t in enumerate(times, 2)]
+    fit = cfpp.SCM(model).fit(pd.DataFrame({"time": cells, "cost": times}), **QUICK)
+    grid = np.linspace(0.3, 15, 600)
+    law = stats.lognorm(1, scale=grid[:, None]) if has_effect else stats.gamma(grid[:, None])
+    log_posterior = law.logpdf(times).sum(1) + stats.lognorm(0.5, scale=np.e).logpdf(grid)
+    assert_moments(fit.posterior["shape"], *grid_moments(grid, log_posterior))

@@ -239,7 +239,7 @@ def test_a_decision_within_a_loop_is_not_frozen():
     def halving(x):
         return repeat(lambda x: (x / 2 if x > 4 else x - 1, x > 1), [x])
 
-    with pytest.raises(Untraceable, match="middle of a search"):
+    with pytest.raises(Untraceable, match="middle of a loop"):
         Compiled(halving, [torch.tensor(9.0).double()])
 
 
@@ -254,3 +254,10 @@ def test_threads_share_no_buffers():
     with ThreadPoolExecutor(4) as pool:
         for i, found in enumerate(pool.map(lambda i: graph.runner()(normals(i)), range(200))):
             assert_same(found, [written(normals(i))])
+
+
+def test_a_size_that_depends_on_values_is_checked():
+    run = compiled(lambda x: [x + len(x[x > 0])], torch.ones(3).double())
+    assert_same(run(torch.full((3,), 2.0).double()), [torch.full((3,), 5.0).double()])
+    with pytest.raises(Diverted):
+        run(-torch.ones(3).double())

@@ -21,7 +21,7 @@ from cfpp.compiling.loops import Loop, Routine
 from cfpp.compiling.lowering import lower
 from cfpp.compiling.toolchain import Compiler, NoCompiler
 from cfpp.compiling.tracing import trace
-from cfpp.errors import SlowPathWarning
+from cfpp.errors import CfppWarning, SlowPathWarning
 from tests.compiling import test_compiling, test_functions
 from tests.compiling.test_compiled_models import regression
 from tests.helpers import trial
@@ -58,7 +58,8 @@ def test_with_nothing_on_the_path_the_bundled_compiler_is_used(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(toolchain, "FLAGS", (*toolchain.FLAGS, "-nostdinc"))  # and no headers
-    assert compiles_rightly()
+    with pytest.warns(CfppWarning, match="CC does not work"):
+        assert compiles_rightly()
     assert [*libraries.libraries().compiler.command[:2]] == ZIG
 
 
@@ -126,6 +127,12 @@ def test_a_damaged_cache_is_built_again(tmp_path, suffix):
 def test_a_cache_that_cannot_be_written_is_no_error(monkeypatch, tmp_path):
     (tmp_path / "cache").touch()
     assert compiles_rightly()
+
+
+def test_with_nowhere_to_write_no_compiler_works(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with pytest.raises(NoCompiler, match="cannot be written"):
+        compiles_rightly()
 
 
 def test_only_old_folders_of_its_own_are_removed(tmp_path):

@@ -215,3 +215,15 @@ def test_correlated_noise_between_rows_does_not_stop_a_do_on_the_mean():
     fields = FIELDS | {"place": np.array([0.0, 3, 1, 7, 2])}
     world = cfpp.SCM(model, interference=True).abduct(fields, **FEW)
     assert_always(world.do(water=FIELDS["water"] + 0.5)["crop"] - world["crop"], 1.5)
+
+
+def test_a_correlation_matrix_itself_may_be_a_site():
+    """Pyro's `LKJ` cannot be expanded. Here a correlation has the variance 1/5."""
+
+    def model():
+        correlations = pyro.sample("R", dist.LKJ(2, 2.0))
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(correlations[0, 1], 1e-3))
+
+    y = cfpp.SCM(model).simulate(n=1, draws=400, chains=1, seed=0)["y"]
+    assert_mean(y.squeeze("unit") ** 2, 0.2, within=0.06)

@@ -160,7 +160,7 @@ def test_ctrl_c_stops_every_chain_and_starts_no_more(monkeypatch, capfd, request
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs lack it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     if not compiled:
-        monkeypatch.setattr(LogDensity, "native", None)
+        monkeypatch.setattr(LogDensity, "machine_code", None)
     densities, searches = [], []
     kind = nutpie_models.InC if compiled else nutpie_models.InPython
     model, nearby = kind.model, LogDensity.nearby

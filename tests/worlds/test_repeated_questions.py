@@ -76,3 +76,32 @@ def test_a_value_that_python_reads_is_not_frozen():
     world = cfpp.SCM(stepped).abduct({"x": np.zeros(1), "y": np.zeros(1)}, draws=5, seed=0)
     answers = [float(world.do(x=x)["y"].mean()) for x in (1.0, 2.0, 3.0, 4.0, 6.0)]
     assert answers == [1, 2, 3, 4, 16]
+
+
+def test_a_size_that_python_reads_is_not_frozen():
+    def crowding(x):
+        count = len(x[x > 0.5])
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(x + count, 1.0))
+
+    scm = cfpp.SCM(crowding, interference=True)
+    world = scm.abduct({"x": np.zeros(4), "y": np.zeros(4)}, draws=5, seed=0)
+    answers = [float(world.do(x=x)["y"].mean()) for x in (0.1, 0.2, 0.3, 0.4, 0.75)]
+    assert answers == pytest.approx([0.1, 0.2, 0.3, 0.4, 4.75])
+
+
+def test_a_coupling_that_leaves_torch_is_not_frozen():
+    class Stepped(cfpp.noise.Noise):
+        def to_value(self, d, z):
+            return torch.as_tensor(np.floor(d.loc.numpy())) + z
+
+        def to_noise(self, d, value, fresh):
+            return value - d.loc.floor()
+
+    def plain(x):
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(x.floor() + 0 * x, 1.0))
+
+    scm = cfpp.SCM(plain, noise={"y": Stepped()})
+    world = scm.abduct({"x": np.zeros(2), "y": np.zeros(2)}, draws=1, chains=1, seed=0)
+    assert [float(world.do(x=x)["y"].mean()) for x in (2.1, 2.2, 2.3, 9.0)] == [2, 2, 2, 9]

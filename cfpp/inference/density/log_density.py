@@ -326,7 +326,7 @@ class LogDensity:
         return self.eager if self.route == "eager" else self._numeric
 
     @property
-    def native(self) -> Compiled | None:
+    def machine_code(self) -> Compiled | None:
         """The density as machine code, if it needs nothing else."""
         compiled = self._traced
         if self.route != "traced" or isinstance(compiled, str) or compiled.foreign:

@@ -103,6 +103,22 @@ def _leading(mask: Tensor, like: Tensor) -> Tensor:
     return padded(mask, like.dim())
 
 
+def _steadied(
+    masses: Tensor, dist: Distribution, edges: Tensor, is_inner: Tensor, stand_in: Tensor
+) -> Tensor:
+    """The log probabilities of segments, as density times width where a small one agrees with it.
+
+    Across a very narrow segment, a difference of CDFs has too few digits left for a gradient.
+    """
+    is_finite = is_inner[:-1] & is_inner[1:] & (edges[:-1] < edges[1:])
+    middles = torch.where(is_finite, (edges[:-1] + edges[1:]) / 2, stand_in)
+    widths = torch.where(is_finite, edges[1:] - edges[:-1], 1.0)
+    by_density = validity.log_density(dist, middles) + widths.log()
+    slack = 1e-5 + 1e-14 * middles.abs() / widths  # the second is what rounding takes from `masses`
+    is_narrow = is_finite & (masses < -7) & ((by_density - masses).abs() < slack)
+    return torch.where(is_narrow, by_density, masses)
+
+
 class _Pass:
     """One run of the model for one draw, which collects the results of a `Request`."""
 
@@ -276,6 +292,8 @@ class _Pass:
         scores = quick(edges, is_inner) if quick else marginal.score(edges)
         scores = torch.where(under, -torch.inf, torch.where(over, torch.inf, scores))
         masses = elementwise(special.log_between, scores[:-1], scores[1:])
+        if marginal.below is None:
+            masses = _steadied(masses, dist, edges, is_inner, value.detach())
         masses = torch.where(inside & cells & (masses > NEVER), masses, NEVER)
         total = masses.logsumexp(0)
         if free is not None:

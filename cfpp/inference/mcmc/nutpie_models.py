@@ -91,9 +91,11 @@ class InC(ctypes.Structure):
     ) -> None:
         self._compiled, self._workspaces = compiled, compiled.workspaces(threads)
         self.raised: BaseException | None = None
+        self.calls_of_python = 0
         owner = weakref.proxy(self)  # with no cycle, the workspaces are freed at once
 
         def in_python(dim: int, x: Any, gradient: Any, value: Any) -> None:
+            owner.calls_of_python += 1
             try:
                 value[0], slope = make_density()(np.ctypeslib.as_array(x, [dim]).copy())
                 np.ctypeslib.as_array(gradient, [dim])[:] = slope

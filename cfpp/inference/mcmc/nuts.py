@@ -112,18 +112,18 @@ def sample(
     seed: int,
     parallel: bool,
     progress: bool,
-    native: Compiled | None = None,
+    machine_code: Compiled | None = None,
     hindrance: str = "",
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Draws over (chain, draw, dim), and the sampler's statistics under ArviZ's names."""
-    if native and not _takes_c(InC(native, 1, make_density), dim):
+    if machine_code and not _takes_c(InC(machine_code, 1, make_density), dim):
         slow_path("NUTS calls the model through Python, because this nutpie takes no C function.")
-        native, parallel = None, False
+        machine_code, parallel = None, False
     threads = min(chains, cores()) if parallel else 1
     run = partial(_run, chains=chains, cores=threads, seed=seed % 2**63)
 
     def new_density() -> InC | InPython:
-        return InC(native, threads, make_density) if native else InPython(make_density)
+        return InC(machine_code, threads, make_density) if machine_code else InPython(make_density)
 
     # Finding a start runs the model, which may fail or be slow, so it is not left to the chains.
     seeds = _chain_seeds(new_density(), dim, run)
@@ -141,8 +141,10 @@ def sample(
 
         def tick() -> None:
             bar.update(density.draws - bar.n)
-            if hindrance and time.monotonic() - began > _PATIENCE:
-                slow_path(f"The model is only partly compiled, because {hindrance}.")
+            is_often_diverted = isinstance(density, InC) and density.calls_of_python > density.draws
+            reason = "torch branches on a value in it" if is_often_diverted else hindrance
+            if reason and time.monotonic() - began > _PATIENCE:
+                slow_path(f"The model is only partly compiled, because {reason}.")
 
         trace = run(
             density, dim, chain_start, tick, draws=draws, tune=warmup, target_accept=target_accept

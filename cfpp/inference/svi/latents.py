@@ -174,7 +174,7 @@ LIBRARY.impl("densities", _densities, "CompositeExplicitAutograd")
 _COLLAPSED: "weakref.WeakValueDictionary[int, Collapsed]" = weakref.WeakValueDictionary()
 
 
-class _Compiled(torch.autograd.Function):
+class _ThroughDensity(torch.autograd.Function):
     """Lets torch differentiate through a compiled density, which gives its own gradient."""
 
     @staticmethod
@@ -254,15 +254,15 @@ class Collapsed:
             pyro.factor("cfpp_evidence", total.reshape(outer_shape()))
         return log_density, x
 
-    def compile_now(self) -> Density:
+    def compile_now(self) -> None:
         """For a caller that will make many calls. Otherwise the first few are not compiled."""
         self._calls = _CALLS_BEFORE_TRACING
-        return self.density
+        self.density  # noqa: B018  (it is compiled here, outside any trace of the caller's)
 
     def _log_densities(self, log_density: LogDensity, vectors: Tensor) -> Tensor:
         self._calls += len(vectors)
         if log_density is self.whole and log_density.dim and self._calls > _CALLS_BEFORE_TRACING:
-            return _Compiled.apply(vectors, self)
+            return _ThroughDensity.apply(vectors, self)
         with isolated():
             by_choice = torch.stack([log_density.evaluate(x)[0] for x in vectors])
         totals = by_choice.nan_to_num(NEVER, NEVER, NEVER).logsumexp(1)

@@ -31,7 +31,7 @@ from cfpp.inference.sampler_options import SamplerOptions
 from cfpp.inference.svi import gaussian
 from cfpp.inference.svi.guides import Amortised
 from cfpp.inference.svi.latents import Collapsed, latents
-from cfpp.inference.svi.traced_guides import Elbo, compiled
+from cfpp.inference.svi.traced_guides import Elbo, Guide, sped_up
 from cfpp.runtime.arithmetic import Arithmetic
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.snapshot import snapshot
@@ -68,9 +68,7 @@ def _is_factory(guide: Any) -> bool:
 
 
 @contextmanager
-def _as_guide(
-    guide: Any, model: Collapsed, start: dict[str, Tensor]
-) -> Iterator[Callable[[], Any]]:
+def _as_guide(guide: Any, model: Collapsed, start: dict[str, Tensor]) -> Iterator[Guide]:
     """The user's guide as a function of no arguments, for the conditioned model."""
     program, evidence = model.program, model.unknowns.evidence
     guide = guide(model) if _is_factory(guide) else guide
@@ -87,19 +85,19 @@ def _as_guide(
             with _AroundGuide(model.n), Arithmetic(None):
                 return guide(**program.spec.packed({**program.constants, **fed}))
 
-        yield call
+        yield Guide(call, guide)
         return
     if isinstance(guide, AutoGuideList):
         if guide.model is not model:
             raise FitError(
                 "Pass an AutoGuideList as a function that builds it: `guide=lambda model: ...`."
             )
-        yield guide
+        yield Guide(guide)
         return
     # An AutoGuide made on the bare model would take the observed sites for latents.
     original, guide._model = guide._model, (InitMessenger(init_to_value(values=start))(model),)
     try:
-        yield guide
+        yield Guide(guide, None if type(guide).__module__.startswith("pyro.") else guide)
     finally:
         guide._model = original
 
@@ -111,7 +109,7 @@ def _is_network_weight(name: str, param: Tensor, guide: Callable[[], Any]) -> bo
 
 
 def _train_with_optimiser(
-    model: Collapsed, guide: Callable[[], Any], options: SamplerOptions, tick: Any
+    model: Collapsed, guide: Guide, options: SamplerOptions, tick: Any
 ) -> optimise.Climb:
     """The steps of stock `SVI`, until the last fifth of them gains nothing on the one before."""
     if not isinstance(options.optimiser, PyroOptim):
@@ -121,8 +119,9 @@ def _train_with_optimiser(
         )
     optimiser = copy.copy(options.optimiser)
     optimiser.optim_objs, optimiser.grad_clip = {}, {}  # the user's keeps its own state
-    elbo = Elbo(model, guide, particles=1, vectorised=False)
-    estimate, params = elbo.compiled(), list(elbo.params.values())
+    elbo = Elbo(model, guide.call, particles=1, vectorised=False)
+    estimate = elbo.in_pyro if guide.has_state() else elbo.sped_up()
+    params = list(elbo.params.values())
     elbos, converged = list[float](), False
     while len(elbos) < options.max_steps and not converged:
         value, *slopes = estimate()
@@ -140,15 +139,15 @@ def _train_with_optimiser(
 
 
 def _train(
-    model: Collapsed, guide: Callable[[], Any], options: SamplerOptions, amortised: bool, tick: Any
+    model: Collapsed, guide: Guide, options: SamplerOptions, amortised: bool, tick: Any
 ) -> optimise.Climb:
     """Leaves the trained values in the param store."""
     # Only an AutoGuide is sure to broadcast over particles.
-    vectorised = isinstance(guide, AutoGuide)
+    vectorised = isinstance(guide.call, AutoGuide)
     particles = 1 if amortised else _VECTORISED_PARTICLES if vectorised else _LOOPED_PARTICLES
-    elbo, store = Elbo(model, guide, particles, vectorised), pyro.get_param_store()
+    elbo, store = Elbo(model, guide.call, particles, vectorised), pyro.get_param_store()
     names, params = list(elbo.params), list(elbo.params.values())
-    estimate = elbo.in_pyro if amortised else elbo.compiled()
+    estimate = elbo.in_pyro if amortised or guide.has_state() else elbo.sped_up()
 
     def assign(x: np.ndarray) -> None:
         for param, part in zip(
@@ -176,7 +175,7 @@ def _train(
         for name, param, step in zip(names, params, natural, strict=True):
             if amortised and name not in model.program.params:  # already in natural units
                 step = np.full_like(step, 0.05 if name.endswith(("weight", "bias")) else 0.5)
-            elif _is_network_weight(name, param, guide) and name not in model.program.params:
+            elif _is_network_weight(name, param, guide.call) and name not in model.program.params:
                 # Adam moves all the weights into a neuron at once, so their steps add up. Hence
                 # a step of 1 / fan-in, as in Yang et al. (2021), "Tensor Programs V".
                 step = np.minimum(step, min(1 / math.prod(param.shape[1:]), 0.05))
@@ -202,18 +201,18 @@ def _train(
     return climb
 
 
-def _drawn(model: Collapsed, guide: Callable[[], Any], count: int) -> tuple[Tensor, Tensor]:
+def _drawn(model: Collapsed, guide: Guide, count: int) -> tuple[Tensor, Tensor]:
     """Vectors from a guide, and their log density."""
     params, sites = model.params(), latents(model.whole)
 
     def one_draw() -> tuple[Tensor, Tensor]:
-        trace = poutine.trace(guide).get_trace()
+        trace = poutine.trace(guide.call).get_trace()
         values = {site.name: trace.nodes[site.name]["value"] for site in sites}
         vector = model.vectors(model.whole, values, params)
         log_q = trace.log_prob_sum() + sum(site.value(vector)[1][0] for site in sites)
         return vector, torch.as_tensor(log_q, dtype=torch.float64)
 
-    draw = compiled(one_draw, [])
+    draw = one_draw if guide.has_state() else sped_up(one_draw, [])
     vectors, log_q = zip(*(draw() for _ in range(count)), strict=True)
     return torch.cat(vectors), torch.stack(log_q)
 
@@ -262,7 +261,7 @@ def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, D
         if amortised:
             network = Amortised(model)
             encoder = network.encoder
-            climb = _train(model, lambda: network(model), options, True, bar.update)
+            climb = _train(model, Guide(lambda: network(model)), options, True, bar.update)
             with torch.no_grad():
                 parts = [
                     (*network.draw(log_density, s.stop - s.start), encoder.whitened)
@@ -279,7 +278,7 @@ def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, D
                 params[name] = params[name]._replace(initial=value)
             start = {site.name: site.value(centre)[0][0] for site in latents(log_density)}
             with _as_guide(options.guide, model, start) as guide:
-                _check_sites(model, guide)
+                _check_sites(model, guide.call)
                 if options.optimiser is None:
                     climb = _train(model, guide, options, False, bar.update)
                 else:

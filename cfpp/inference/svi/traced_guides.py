@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -11,14 +12,32 @@ from torch import Tensor
 
 from cfpp.compiling.compiled import Compiled
 from cfpp.inference.svi.latents import Collapsed
+from cfpp.runtime.snapshot import python_state
 
-# It reads the parameters where they are, and draws from torch's generator.
-Random = Callable[[], Sequence[Tensor]]
+# It takes no argument: it reads the parameters where they are, and draws from torch's generator.
+Estimator = Callable[[], Sequence[Tensor]]
 _PLATES = 4  # that a guide may nest
 _TRIES = 3
 
 
-def _agree(function: Random, other: Random, params: Sequence[Tensor]) -> bool:
+class Guide(NamedTuple):
+    """A guide as a function of no arguments, and any object of the user's behind it."""
+
+    call: Callable[[], Any]
+    own: Any = None
+
+    def has_state(self) -> bool:
+        """Whether a call changes what the guide reads, as a count of steps does.
+
+        A trace would keep that as it was.
+        """
+        before = python_state(self.own)
+        with torch.random.fork_rng(devices=[]):
+            self.call()
+        return python_state(self.own) != before
+
+
+def _agree(function: Estimator, other: Estimator, params: Sequence[Tensor]) -> bool:
     """On the same random numbers, at the parameters as they are and at some beside them."""
     saved = [param.detach().clone() for param in params]
     try:
@@ -26,7 +45,7 @@ def _agree(function: Random, other: Random, params: Sequence[Tensor]) -> bool:
             with torch.random.fork_rng(devices=[]):
                 ours = function()
             for a, b in zip(ours, other(), strict=True):
-                if not torch.allclose(a, b, 1e-7, 1e-9 * float(b.abs().sum())):
+                if not torch.allclose(a, b, rtol=1e-7, atol=1e-9 * float(b.abs().sum())):
                     return False
             for param in params:
                 param.data += 1e-3 * param.data.abs().clamp(min=1e-3) * torch.randn_like(param)
@@ -36,22 +55,28 @@ def _agree(function: Random, other: Random, params: Sequence[Tensor]) -> bool:
             param.data.copy_(value)
 
 
-def compiled(in_pyro: Random, params: Sequence[Tensor], traceable: Random | None = None) -> Random:
+def sped_up(
+    in_pyro: Estimator, params: Sequence[Tensor], traceable: Estimator | None = None
+) -> Estimator:
     """`in_pyro`, but faster if it can be. `traceable` is a form of it that reads no number."""
     for param in params:
         param.data = param.data.clone()  # an input of a trace must not be a part of another array
-    held = [param.detach() for param in params]
+
+    def held() -> list[Tensor]:
+        """Asked for each time, as an optimiser may give a parameter other memory."""
+        return [param.detach() for param in params]
+
     try:
         with torch.random.fork_rng(devices=[]):
-            run = Compiled(traceable or in_pyro, [], held=held, is_random=True).runner()
-            if not _agree(lambda: run(*held), in_pyro, params):
+            run = Compiled(traceable or in_pyro, [], held=held(), is_random=True).runner()
+            if not _agree(lambda: run(*held()), in_pyro, params):
                 return in_pyro
     except RuntimeError:
         return in_pyro
 
     def function() -> Sequence[Tensor]:
         try:
-            return run(*held)
+            return run(*held())
         except RuntimeError:  # such as a branch that goes the other way
             return in_pyro()
 
@@ -98,6 +123,6 @@ class Elbo:
             total = total + scored.log_prob_sum() - drawn.log_prob_sum()
         return self._with_slopes(total / count)
 
-    def compiled(self) -> Random:
+    def sped_up(self) -> Estimator:
         self._model.compile_now()
-        return compiled(self.in_pyro, [*self.params.values()], self._traceable)
+        return sped_up(self.in_pyro, [*self.params.values()], self._traceable)
