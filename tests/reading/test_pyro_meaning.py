@@ -225,5 +225,5 @@ def test_a_correlation_matrix_itself_may_be_a_site():
         with cfpp.units():
             pyro.sample("y", dist.Normal(correlations[0, 1], 1e-3))
 
-    y = cfpp.SCM(model).simulate(n=1, draws=400, chains=1, seed=0)["y"]
+    y = cfpp.SCM(model).simulate(1, draws=400, chains=1, seed=0)["y"]
     assert_mean(y.squeeze("unit") ** 2, 0.2, within=0.06)
