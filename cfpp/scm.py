@@ -245,6 +245,7 @@ class SCM:
         *,
         warmup: int = SamplerOptions.warmup,
         target_accept: float | None = None,
+        mass_matrix: str = SamplerOptions.mass_matrix,
         max_steps: int = SamplerOptions.max_steps,
         batch_size: int | None = None,
         optimiser: Any = None,
@@ -270,6 +271,9 @@ class SCM:
         warmup, target_accept
             For NUTS: tuning draws in each chain, and the acceptance rate that tuning aims at. That
             is 0.85 by default, or 0.95 with a smooth or a group term of a formula or `cfpp.terms`.
+        mass_matrix
+            For NUTS: `"auto"` learns the correlations of up to 500 unknowns in the warm-up, and
+            `"diagonal"` only their scales. That can be steadier where the posterior is curved.
         max_steps, batch_size
             For SVI: the step at which it gives up converging, and the rows in a minibatch. The
             default guide takes minibatches unasked above 100,000 rows.
@@ -302,6 +306,7 @@ class SCM:
             If the fit cannot be trusted. `fit.diagnostics` keeps the reasons.
         """
         choose("method", method, ("nuts", "svi"))
+        choose("mass_matrix", mass_matrix, ("auto", "diagonal"))
         check_positive(draws=draws, chains=chains, warmup=warmup, max_steps=max_steps)
         if (guide is not None or batch_size is not None) and method != "svi":
             raise ModelError("`guide` and `batch_size` are for SVI. Pass `method='svi'` too.")
@@ -322,6 +327,7 @@ class SCM:
             guide,
             warmup,
             target_accept,
+            mass_matrix,
             max_steps,
             batch_size,
             optimiser,

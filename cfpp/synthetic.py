@@ -26,7 +26,8 @@ from cfpp.handlers.units import units
 from cfpp.scm import SCM
 
 _SPARSITY = 2.0  # the prior sd of the weights' logarithms
-_SAMPLER: dict[str, Any] = {"target_accept": 0.995, "draws": 2000}
+# The weights' posterior is curved, so correlations learned in one part of it mislead elsewhere.
+_SAMPLER: dict[str, Any] = {"target_accept": 0.995, "mass_matrix": "diagonal", "draws": 2000}
 _FEWEST_PERIODS = 5  # before treatment
 
 

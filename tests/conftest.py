@@ -9,7 +9,9 @@ from cfpp import errors
 from cfpp.inference import arviz_bridge
 from cfpp.inference.mcmc import nuts
 
-torch.set_num_threads(1)  # the tests run side by side, and their arrays are small
+# The tests run side by side, and their arrays are small. Workers and notebooks inherit this.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 matplotlib.use("agg")
 nuts._PATIENCE = float("inf")  # no test may depend on the clock
 # ArviZ writes a file on its first import of the day, and workers would race to do so.

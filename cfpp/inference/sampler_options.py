@@ -16,6 +16,7 @@ class SamplerOptions:
     guide: Any = None
     warmup: int = 600
     target_accept: float = 0.85
+    mass_matrix: str = "auto"
     max_steps: int = 20_000
     batch_size: int | None = None
     optimiser: Any = None

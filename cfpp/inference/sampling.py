@@ -72,6 +72,7 @@ def _nuts(
         chains=options.chains,
         warmup=options.warmup,
         target_accept=options.target_accept,
+        is_diagonal=options.mass_matrix == "diagonal",
         seed=options.seed,
         parallel=log_density.route == "traced" and not crowded,
         progress=options.progress,

@@ -37,13 +37,14 @@ def _run(
     dim: int,
     start: Start,
     tick: Callable[[], None] = lambda: None,
+    is_diagonal: bool = False,
     **settings: Any,
 ) -> Any:
     """nutpie's trace. However this ends, it leaves no chain running."""
     arviz_bridge.arviz()  # nutpie imports it, with a notice that is not for our users
     import nutpie
 
-    low_rank = dim <= _LOW_RANK_LIMIT
+    low_rank = dim <= _LOW_RANK_LIMIT and not is_diagonal
     if "adaptation" in inspect.signature(nutpie.sample).parameters:  # the line for ArviZ 1
         settings["adaptation"] = "low_rank" if low_rank else "diag"
     else:
@@ -112,6 +113,7 @@ def sample(
     seed: int,
     parallel: bool,
     progress: bool,
+    is_diagonal: bool = False,
     machine_code: Compiled | None = None,
     hindrance: str = "",
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -120,7 +122,7 @@ def sample(
         slow_path("NUTS calls the model through Python, because this nutpie takes no C function.")
         machine_code, parallel = None, False
     threads = min(chains, cores()) if parallel else 1
-    run = partial(_run, chains=chains, cores=threads, seed=seed % 2**63)
+    run = partial(_run, is_diagonal=is_diagonal, chains=chains, cores=threads, seed=seed % 2**63)
 
     def new_density() -> InC | InPython:
         return InC(machine_code, threads, make_density) if machine_code else InPython(make_density)
