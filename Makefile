@@ -11,7 +11,8 @@ ACCURACY = $(filter accuracy,$(SECTIONS))
 LONG = $(filter long,$(SECTIONS))
 WHY = $(filter why,$(SECTIONS))
 
-VERSIONED := storage compiling structure runtime/test_snapshot.py estimands/test_effects.py inference/test_fitting.py
+VERSIONED := storage compiling/test_compiling.py compiling/test_compiled_models.py structure \
+	runtime/test_snapshot.py estimands/test_effects.py inference/test_fitting.py
 NEWEST := $(abspath $(VENV))/newest
 
 .PHONY: demo test lint docs installed newest calibration bench
