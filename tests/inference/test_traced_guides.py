@@ -1,6 +1,7 @@
 """A guide of the user's is compiled where it can be, and gives the posterior either way."""
 
 import itertools
+import random
 
 import numpy as np
 import pyro
@@ -87,6 +88,11 @@ def test_a_guide_that_counts_its_steps_is_left_to_pyro(counter):
 
     assert traced_guides.Guide(guide, guide).has_state()
     assert not traced_guides.Guide(lambda: None, guide).has_state()
+
+
+@pytest.mark.parametrize("toss", [random.random, np.random.rand])
+def test_a_guide_that_tosses_a_coin_outside_torch_is_left_to_pyro(toss):
+    assert traced_guides.Guide(toss).has_state()
 
 
 @pytest.mark.filterwarnings("ignore::cfpp.errors.FitWarning")

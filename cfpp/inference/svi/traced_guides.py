@@ -1,9 +1,11 @@
 """Running a Pyro guide as compiled code, if that gives what Pyro gives for the same seed."""
 
+import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
@@ -27,14 +29,18 @@ class Guide(NamedTuple):
     own: Any = None
 
     def has_state(self) -> bool:
-        """Whether a call changes what the guide reads, as a count of steps does.
+        """Whether a call changes what the guide reads: a count, or a generator outside torch.
 
         A trace would keep that as it was.
         """
-        before = python_state(self.own)
+
+        def state() -> bytes:
+            return python_state((self.own, random.getstate(), np.random.get_state()))
+
+        before = state()
         with torch.random.fork_rng(devices=[]):
             self.call()
-        return python_state(self.own) != before
+        return state() != before
 
 
 def _agree(function: Estimator, other: Estimator, params: Sequence[Tensor]) -> bool:
