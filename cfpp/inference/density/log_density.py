@@ -302,9 +302,11 @@ class LogDensity:
     def _agrees(self, density: Density, x: np.ndarray, value: float, gradient: np.ndarray) -> bool:
         other, slope = density(x)
         steep = np.abs(gradient * self.scale).max()
+        # Far in a tail, a slope is a ratio of two densities, and has the rounding of their logs.
+        tolerance = 1e-5 + 1e-13 * abs(value)
         return bool(
             np.isclose(other, value, rtol=1e-9)
-            and np.abs((slope - gradient) * self.scale).max() <= 1e-5 * (1 + steep)
+            and np.abs((slope - gradient) * self.scale).max() <= tolerance * (1 + steep)
         )
 
     def _numeric(self, x: np.ndarray) -> tuple[float, np.ndarray]:
