@@ -303,7 +303,7 @@ class LogDensity:
         other, slope = density(x)
         steep = np.abs(gradient * self.scale).max()
         # Far in a tail, a slope is a ratio of two densities, and has the rounding of their logs.
-        tolerance = 1e-5 + 1e-13 * abs(value)
+        tolerance = min(1e-5 + 1e-13 * abs(value), 0.01)
         return bool(
             np.isclose(other, value, rtol=1e-9)
             and np.abs((slope - gradient) * self.scale).max() <= tolerance * (1 + steep)
