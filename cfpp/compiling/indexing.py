@@ -113,12 +113,11 @@ def write(loops: Loops, name: str, result: Value, into: Value, *args: Any) -> Ar
     whole = blank(result.shape)
     assert whole.load
     places, written = _addressed(loops, name, whole.shape, whole.load, args), loops.get(value)
-    fits = (
-        len(written.shape) <= len(places.shape)
-        if name == "index_put"
-        else written.shape == places.shape
-    )
-    if not (fits or not isinstance(value, Value)):
+    if name == "index_put":
+        is_one_for_each_place = len(written.shape) <= len(places.shape)  # it broadcasts
+    else:
+        is_one_for_each_place = written.shape == places.shape
+    if isinstance(value, Value) and not is_one_for_each_place:
         raise NoRule
     if adds and _are_all_in_order(places, whole.load, whole.shape):
         return loops.apply("{0} + {1}", loops.get(into), written)

@@ -27,6 +27,7 @@ from cfpp.compiling.tracing import WINDOW, Call, Repeat, Trace, Value, each
 
 _DTYPES = (torch.float64, torch.int64, torch.bool)
 _LAPACK_INFO = torch.int32  # the type in which a factorisation says that it failed
+_NO_REDUCTION = 0  # torch's code for a loss that is not summed
 _ALIASES = {"_is_all_true": "all", "_is_any_true": "any"}
 _EXTREMES = "max", "min", "argmax", "argmin"
 _FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
@@ -192,10 +193,10 @@ class _Lowering(Loops):
             raise NoRule
         code = FORMULAS.get(name) or ON_BOOLEANS[name]
         count = 1 + max(map(int, re.findall(r"{(\d)}", code)))
-        options = (
-            [] if name == "log_sigmoid_backward" else [a for a in args[count:] if a is not None]
-        )
-        if options != ([0] if name == "binary_cross_entropy_with_logits" else []):
+        options = [argument for argument in args[count:] if argument is not None]
+        defaults = [_NO_REDUCTION] if name == "binary_cross_entropy_with_logits" else []
+        # The last argument of `log_sigmoid_backward` is torch's own scratch array.
+        if name != "log_sigmoid_backward" and options != defaults:
             raise NoRule  # a rounding mode, a weight, a reduction or the like
         if name == "pow":
             code = POWERS.get(args[1], code)

@@ -20,7 +20,7 @@ def _symmetric_score(function: special.Function, log_tail: str, log_density: str
     _score(function, f"-sign({{0}}) * ndtri_exp({log_tail})", log_density)
 
 
-def register() -> None:
+def _of_the_normal_law() -> None:
     in_c(sp.ndtr, ".5 * erfc(-{0} / sqrt(2))", "exp(log_normal_density({0}))")
     in_c(sp.log_ndtr, "log_ndtr({0})", "exp(log_normal_density({0}) - {1})")
     _score(sp.ndtri, "ndtri({0})", "0")
@@ -43,6 +43,9 @@ def register() -> None:
         "score_slope({3}, log_normal_density({1}) + log_ndtr({2}))",
         "score_slope({3}, log_normal_density({2}) + log_between({0}, {1}))",
     )
+
+
+def _of_laws_with_a_shape() -> None:
     in_c(
         special.gamma_score,
         "gamma_score({0}, {1})",
@@ -61,6 +64,9 @@ def register() -> None:
         "score_slope({2}, log_student_density({0}, {1}))",
         "SHAPE_SLOPE(student_score, {0}, {1})",
     )
+
+
+def _of_laws_with_no_shape() -> None:
     _score(special.exponential_score, "{0} <= 0 ? -INFINITY : -from_below(-{0})", "-{0}")
     in_c(special.exponential_quantile, "-log_ndtr(-{0})", "exp(log_normal_density({0}) + {1})")
     _score(
@@ -85,3 +91,10 @@ def register() -> None:
     _symmetric_score(
         special.cauchy[0], "log(atan2(1, fabs({0})) / PI)", "log_student_density({0}, 1)"
     )
+
+
+def register() -> None:
+    """Tell the compiler of all these forms."""
+    _of_the_normal_law()
+    _of_laws_with_a_shape()
+    _of_laws_with_no_shape()
