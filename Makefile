@@ -5,9 +5,9 @@ BIN := $(VENV)/bin
 PEERS := $(VENV)/peers
 SPECIALISTS := $(VENV)/specialists
 LONGITUDINAL := $(VENV)/longitudinal
-SECTIONS ?= nuts breadth bundled textbook svi replay families interactive scaling million accuracy long why
-TIMINGS = $(filter-out accuracy long why,$(SECTIONS))
-ACCURACY = $(filter accuracy,$(SECTIONS))
+SECTIONS ?= nuts breadth bundled textbook svi replay families interactive scaling million formulas long why
+TIMINGS = $(filter-out formulas long why,$(SECTIONS))
+FORMULAS = $(filter formulas,$(SECTIONS))
 LONG = $(filter long,$(SECTIONS))
 WHY = $(filter why,$(SECTIONS))
 
@@ -15,7 +15,7 @@ VERSIONED := storage compiling/test_compiling.py compiling/test_compiled_models.
 	runtime/test_snapshot.py estimands/test_effects.py inference/test_fitting.py
 NEWEST := $(abspath $(VENV))/newest
 
-.PHONY: demo test lint docs installed newest calibration bench
+.PHONY: demo test lint docs installed newest calibration accuracy bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python models/nhefs.py
@@ -52,10 +52,13 @@ $(NEWEST)/bin/python:
 calibration: $(VENV)/.examples
 	$(BIN)/python -m benchmarks.calibration
 
-bench: $(VENV)/.examples $(if $(TIMINGS),$(PEERS)/installed) $(if $(ACCURACY)$(WHY),$(SPECIALISTS)/installed) \
+accuracy: $(VENV)/.examples $(SPECIALISTS)/installed
+	$(BIN)/python -m benchmarks.accuracy $(SPECIALISTS)/bin/python
+
+bench: $(VENV)/.examples $(if $(TIMINGS),$(PEERS)/installed) $(if $(WHY),$(SPECIALISTS)/installed) \
 		$(if $(LONG),$(LONGITUDINAL)/installed)
 	$(if $(TIMINGS),$(BIN)/python -m benchmarks.run $(PEERS)/bin/python $(TIMINGS))
-	$(if $(ACCURACY),$(BIN)/python -m benchmarks.accuracy $(SPECIALISTS)/bin/python)
+	$(if $(FORMULAS),$(BIN)/python -m benchmarks.formula_speed)
 	$(if $(LONG),$(BIN)/python -m benchmarks.long_tables $(LONGITUDINAL)/bin/python)
 	$(if $(WHY),$(BIN)/python -m benchmarks.root_causes $(SPECIALISTS)/bin/python)
 

@@ -52,5 +52,6 @@ nav:
       - API: reference.md
       - Limits: limits.md
       - Performance: performance.md
+      - Accuracy: accuracy.md
       - The compiler: compiler.md
       - Architecture: architecture.md

@@ -5,7 +5,6 @@
 
 import argparse
 import os
-import resource
 import time
 
 import numpy as np
@@ -13,8 +12,8 @@ import pandas as pd
 
 import cfpp
 from benchmarks import known_effects
-from benchmarks.formula_speed import formulas
 from benchmarks.run import call, show
+from models import petshop
 
 
 def by_cfpp(study):
@@ -85,16 +84,20 @@ def graphs(contenders, python):
             show(noise, name, *(f"{error:.3f}" for error in np.mean(errors, 0)))
 
 
-def rows(contenders, python):
-    """Run it first or alone, as the peak of memory is that of the whole process."""
-    show("rows", "root PEHE", "coverage", "seconds", "peak GB")
-    for count in (25_000, 100_000) if "cfpp" in contenders else ():
-        study = known_effects.long_table(count)
-        result = scores(by_cfpp(study), study.truth)
-        show(count, *result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+def pet_shop(contenders, python):
+    if "cfpp" not in contenders:
+        return
+    folder = known_effects.reference("petshop")
+    options = {"method": "svi", "seed": 0, "progress": False}
+    results = petshop.answers(folder, **options)
+    results["right"] = results["blamed"] == results["cause"]
+    show("metric", "incidents", "true cause first", "with an alarm", "false alarms")
+    for metric, rows in results.groupby("metric"):
+        rate = petshop.false_alarms(folder, metric, **options)
+        show(metric, len(rows), int(rows["right"].sum()), int(rows["alarm"].sum()), f"{rate:.1%}")
 
 
-STUDIES = {study.__name__: study for study in (rows, acic, ihdp, graphs, formulas)}
+STUDIES = {study.__name__: study for study in (acic, ihdp, graphs, pet_shop)}
 CONTENDERS = "cfpp", "bcf", "causal_forest", "gcm"
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Published analyses as formulas, against the same regressions written by hand."""
+"""The speed of models from formulas and graphs: `python -m benchmarks.formula_speed`."""
 
+import resource
 import time
 
 import numpy as np
@@ -8,7 +9,8 @@ import pyro
 import pyro.distributions as dist
 
 import cfpp
-from benchmarks.known_effects import reference
+from benchmarks.accuracy import by_cfpp, scores
+from benchmarks.known_effects import long_table, reference
 from benchmarks.run import show
 from models import nhefs
 from models.nhefs_survival import covariates
@@ -57,10 +59,17 @@ def by_formulas(table, outcomes, terms):
     ), table
 
 
-def formulas(contenders, python):
+def flexible():
+    """It runs first, as the peak of memory is that of the whole process."""
+    show("rows", "root PEHE", "coverage", "seconds", "peak GB")
+    for count in 25_000, 100_000:
+        study = long_table(count)
+        result = scores(by_cfpp(study), study.truth)
+        show(count, *result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+
+
+def against_hand_written():
     """From the table to NUTS's draws, with the smallest ESS. Imports are left out."""
-    if "cfpp" not in contenders:
-        return
     rng = np.random.default_rng(0)
     warm_up = pd.DataFrame(rng.normal(size=(100, 2)), columns=["x", "y"])
     cfpp.SCM.from_formulas("y ~ x", warm_up).fit(warm_up, seed=0, progress=False)
@@ -72,3 +81,8 @@ def formulas(contenders, python):
             ess = scm.fit(data, seed=0, progress=False).diagnostics["ess"]
             seconds = time.perf_counter() - start
             show(name, make.__name__, seconds, ess / seconds)
+
+
+if __name__ == "__main__":
+    flexible()
+    against_hand_written()

@@ -1,4 +1,4 @@
-"""Attribution: `python -m benchmarks.root_causes PYTHON [STUDY ...]`, with DoWhy's `PYTHON`."""
+"""Attribution: `python -m benchmarks.root_causes PYTHON`, with DoWhy's `PYTHON`."""
 
 import sys
 import time
@@ -10,9 +10,7 @@ import pyro.distributions as dist
 import torch
 
 import cfpp
-from benchmarks.known_effects import reference
 from benchmarks.run import call, show
-from models import petshop
 
 VARIABLES, ROWS, ANOMALIES = 20, 2000, 5
 NAMES = [f"x{i}" for i in range(VARIABLES)]
@@ -64,19 +62,5 @@ def against_dowhy(python):
         show(name, run["seconds"] / ANOMALIES, f"{error:.4f}")
 
 
-def pet_shop(python):
-    folder, options = reference("petshop"), {"method": "svi", "seed": 0, "progress": False}
-    results = petshop.answers(folder, **options)
-    results["right"] = results["blamed"] == results["cause"]
-    show("metric", "incidents", "true cause first", "with an alarm", "false alarms")
-    for metric, rows in results.groupby("metric"):
-        rate = petshop.false_alarms(folder, metric, **options)
-        show(metric, len(rows), int(rows["right"].sum()), int(rows["alarm"].sum()), f"{rate:.1%}")
-
-
-STUDIES = {study.__name__: study for study in (against_dowhy, pet_shop)}
-
 if __name__ == "__main__":
-    for name in sys.argv[2:] or STUDIES:
-        print(f"\n### {name}")
-        STUDIES[name](sys.argv[1])
+    against_dowhy(sys.argv[1])

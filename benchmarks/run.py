@@ -63,8 +63,10 @@ def lead(ours, theirs):
 
 def nuts():
     show("model", "contender", "seconds", "ESS", "ESS/s", "cfpp's ratio", "ESS/s once compiled")
-    peers = "with_numpyro", "with_pymc", "with_pyro"
     for problem, table in problems.TABLES.items():
+        peers = ["with_numpyro", "with_pymc"]
+        if problem == "nhefs":  # Pyro takes many minutes over each model
+            peers.append("with_pyro")
         entries = [("with_cfpp", "default", REPEATS)]
         entries += [(name, s, 1) for name in peers for s in ("default", "tuned")]
         for name, settings, count in entries:
@@ -179,8 +181,9 @@ def scaling():
 
 
 def million():
-    run = call("with_cfpp", "million", {})
-    show("peak GB", run.pop("peak") / 1e9, *(cell for item in run.items() for cell in item))
+    for study in "million", "million_latents":
+        run = call("with_cfpp", study, {})
+        show(study, "peak GB", run.pop("peak") / 1e9, *(x for item in run.items() for x in item))
 
 
 SECTIONS = {

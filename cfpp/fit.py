@@ -133,7 +133,8 @@ class Fit:
             world.
         method
             How other units' continuous unknowns are drawn: `"auto"`, `"nuts"` or `"svi"`. After a
-            fit with the amortised guide, `"svi"` uses its encoder.
+            fit with the amortised guide, `"svi"` uses its encoder. Where the draws would pass 4
+            GiB, `"svi"` makes them a tile at a time, when a question needs them.
         progress, chunks
             As in `SCM.abduct`.
         counts, weights, cluster, selected

@@ -276,7 +276,8 @@ class SCM:
             `"diagonal"` only their scales. That can be steadier where the posterior is curved.
         max_steps, batch_size
             For SVI: the step at which it gives up converging, and the rows in a minibatch. The
-            default guide takes minibatches unasked above 100,000 rows.
+            default guide takes minibatches unasked above 100,000 rows. It then holds no draws of
+            the units' own latents, but makes them when a question needs them.
         optimiser
             For a `guide` of your own: one from `pyro.optim`, such as `Adam({"lr": 0.001})`. By
             default cfpp chooses a step size for each parameter.

@@ -59,14 +59,20 @@ def small_queries(data):
     def query():
         return world.do(smokeyrs=next(years)).unit(233, "wt82_71")
 
-    def chained(count):
+    def chained(count, is_observed):
         scm = cfpp.SCM(partial(chain.model, steps=count))
-        start, names = scm.simulate({"x": np.linspace(-1, 1, 100)}, seed=0), range(count)
+        start, names = scm.simulate({"x": np.linspace(-1, 1, 100)}, 1, 1, seed=0), range(count)
+        if is_observed:
+            parameters = {f"b{i}": np.full(3, 0.7) for i in names}
+            known = cfpp.SCM(cfpp.do(scm.model, parameters))
+            start = known.abduct(start.do(parameters).to_frame(), seed=0)
         return timed(lambda: reduce(lambda w, i: w.do({f"y{i}": 1.0}), names, start), 3)[0]
 
     query()
     figures = {"second query": timed(query)[0], "later queries": timed(query, 50)[0]}
-    figures |= {f"{count} chained `do`": chained(count) for count in (20, 200)}
+    for units in "simulated", "observed":
+        for count in 20, 200:
+            figures[f"{count} chained `do`, {units}"] = chained(count, units == "observed")
     return {f"{name}, ms": 1000 * seconds for name, seconds in figures.items()}
 
 
@@ -151,8 +157,31 @@ def million(data):
     ranging, own = timed(lambda: cfpp.summary(cfpp.estimands.unit_effects(fit.abduct(), "t", "y")))
     assert abs(average.mean() - 2) < 4 * average.std()
     assert (abs(own["mean"].to_numpy() - 2 - x / 2) < 4 * own["sd"].to_numpy()).all()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB
-    return {"fitting": fitting, "averaging": averaging, "ranging": ranging, "peak": peak}
+    return {"fitting": fitting, "averaging": averaging, "ranging": ranging, "peak": _peak()}
+
+
+def million_latents(data):
+    """Counts with a latent for each unit. Its 1,000 draws would take 8 GB."""
+
+    def model(x):
+        b = pyro.sample("b", dist.Normal(0, 2).expand([3]).to_event(1))
+        sd = pyro.sample("sd", dist.HalfNormal(1))
+        with cfpp.units():
+            u, t = pyro.sample("u", dist.Normal(0, sd)), pyro.sample("t", dist.Bernoulli(logits=x))
+            pyro.sample("y", dist.Poisson((b[0] + b[1] * t + b[2] * x + u).exp()))
+
+    rng = np.random.default_rng(0)
+    x, u = rng.normal(size=(2, 10**6)) * [[1], [0.6]]
+    t, untreated = x > rng.logistic(size=10**6), np.exp(0.5 + 0.3 * x + u)
+    table = pd.DataFrame({"x": x, "t": t, "y": rng.poisson(untreated * np.exp(0.4 * t))})
+    fitting, fit = timed(lambda: cfpp.SCM(model).fit(table, "svi", 250, seed=0, progress=False))
+    averaging, average = timed(lambda: cfpp.effect(fit.abduct(), "t", "y"))
+    assert abs(average.mean() - untreated.mean() * np.expm1(0.4)) < 4 * average.std()
+    return {"fitting": fitting, "averaging": averaging, "peak": _peak()}
+
+
+def _peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB
 
 
 if __name__ == "__main__":

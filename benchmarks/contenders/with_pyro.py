@@ -24,10 +24,9 @@ def nuts(data, problem, settings, seed):
         getattr(pyro_models, problem),
         jit_compile=tuned,
         ignore_jit_warnings=True,
-        full_mass=tuned and problem != "unit_latent",
+        full_mass=tuned,
     )
-    draws = 400 if problem == "nhefs" else 200
-    mcmc = MCMC(kernel, draws, num_chains=chains, mp_context="fork", disable_progbar=True)
+    mcmc = MCMC(kernel, 400, num_chains=chains, mp_context="fork", disable_progbar=True)
     mcmc.run(**{name: torch.tensor(column) for name, column in data.items()})
     draws = {name: np.asarray(a) for name, a in mcmc.get_samples(group_by_chain=True).items()}
     return {"seconds": time.perf_counter() - start, **draws}

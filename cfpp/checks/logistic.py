@@ -1,10 +1,16 @@
 """Logistic regressions, refitted under many sets of weights at once."""
 
 import numpy as np
+import torch
 from scipy import special
 
 _RIDGE = 0.01  # keeps the coefficients finite where the data is separated
 _MAX_DRAWS = 400  # of a mechanism, from which its span is found
+
+
+def _chances(betas: np.ndarray, x: np.ndarray, offset: np.ndarray | float) -> np.ndarray:
+    """Over (sets of coefficients, rows). Torch's sigmoid is several times as fast as SciPy's."""
+    return torch.from_numpy(offset + betas @ x.T).sigmoid_().numpy()
 
 
 def logistic(
@@ -30,12 +36,12 @@ def logistic(
     # still converge where it is three times as large. Each cuts the error to 0.4, so 25 suffice.
     inverse, betas = np.linalg.inv(curvature), np.tile(beta, (len(weights), 1))
     for _ in range(25):
-        residuals = t - special.expit(offset + betas @ x.T)
+        residuals = t - _chances(betas, x, offset)
         step = ((weights * residuals) @ x - ridge * betas) @ inverse
         betas += 0.6 * step / np.abs(step).max(1, keepdims=True, initial=1)
         if np.abs(step).max(initial=0) < 1e-4:
             break
-    return special.expit(offset + betas @ x.T)
+    return _chances(betas, x, offset)
 
 
 def refit_mechanism(

@@ -145,7 +145,8 @@ def _with_those_fitted_alone(
     count = options.chains * options.draws
     shared, free = drawn_from(completions, program, evidence, count, options.seed)
     if rest:
-        shared, free = {**shared, **rest.shared}, {**free, **rest.free}
+        shared |= rest.shared
+        free |= {name: cells[:] for name, cells in rest.free.items()}  # none is left to tiles
     probed, tops = guesses(program, evidence) | few(shared), rest.unknowns.tops if rest else None
     unknowns = Unknowns(program, evidence, "all", probed, {}, tops)
     figures = {"passes": float(max(fitted.passes for fitted in fits))}
@@ -163,10 +164,11 @@ def fit(
     with isolated(options.seed):
         for mechanism in model.mechanisms:
             _check_determined(mechanism, mechanism.observed_in(rows))
-        free = unknowns_of(program, evidence, "all", guesses(program, evidence), {}).free
-        count = options.chains * options.draws * len(evidence.units) * len(free)
-        check_size(count, "The draws of the columns that have empty cells", "Use fewer draws.")
         sets = [s for s in alone.tied_sets(model, rows) if any(sites[k].processes for k in s)]
+        if sets:  # a flexible mechanism's draws of them are held in memory
+            free = unknowns_of(program, evidence, "all", guesses(program, evidence), {}).free
+            count = options.chains * options.draws * len(evidence.units) * len(free)
+            check_size(count, "The draws of the columns that have empty cells", "Use fewer draws.")
         for names in tqdm(sets, "Flexible mechanisms", disable=not (options.progress and sets)):
             is_alone = _can_be_alone([sites[name] for name in names], model, evidence)
             for name in (name for name in names if sites[name].processes):

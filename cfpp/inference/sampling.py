@@ -12,14 +12,16 @@ from torch import Tensor
 from cfpp.errors import FitError
 from cfpp.inference import sandwich
 from cfpp.inference.density.as_sampled import unknowns_as_sampled
+from cfpp.inference.density.free_cells import CellDraws
 from cfpp.inference.density.log_density import LogDensity
 from cfpp.inference.density.revision import Drawn, few, guesses, settled
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.diagnostics import Diagnostics, of_chains
 from cfpp.inference.mcmc import nuts
 from cfpp.inference.sampler_options import SamplerOptions
-from cfpp.inference.svi import default, minibatches, pyro_elbo
+from cfpp.inference.svi import default, many_latents, minibatches, pyro_elbo
 from cfpp.inference.units import routes
+from cfpp.inference.units.unit_posterior import SharedDraws
 from cfpp.runtime.tiles import check_size
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
@@ -35,7 +37,7 @@ class Posterior:
 
     unknowns: Unknowns
     shared: Mapping[str, Tensor]
-    free: Mapping[str, Tensor]
+    free: Mapping[str, CellDraws]
     params: Mapping[str, Tensor]
     diagnostics: Diagnostics
     stats: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -64,6 +66,8 @@ def _nuts(
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     # Threads that keep coming back to Python lose more in waiting for it than they gain.
     crowded = log_density.hindrance and log_density.sample.width < 20_000
+    unknowns = log_density.unknowns
+    are_rows_apart = not (unknowns.roles.are_coupled or unknowns.evidence.has_hidden_lags)
     x, stats = nuts.sample(
         log_density.density,
         start,
@@ -73,6 +77,7 @@ def _nuts(
         warmup=options.warmup,
         target_accept=options.target_accept,
         is_diagonal=options.mass_matrix == "diagonal",
+        shared_dim=log_density.sizes[0] if are_rows_apart else None,
         seed=options.seed,
         parallel=log_density.route == "traced" and not crowded,
         progress=options.progress,
@@ -82,12 +87,26 @@ def _nuts(
     return x.reshape(-1, log_density.dim), stats
 
 
+def _way_round_size(unknowns: Unknowns) -> str:
+    if not unknowns.free:
+        return "Use fewer draws."
+    if why := many_latents.obstacle(unknowns):
+        return (
+            f"The units' unknowns cannot be drawn a tile at a time, because {why}. Use fewer "
+            "draws; or fit a sample of the rows, and abduct the others a part at a time."
+        )
+    return (
+        "Use fewer draws; or pass `method='svi'` and no `guide`, which draws the units' unknowns a "
+        "tile at a time."
+    )
+
+
 def _sample(log_density: LogDensity, options: SamplerOptions) -> Posterior:
     count, stats, guide = options.chains * options.draws, dict[str, np.ndarray](), None
     check_size(
         count * log_density.dim,
         f"{count:,} draws of {log_density.dim:,} unknowns",
-        "Use fewer draws; or fit a sample of the rows, and abduct the others a part at a time.",
+        _way_round_size(log_density.unknowns),
     )
     log_density.centre  # noqa: B018  (impossible evidence is refused here, before any sampling)
     if needs_sandwich := log_density.unknowns.evidence.design.needs_sandwich:
@@ -140,7 +159,7 @@ def _with_free_cells(posterior: Posterior, options: SamplerOptions) -> Posterior
     plan, shared, params = posterior.unknowns, posterior.shared, posterior.params
     probed = guesses(plan.program, plan.evidence) | few(shared)
     unknowns = Unknowns(plan.program, plan.evidence, None, probed, params, plan.tops)
-    given = routes.SharedDraws(shared, params, options.chains * options.draws)
+    given = SharedDraws(shared, params, options.chains * options.draws)
     free, _ = routes.sample(given, unknowns, "auto", options.progress, options.seed)
     return replace(posterior, free=free)
 
@@ -162,8 +181,15 @@ def fit(program: Program, evidence: Evidence, learn: str, options: SamplerOption
         )
 
     def sample(unknowns: Unknowns) -> tuple[Posterior, Drawn]:
-        log_density = minibatches.chosen(unknowns, params, learn == "all", options)
-        posterior = _sample(log_density or LogDensity(unknowns, params, learn == "all"), options)
+        if many_latents.is_wanted(unknowns, options):
+            cells, diagnostics, encoder = many_latents.fit(
+                unknowns, params, learn == "all", options
+            )
+            shared, learned, _ = cells.given
+            posterior = Posterior(unknowns, shared, cells, learned, diagnostics, guide=encoder)
+        else:
+            batches = minibatches.chosen(unknowns, params, learn == "all", options)
+            posterior = _sample(batches or LogDensity(unknowns, params, learn == "all"), options)
         return posterior, (posterior.shared, posterior.params, posterior.free)
 
     posterior = settled(unknowns, sample)

@@ -11,7 +11,7 @@ from cfpp.inference.density.integrals import RowIntegrals
 from cfpp.inference.density.revision import few, guesses, settled
 from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.terms import NEVER
-from cfpp.inference.units.routes import SharedDraws
+from cfpp.inference.units.unit_posterior import SharedDraws
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.tiles import allocate, cut, spans
 from cfpp.structure.evidence import Evidence

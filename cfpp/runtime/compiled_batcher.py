@@ -67,9 +67,14 @@ class CompiledBatcher:
         wanted: Sequence[Hashable],
         size: tuple[int, int],
         whole_table: bool,
+        form: Hashable | None = None,
     ) -> None:
-        """`size` is the most draws and rows that a tile may have."""
-        self._batcher, self._wanted = batcher, wanted
+        """`size` is the most draws and rows that a tile may have.
+
+        Batchers of one program that have the same `form` compute the same function of a tile, so
+        they share its code.
+        """
+        self._batcher, self._wanted, self._form = batcher, wanted, form
         rows = size[1] if whole_table else even_size(size[1], _PIECE_ROWS)
         # With one draw there is no `vmap`, which is what stops NumPy from freezing a draw's values.
         self._size = max(min(_PIECE // (rows * batcher.program.width), size[0]), 2), rows
@@ -81,6 +86,17 @@ class CompiledBatcher:
         results = batcher(_tile(like, arrays))
         self._by_unit = [key in results.unit for key in self._wanted]
         return results.with_fault_flag(self._wanted)
+
+    def _code(self, like: Tile, arrays: Sequence[Tensor]) -> Compiled:
+        def make() -> Compiled:
+            return Compiled(lambda *a: self._eager(copy.copy(self._batcher), like, *a), arrays)
+
+        if self._form is None:
+            return make()
+        # The arrays that are set have keys of their own in each batcher, and `form` covers those.
+        names = [key for key in (*like.unit, *like.shared) if isinstance(key, str | tuple)]
+        layout = *names, *((array.shape, array.dtype) for array in arrays)
+        return self._batcher.program.compiled_questions.get((self._form, *layout), make)
 
     def _compile(self, tile: Tile) -> str:
         """Trace the first piece, and check the last. Returns why that failed, if it did."""
@@ -94,7 +110,7 @@ class CompiledBatcher:
         if not batcher.batches:
             return ""  # the batcher has its own words for that
         try:
-            compiled = Compiled(lambda *a: self._eager(copy.copy(batcher), tile, *a), first)
+            compiled = self._code(tile, first)
             compiled_results = compiled.runner()(*last)
         except NoCompiler as error:
             return str(error)

@@ -5,16 +5,14 @@ then repeats just the operators that they reach. Compiled loops would round diff
 worlds that tie would then seem to differ.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from cfpp.compiling.tracing import Function, Trace, trace
 
-_REMEMBERED = 4  # questions
 _RUNS_BEFORE_TRACING = 2
 
 
@@ -57,20 +55,3 @@ class Question:
             return self.trace.run(*values) if self.trace else None
         except (RuntimeError, IndexError):  # the function itself will answer, or name the fault
             return None
-
-
-class RepeatedQuestions:
-    """The last few questions that were put to one abduction. Use it only under `isolated`."""
-
-    def __init__(self) -> None:
-        self._questions = OrderedDict[Hashable, Question]()
-
-    def __reduce__(self) -> Any:
-        return RepeatedQuestions, ()
-
-    def __getitem__(self, key: Hashable) -> Question:
-        """`key` stands for all that the answers depend on, apart from the values that are set."""
-        question = self._questions[key] = self._questions.pop(key, Question())
-        if len(self._questions) > _REMEMBERED:
-            self._questions.popitem(last=False)
-        return question

@@ -41,9 +41,14 @@ class Results(NamedTuple):
         ]
 
 
+def fits_in_memory(count: int) -> bool:
+    """Whether one array may hold this many numbers."""
+    return 8 * count <= MAX_BYTES
+
+
 def check_size(count: int, what: str, way_round: str) -> None:
     """Refuse to hold this many numbers in memory, if they are too many."""
-    if 8 * count > MAX_BYTES:
+    if not fits_in_memory(count):
         raise QueryError(
             f"{what} would take {size_in_words(8 * count)}, and the limit for one array in memory "
             f"is {size_in_words(MAX_BYTES)}. {way_round}"

@@ -23,6 +23,8 @@ from cfpp.inference.diagnostics import Diagnostics
 from cfpp.inference.hidden_past.unknowns import unknowns_of
 from cfpp.inference.sampling import Posterior
 from cfpp.inference.svi.encoder import Encoder
+from cfpp.inference.units.tiled_cells import Recipe, TiledCells
+from cfpp.inference.units.unit_posterior import SharedDraws
 from cfpp.reading.binding import bind
 from cfpp.reading.reader import read
 from cfpp.reading.sampling_design import design_headers
@@ -69,6 +71,7 @@ def save(path: files.PathLike, abduction: Abduction, posterior: Posterior, table
     parents = [parent for name in alone for parent in program.variables[name].parents]
     shared_parents = (name for name in parents if not program.variables[name].per_unit)
     drawn_again = program.ancestors(shared_parents) | set(alone)
+    tiled = posterior.free if isinstance(posterior.free, TiledCells) else None
     contents = {
         "options": _options(abduction.program.spec),
         "table": {
@@ -90,7 +93,8 @@ def save(path: files.PathLike, abduction: Abduction, posterior: Posterior, table
         "shared": {k: a for k, a in posterior.shared.items() if k not in drawn_again},
         "formulas": formula_models.as_data(model) if isinstance(model, FormulaModel) else None,
         "completions": formula_models.as_data(posterior.completions),
-        "free": {k: a for k, a in posterior.free.items() if k not in drawn_again},
+        "free": {} if tiled else {k: a for k, a in posterior.free.items() if k not in drawn_again},
+        "tiled": tiled and {"sites": list(tiled), **tiled.recipe.saved()},
         "points": posterior.params,
         "diagnostics": asdict(posterior.diagnostics),
         "stats": posterior.stats,
@@ -178,14 +182,18 @@ def restored(contents: Mapping[str, Any], spec: Spec) -> tuple[Posterior, Table]
     except (CfppError, RuntimeError, TypeError, LookupError) as error:
         raise fingerprint.changed(f"it does not run on the saved data ({error})") from error
     free, completions = contents["free"], formula_models.from_data(contents.get("completions", ()))
+    chains, draws, seed = (contents["sampling"][key] for key in ("chains", "draws", "seed"))
     if completions:
-        chains, draws, seed = (contents["sampling"][key] for key in ("chains", "draws", "seed"))
         sites, cells = drawn_from(completions, program, evidence, chains * draws, seed)
         shared, free = sites | shared, cells | free
     probed = guesses(program, evidence) | few(shared)
     unknowns = unknowns_of(program, evidence, "all", probed, params, contents["tops"])
-    if unknowns.free.keys() != free.keys():
+    tiled = contents.get("tiled")
+    if set(unknowns.free) != set(tiled["sites"] if tiled else free):
         raise fingerprint.changed("other variables are unobserved in it")
+    if tiled:
+        given = SharedDraws(shared, params, chains * draws)
+        free = TiledCells(given, unknowns, Recipe.restored(tiled))
     guide = contents["encoder"] and Encoder.restored(contents["encoder"])
     diagnostics = Diagnostics(**contents["diagnostics"])
     for problem in _problems_of_0_2(program, misread):

@@ -17,6 +17,7 @@ from cfpp.handlers.lags import Lag
 from cfpp.noise import Default, Noise
 from cfpp.structure.dependence import Lookup
 from cfpp.structure.operators import NOTHING, OperatorGraph, Place, Sources, closure
+from cfpp.structure.recent import Recent
 from cfpp.structure.rows import Rows
 from cfpp.structure.spec import Spec
 
@@ -223,6 +224,21 @@ class Program:
     def is_long(self) -> bool:
         """Whether its variables are whole histories."""
         return self.of_one_period is not None
+
+    @cached_property
+    def findings(self) -> dict[str, Any]:
+        """What the checks of an intervention have worked out of the model, to be used again."""
+        return {}
+
+    @cached_property
+    def compiled_questions(self) -> Recent[Any]:
+        """The code of the last few large questions, which serves other values and other units."""
+        return Recent()
+
+    @cached_property
+    def numbers(self) -> frozenset[str]:
+        """The arguments that are one Python number for the whole table."""
+        return frozenset(name for name, v in self.variables.items() if v.kind == "constant")
 
     @cached_property
     def lagged(self) -> dict[Lag, Variable]:

@@ -15,16 +15,17 @@ from cfpp.data.units import Units
 from cfpp.errors import listing
 from cfpp.handlers import sites
 from cfpp.handlers.sites import Site
-from cfpp.inference.units.routes import SharedDraws
+from cfpp.inference.units.unit_posterior import SharedDraws
 from cfpp.noise import keyed
 from cfpp.noise.families import Distribution
 from cfpp.runtime.batcher import Draw
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.model_run import ModelRun, expression
-from cfpp.runtime.repeated_questions import RepeatedQuestions
+from cfpp.runtime.repeated_questions import Question
 from cfpp.runtime.tiles import Tile, cut
 from cfpp.structure import validity
 from cfpp.structure.evidence import IMPOSSIBLE, Evidence
+from cfpp.structure.recent import Recent
 from cfpp.structure.timeline import Timeline
 from cfpp.structure.variables import Program, Target, Variable
 from cfpp.worlds.lazy.tiled_array import TiledArray
@@ -131,8 +132,17 @@ class Abduction:
         return {v.name: v.example.double()[None] for v in constants} | given | dict(self.shared)
 
     @cached_property
-    def repeated_questions(self) -> RepeatedQuestions:
-        return RepeatedQuestions()
+    def repeated_questions(self) -> Recent[Question]:
+        """Each key stands for all that the answers depend on, but for the values that are set."""
+        return Recent()
+
+    @property
+    def form(self) -> Hashable:
+        """All that one draw's three steps read of it, beside the program and a tile's arrays."""
+        cells = frozenset(self.known), frozenset(self.observed), frozenset(self.complete)
+        couplings = (*self.recoupled.items(),), self.redrawn, (*self.uncoupled.items(),)
+        noise = self.key(), self.masked_are_filler, self.copies, self.replicate
+        return cells, couplings, noise, (*self.params.items(),)
 
     @cached_property
     def _hidden_cells(self) -> Mapping[str, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cfpp.errors import DataError, ModelError, listing
+from cfpp.inference.density.free_cells import CellDraws
 from cfpp.inference.density.revision import few, guesses, replanned
 from cfpp.inference.density.roles import in_rows
 from cfpp.inference.density.row_likelihood import State
@@ -16,6 +17,7 @@ from cfpp.inference.hidden_past.likelihood import likelihood_of
 from cfpp.inference.hidden_past.unknowns import unknowns_of
 from cfpp.inference.sampling import Posterior
 from cfpp.inference.units import new_groups, routes, runs
+from cfpp.inference.units.tiled_cells import TiledCells
 from cfpp.runtime.isolation import isolated
 from cfpp.structure.variables import Program, Variable
 from cfpp.worlds.abduction import Abduction
@@ -25,7 +27,7 @@ from cfpp.worlds.hidden_cells import HiddenCells
 def with_hidden(
     abduction: Abduction,
     unknowns: Unknowns,
-    free: Mapping[str, Tensor],
+    free: Mapping[str, CellDraws],
     sampled: pd.DataFrame | str,
 ) -> Abduction:
     """Attach the hidden cells, and the record of how each unit gets them."""
@@ -111,6 +113,7 @@ def abduct(abduction: Abduction, method: str, progress: bool, encoder: object = 
             f"This evidence bears on {listing(undrawn)}, which is shared and which the fit had no "
             "data about. Refit with these units."
         )
+    free: Mapping[str, CellDraws]
     while True:
         given, seed = abduction.shared_draws, abduction.key("free")
         if evidence.has_hidden_lags:
@@ -139,4 +142,5 @@ def abduction_of(posterior: Posterior, chains: int, draws: int, seed: int) -> Ab
     abduction = Abduction(
         *given, posterior.shared, method=method, diagnostics=posterior.diagnostics
     )
-    return with_hidden(abduction, unknowns, posterior.free, method)
+    route = "tiled" if isinstance(posterior.free, TiledCells) else method
+    return with_hidden(abduction, unknowns, posterior.free, route)

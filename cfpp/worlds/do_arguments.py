@@ -157,7 +157,7 @@ def intervene(
             kept.append(intervention)
             added.append(intervention)
             grids.append(extra)
-    older = {dim for s in kept if s not in added for dim in s.grid}
+    older = {dim for s in kept if s.grid and s not in added for dim in s.grid}
     merged = {dim: labels for dim, labels in grid.items() if dim in older}
     for dim, labels in (item for extra in grids for item in extra.items()):
         if not np.array_equal(merged.setdefault(dim, labels), labels):

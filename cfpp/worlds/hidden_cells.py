@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cfpp.inference.density.free_cells import CellDraws
 from cfpp.inference.density.row_likelihood import RowLikelihood, State
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.hidden_past.likelihood import ChainLikelihood, likelihood_of
@@ -29,7 +30,7 @@ def _width(likelihood: RowLikelihood, abduction: Abduction) -> int:
 class HiddenCells:
     """Discrete, solved and bounded cells, given the shared draws and any sampled `free` cells."""
 
-    def __init__(self, unknowns: Unknowns, free: Mapping[str, Tensor]) -> None:
+    def __init__(self, unknowns: Unknowns, free: Mapping[str, CellDraws]) -> None:
         self.unknowns, self.free = unknowns, free
         roles = unknowns.roles
         cells = {
@@ -89,7 +90,7 @@ class HiddenCells:
         state = self._state(abduction, draws, rows)
         if isinstance(likelihood, ChainLikelihood):
             return likelihood.draw_cells(state, uniform)
-        if self._tables[0] != (run, rows):
+        if self.unknowns.summed and self._tables[0] != (run, rows):
             self._tables = (run, rows), likelihood.tables(self._state(abduction, run, rows))
         within = slice(draws.start - run.start, draws.stop - run.start)
         tables = [

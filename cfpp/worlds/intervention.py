@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -29,6 +30,16 @@ class Factual:
     """As a value for `do`: whatever the variable was in fact."""
 
 
+class Setting(NamedTuple):
+    """What an intervention sets, and how, whatever its value."""
+
+    variable: str
+    column: int | None
+    is_outright: bool
+    is_partial: bool
+    is_factual: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Intervention:
     """One item of a `do`: a variable or a column of it, and the value that it is given."""
@@ -44,6 +55,11 @@ class Intervention:
     )
     is_partial: bool = False  # where its array is NaN, the variable is left as it would be
     reads: frozenset[str] | None = None  # the only variables that a rule reads, if they are known
+
+    @cached_property
+    def setting(self) -> Setting:
+        how = self.is_outright, self.is_partial, isinstance(self.value, Factual)
+        return Setting(self.target.variable.name, self.target.column, *how)
 
     @property
     def is_outright(self) -> bool:

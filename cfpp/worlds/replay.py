@@ -1,6 +1,6 @@
 """Pearl's three steps, for one draw and for tiles of many."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from cfpp.compiling.tracing import Function
 from cfpp.runtime.batcher import Draw, DrawBatcher
 from cfpp.runtime.compiled_batcher import CompiledBatcher
 from cfpp.runtime.isolation import isolated
+from cfpp.runtime.repeated_questions import Question
 from cfpp.runtime.tiles import Results, Tile, cut
 from cfpp.worlds.abduction import FactualDraw, ObservedCells
 from cfpp.worlds.intervention import Factual
@@ -53,6 +54,15 @@ def is_worth_compiling(plan: Plan, cells: int) -> bool:
     return work >= _WORTH_COMPILING and not stays_eager
 
 
+def _what_is_asked(plan: Plan) -> Hashable | None:
+    """Equal for plans that differ only in the arrays that they set. None if they set more."""
+    interventions = plan.all_interventions
+    if not all(isinstance(i.value, Tensor) for i in interventions):
+        return None
+    settings = (intervention.setting for intervention in interventions)
+    return (*plan.outputs,), (*settings,), frozenset(plan.replayed)
+
+
 class Replay:
     """Answers a plan a tile at a time, by compiled code if there is enough work to repay that."""
 
@@ -66,7 +76,11 @@ class Replay:
             if not plan.whole_table:
                 rows = min(rows, (abduction.chunks or {}).get("unit", rows))
             size = min(draws, most_draws or draws), rows
-            self._compiled = CompiledBatcher(self._batcher, plan.outputs, size, plan.whole_table)
+            asked = _what_is_asked(plan)
+            form = None if asked is None else (asked, abduction.form)
+            self._compiled = CompiledBatcher(
+                self._batcher, plan.outputs, size, plan.whole_table, form
+            )
 
     def __call__(
         self, draws: slice, rows: slice, point: Mapping[str, int] | None = None
@@ -91,7 +105,7 @@ class Replay:
         has_own_coupling = any(not kind.__module__.startswith("cfpp.") for kind in couplings)
         if plan.loop or program.branched or program.escaped or has_own_coupling:
             return False
-        return all(isinstance(i.value, Tensor) for i in plan.all_interventions)
+        return _what_is_asked(plan) is not None
 
     def _as_repeated(
         self, draws: slice, rows: slice, point: Mapping[str, int]
@@ -99,11 +113,8 @@ class Replay:
         """The answers to what may be a repeated question. None if `of_tile` has a fault to name."""
         plan, interventions = self.plan, self.plan.all_interventions
         values = [i.tile(plan.abduction, draws, rows, point) for i in interventions]
-        kinds = (
-            (i.target.variable.name, i.target.column, i.is_partial, value.shape, value.dtype)
-            for i, value in zip(interventions, values, strict=True)
-        )
-        key = *plan.outputs, *kinds, draws.start, draws.stop, rows.start, rows.stop
+        kinds = ((value.shape, value.dtype) for value in values)
+        key = _what_is_asked(plan), *kinds, draws.start, draws.stop, rows.start, rows.stop
 
         def run(tile: Tile, *values: Tensor) -> list[Tensor]:
             unit, shared = dict(tile.unit), dict(tile.shared)
@@ -116,7 +127,7 @@ class Replay:
             return partial(run, self.inputs(draws, rows, point))
 
         with isolated(), torch.no_grad():
-            question = plan.abduction.repeated_questions[key]
+            question = plan.abduction.repeated_questions.get(key, Question)
             results: Sequence[Tensor] | None = question.traced_answers(make_run, values)
             if results is None:
                 results = make_run()(*values)

@@ -171,6 +171,18 @@ def test_svi_learns_points_and_leaves_the_module_alone():
         scm.fit(DF)
 
 
+def test_nuts_with_a_latent_for_each_of_some_hundreds_of_units():
+    def model():
+        mu = pyro.sample("mu", dist.Normal(0, 10))
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(mu + pyro.sample("u", dist.Normal(0, 1)), 0.5))
+
+    y = np.random.default_rng(0).normal(3, 1.25**0.5, 210)
+    precision = len(y) / 1.25 + 0.01
+    fit = cfpp.SCM(model).fit({"y": y}, seed=1, progress=False)
+    assert_moments(fit.posterior["mu"], y.sum() / 1.25 / precision, precision**-0.5)
+
+
 def test_a_hierarchical_model():
     def schools(school):
         mu, tau = pyro.sample("mu", dist.Normal(0, 5)), pyro.sample("tau", dist.HalfNormal(2))

@@ -7,7 +7,7 @@ import pyro.distributions as dist
 import pytest
 
 import cfpp
-from cfpp.errors import FitError, QueryError
+from cfpp.errors import QueryError
 from cfpp.inference.density.log_density import LogDensity
 from cfpp.inference.svi import minibatches
 from tests.helpers import assert_moments, linear_posterior, trial
@@ -58,11 +58,6 @@ def latent():
         pyro.sample("y", dist.Normal(pyro.sample("u", dist.Normal(mu, 1)), 1))
 
 
-def test_units_with_latents_of_their_own_need_the_amortised_guide():
-    with pytest.raises(FitError, match=r"of their own.* 'u'.*amortised"):
-        cfpp.SCM(latent).fit(trial()[["y"]], batch_size=50, **OPTIONS)
-
-
 def test_draws_that_cannot_be_held_are_refused_before_sampling():
-    with pytest.raises(QueryError, match=r"6\.0 GiB.*fewer draws"):
+    with pytest.raises(QueryError, match=r"6\.0 GiB.*fewer draws.*method='svi'"):
         cfpp.SCM(latent).fit(trial()[["y"]], draws=1_000_000)

@@ -1,5 +1,6 @@
 """A small question that is asked again is answered from a trace, with the very same numbers."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -11,6 +12,7 @@ import xarray as xr
 
 import cfpp
 from cfpp.errors import QueryError
+from cfpp.runtime import compiled_batcher
 from cfpp.worlds import replay
 
 
@@ -65,7 +67,7 @@ def test_a_fault_is_still_named_and_the_world_can_be_sent_away():
         world.do(dose=dose).unit(2, "y")
     with pytest.raises(QueryError, match=r"'visits'.*invalid parameter"):
         world.do(dose=-1.0).unit(2, "y")
-    assert not pickle.loads(pickle.dumps(world.state.abduction.repeated_questions))._questions
+    assert not pickle.loads(pickle.dumps(world.state.abduction.repeated_questions))._values
 
 
 def test_a_value_that_python_reads_is_not_frozen():
@@ -105,3 +107,25 @@ def test_a_coupling_that_leaves_torch_is_not_frozen():
     scm = cfpp.SCM(plain, noise={"y": Stepped()})
     world = scm.abduct({"x": np.zeros(2), "y": np.zeros(2)}, draws=1, chains=1, seed=0)
     assert [float(world.do(x=x)["y"].mean()) for x in (2.1, 2.2, 2.3, 9.0)] == [2, 2, 2, 9]
+
+
+def test_a_large_question_is_compiled_once_for_all_values_and_units(monkeypatch):
+    def curved(x):
+        with cfpp.units():
+            t = pyro.sample("t", dist.Normal(x, 1))
+            pyro.sample("y", dist.Normal(t * x.exp(), 1))
+
+    made, compile_code = [], compiled_batcher.Compiled
+    monkeypatch.setattr(replay, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(compiled_batcher, "Compiled", lambda *a: made.append(a) or compile_code(*a))
+    rng = np.random.default_rng(0)
+    tables = [dict(zip("xty", rng.normal(size=(3, 40)), strict=True)) for _ in range(2)]
+    fit = cfpp.SCM(curved).fit(tables[0], draws=5, progress=False)
+    for table, t in itertools.product(tables, (0.0, 2.0)):
+        exact = table["y"] + (t - table["t"]) * np.exp(table["x"])
+        np.testing.assert_allclose(fit.abduct(table, seed=0).do(t=t)["y"][0, 0], exact)
+    assert len(made) == 1
+    # With no outcome the noise is drawn, so neither the code above nor another seed's will serve.
+    unseen = {name: tables[0][name] for name in "xt"}
+    first, second = (fit.abduct(unseen, seed=seed).do(t=0.0)["y"] for seed in (0, 1))
+    assert len(made) == 3 and (first != second).all()

@@ -360,3 +360,21 @@ def test_a_difference_or_a_running_total(kind, step):
     table = panel(kind).assign(z=lambda d: d.groupby("town").t.transform(step).fillna(0))
     with pytest.raises(QueryError, match=r"'z' (takes 't' from another row|is a function of 't')"):
         world_of(table.sample(frac=1, random_state=0), ["town", "year"]).do(t=1)
+
+
+def test_an_earlier_do_that_passed_does_not_clear_one_that_changes_more():
+    def model(log_dose):
+        with cfpp.units():
+            a = pyro.sample("a", dist.Normal(0, 1))
+            dose = pyro.sample("dose", dist.LogNormal(0, 1))
+            b = pyro.sample("b", dist.Normal(a, 1))
+            pyro.sample("y", dist.Normal(b + dose + log_dose, 1))
+
+    table = pd.DataFrame(
+        np.random.default_rng(0).normal(size=(100, 4)), columns=[*"aby", "log_dose"]
+    )
+    world = cfpp.SCM(model).abduct(table.assign(dose=np.exp(table["log_dose"])), draws=2)
+    chained = world.do(a=1).do(b=0)
+    np.testing.assert_allclose(chained["y"][0, 0], table["y"] - table["b"])
+    with pytest.raises(QueryError, match="'log_dose' is a function of 'dose'"):
+        chained.do(dose=1)

@@ -45,6 +45,10 @@ class Column:
         """Each row's place among the levels. A missing cell comes after them all."""
         return np.searchsorted(self.levels, self.values)
 
+    @cached_property
+    def spread(self) -> float:
+        return float(self.values.std())
+
     @property
     def is_discrete(self) -> bool:
         return self.is_label or len(self.levels) <= FEW_LEVELS

@@ -18,6 +18,7 @@ from cfpp.data.derived import surfaces
 from cfpp.data.derived.column import Column, complete_rows
 
 _CURVE_ROWS = 30  # in fewer, a close correlate is often in perfect order by chance
+_FIRST_ROWS = 40  # in which most formulas can be ruled out
 
 
 def of_one(column: Column, source: Column, lookup: bool = True) -> float:
@@ -166,17 +167,29 @@ def _common_curve(column: Column, source: Column) -> float:
     return max(_formula(column, terms, source) for terms in forms)
 
 
+def _fitted(terms: list[np.ndarray], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The standardised terms as columns, and by how much their least squares miss each value."""
+    design, centred = (
+        np.column_stack([(t - t.mean()) / (t.std() or 1) for t in terms]),
+        values - values.mean(),
+    )
+    return design, centred - design @ np.linalg.lstsq(design, centred)[0]
+
+
 def _formula(column: Column, terms: list[np.ndarray], *inputs: Column) -> float:
     """That a weighted sum of these terms and a constant gives every row, up to rounding."""
-    design = np.column_stack(terms)
-    if not np.isfinite(design).all() or not np.ptp(design, axis=0).all():
+    if not all(np.isfinite(term).all() and np.ptp(term) for term in terms):
         return 0.0
-    design = (design - design.mean(0)) / design.std(0)
-    values, spread = column.values - column.values.mean(), column.values.std()
-    misses = np.abs(values - design @ np.linalg.lstsq(design, values)[0])
-    relative = sum(part.precision_as_input / part.values.std() for part in inputs)
-    tolerance = column.precision + 3 * relative * spread
-    if misses.max() > tolerance or tolerance > spread / 10:
+    relative = sum(part.precision_as_input / part.spread for part in inputs)
+    spread, tolerance = column.spread, column.precision + 3 * relative * column.spread
+    if tolerance > spread / 10:
+        return 0.0
+    # No formula misses the first rows by less than their own best one does.
+    first = slice(_FIRST_ROWS)
+    if _fitted([term[first] for term in terms], column.values[first])[1].std() > tolerance:
+        return 0.0
+    design, misses = _fitted(terms, column.values)
+    if np.abs(misses).max() > tolerance:
         return 0.0
     spare_points = len(np.unique(design, axis=0)) - len(terms) - 1
     # A correlate is nearer to the formula than a random column would be, so this counts half.

@@ -6,6 +6,8 @@ the error falls faster than any power of the step (Trefethen and Weideman 2014),
 `revision.replanned` makes the lattice finer until that no longer matters.
 """
 
+import copy
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -121,6 +123,15 @@ class RowIntegrals:
             node_rows.append(rows[alike].repeat_interleave(len(points)))
             self._log_weights.append((int(alike.sum()), log_weights))
         return torch.cat(node_rows), torch.cat(scores)
+
+    def cells(self, rows: Tensor) -> dict[Hashable, Tensor]:
+        """For a minibatch, as in `RowLikelihood`. There is then no integral."""
+        return self.likelihood.cells(rows)
+
+    def with_cells(self, cells: Mapping[Hashable, Tensor]) -> "RowIntegrals":
+        other = copy.copy(self)
+        other.likelihood = self.likelihood.with_cells(cells)
+        return other
 
     def __call__(self, state: State, values: tuple[str, ...] = ()) -> Evaluation:
         """As for `RowLikelihood`, with `rows` over the distinct rows."""

@@ -15,6 +15,7 @@ from cfpp.compiling.toolchain import NoCompiler
 from cfpp.errors import CfppError, FitError, ModelError, listing, slow_path
 from cfpp.inference import optimise
 from cfpp.inference.density.elimination import MAX_TABLE, TooWide, grid
+from cfpp.inference.density.integrals import RowIntegrals
 from cfpp.inference.density.row_likelihood import Evaluation, RowLikelihood, State
 from cfpp.inference.density.sample_likelihood import SampleLikelihood
 from cfpp.inference.density.terms import NEVER, Key, free_shape
@@ -208,6 +209,7 @@ class LogDensity:
         with isolated(), torch.no_grad():
             total, evaluation = self.evaluate(torch.tensor(best))
             try:
+                assert isinstance(self.sample.evidence, RowIntegrals)  # the other is given a centre
                 self.sample.evidence.check(evaluation, in_every_draw=True)
             except CfppError as error:
                 searched = " No parameters were found that allow it." if self.dim else ""

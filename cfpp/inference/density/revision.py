@@ -1,6 +1,5 @@
 """Checking a plan for the unknowns against draws that were made with it."""
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.distributions import transform_to
 
 from cfpp.errors import DataError, FitError
+from cfpp.inference.density.free_cells import CellDraws
 from cfpp.inference.density.integrals import RowIntegrals
 from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.terms import NEVER
@@ -21,11 +21,13 @@ from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
 
 T = TypeVar("T")
-Drawn = tuple[Mapping[str, Tensor], Mapping[str, Tensor], Mapping[str, Tensor]]  # see `replanned`
+Drawn = tuple[
+    Mapping[str, Tensor], Mapping[str, Tensor], Mapping[str, CellDraws]
+]  # see `replanned`
 _MAX_PLANS = 8
 _FEW = 6
 _ROW_ERROR = 0.02  # of an integral, in one row's log likelihood
-_TOTAL_ERROR = 0.05  # by which that of the whole table may differ between draws
+TOTAL_ERROR = 0.05  # by which that of the whole table may differ between draws
 
 
 def guesses(program: Program, evidence: Evidence) -> dict[str, Tensor]:
@@ -43,7 +45,7 @@ def guesses(program: Program, evidence: Evidence) -> dict[str, Tensor]:
     return guessed
 
 
-def few(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def few(arrays: Mapping[str, CellDraws]) -> dict[str, Tensor]:
     """Some draws, evenly spread."""
     return {k: a[torch.linspace(0, len(a) - 1, _FEW).long()] for k, a in arrays.items()}
 
@@ -66,8 +68,7 @@ def _fineness(unknowns: Unknowns, state: State) -> int:
     rows, weights = torch.arange(unknowns.roles.n), unknowns.evidence.weights
 
     def log_likelihoods(fineness: int) -> Tensor:
-        finer = copy.copy(unknowns)
-        finer.plan = unknowns.plan._replace(fineness=fineness)
+        finer = unknowns.with_plan(fineness=fineness)
         with isolated(), torch.no_grad():
             integrals, by_draw = RowIntegrals(finer, rows), []
             for at in range(_FEW):
@@ -80,7 +81,7 @@ def _fineness(unknowns: Unknowns, state: State) -> int:
         fine = log_likelihoods(fineness + 1)
         errors = fine - coarse
         totals = (errors if weights is None else errors * weights).sum(1)
-        if errors.abs().max() < _ROW_ERROR and totals.std() < _TOTAL_ERROR:
+        if errors.abs().max() < _ROW_ERROR and totals.std() < TOTAL_ERROR:
             return fineness
         fineness, coarse = fineness + 1, fine
 
@@ -114,11 +115,12 @@ def replanned(
     unknowns: Unknowns,
     shared: Mapping[str, Tensor],
     params: Mapping[str, Tensor],
-    free: Mapping[str, Tensor],
+    free: Mapping[str, CellDraws],
 ) -> Unknowns | None:
     """A better plan, if these draws show the old one to be wrong."""
     program, evidence = unknowns.program, unknowns.evidence
-    state = State(few(shared), params, {} if unknowns.are_integrated else few(free))
+    needs_cells = unknowns.tops and not unknowns.are_integrated
+    state = State(few(shared), params, few(free) if needs_cells else {})
     tops = _tops(unknowns, state) if unknowns.tops else {}
     plan = unknowns.plan._replace(fineness=_fineness(unknowns, state))
     if plan.selection and (selection := replanned(plan.selection, shared, params, {})):

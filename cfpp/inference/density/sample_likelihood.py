@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from cfpp.inference.density.adaptive_integrals import AdaptiveIntegrals
 from cfpp.inference.density.integrals import RowIntegrals
 from cfpp.inference.density.row_likelihood import Evaluation, State
 from cfpp.inference.density.terms import NEVER
@@ -25,7 +26,11 @@ class SampleLikelihood:
     """
 
     def __init__(self, unknowns: Unknowns, rows: Tensor, merge: bool = True) -> None:
-        self.evidence = RowIntegrals(unknowns, rows, merge)
+        self.evidence: RowIntegrals | AdaptiveIntegrals
+        if unknowns.plan.quadrature:
+            self.evidence = AdaptiveIntegrals(unknowns, rows)
+        else:
+            self.evidence = RowIntegrals(unknowns, rows, merge)
         self.kind, self.selection = self.evidence.kind, None
         if unknowns.plan.selection:
             self.selection = RowIntegrals(unknowns.plan.selection, rows, merge)
@@ -34,7 +39,7 @@ class SampleLikelihood:
             self._chance_of_kind = places.index_put((self.kind,), self.selection.kind)
 
     @property
-    def _parts(self) -> list[RowIntegrals]:
+    def _parts(self) -> list[RowIntegrals | AdaptiveIntegrals]:
         return [self.evidence, self.selection] if self.selection else [self.evidence]
 
     @property
@@ -42,9 +47,9 @@ class SampleLikelihood:
         return sum(part.likelihood.width for part in self._parts)
 
     def with_cells(self, cells: Mapping[Hashable, Tensor]) -> "SampleLikelihood":
-        """For a minibatch, as in `RowLikelihood`. There is then no selection or integral."""
-        other, evidence = copy.copy(self), copy.copy(self.evidence)
-        other.evidence, evidence.likelihood = evidence, evidence.likelihood.with_cells(cells)
+        """For a minibatch, as in `RowLikelihood`. There is then no selection."""
+        other = copy.copy(self)
+        other.evidence = self.evidence.with_cells(cells)
         return other
 
     def __call__(self, state: State, values: tuple[str, ...] = ()) -> Evaluation:

@@ -1,7 +1,9 @@
 """For every unknown cell, the most exact way to deal with it."""
 
+import copy
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch.distributions import constraints
 
 from cfpp.errors import DataError, ModelError, listing
 from cfpp.inference.density.equations import By, Link
+from cfpp.inference.density.free_cells import Quadrature, side_by_side
 from cfpp.inference.density.invertibility import EquationProbe, Inverse
 from cfpp.inference.density.roles import Roles, UnknownsBehind, in_cells, in_rows
 from cfpp.inference.density.terms import free_shape
@@ -36,6 +39,7 @@ class LikelihoodPlan(NamedTuple):
     fineness: int = 0  # of the grid for that, from the coarsest
     selection: "Unknowns | None" = None  # of a unit of which nothing is known but its selection
     is_selection: bool = False  # these are the unknowns of such a unit
+    quadrature: Quadrature | None = None  # if set, it takes the place of that grid
 
 
 def domain(v: Variable, top: int) -> Tensor:
@@ -117,6 +121,16 @@ class Unknowns:
     def are_integrated(self) -> bool:
         """Whether there are free cells, and they are integrated out instead of being sampled."""
         return bool(self.free) and self.plan.integrates
+
+    @cached_property
+    def free_counts(self) -> Tensor:
+        """How many free cells each row has."""
+        return side_by_side(self.free, torch.arange(self.roles.n)).sum(1)
+
+    def with_plan(self, **changes: Any) -> Self:
+        other = copy.copy(self)
+        other.plan = self.plan._replace(**changes)
+        return other
 
     @property
     def runs(self) -> Tensor:

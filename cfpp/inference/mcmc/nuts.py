@@ -18,6 +18,9 @@ from cfpp.inference.density.log_density import Density
 from cfpp.inference.mcmc.nutpie_models import InC, InPython, Start
 
 _LOW_RANK_LIMIT = 500  # dimensions, beyond which learning correlations costs more than it saves
+# Learning correlations costs the cube of the draws in a window of the warm-up. Those of many units'
+# unknowns all pass through the few that they share, so a window of half the usual length will do.
+_SHORT_WINDOW, _MANY_UNKNOWNS, _FEW_SHARED = 40, 200, 80
 _PATIENCE = 15.0  # seconds, after which a user would like to know why they wait
 _WIND_DOWN = 1.0  # seconds, for chains that cannot be joined to finish their last call
 _STATS = {
@@ -114,15 +117,22 @@ def sample(
     parallel: bool,
     progress: bool,
     is_diagonal: bool = False,
+    shared_dim: int | None = None,
     machine_code: Compiled | None = None,
     hindrance: str = "",
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Draws over (chain, draw, dim), and the sampler's statistics under ArviZ's names."""
+    """Draws over (chain, draw, dim), and the sampler's statistics under ArviZ's names.
+
+    Given `shared_dim` of the unknowns, the rest fall into small independent sets.
+    """
     if machine_code and not _takes_c(InC(machine_code, 1, make_density), dim):
         slow_path("NUTS calls the model through Python, because this nutpie takes no C function.")
         machine_code, parallel = None, False
     threads = min(chains, cores()) if parallel else 1
     run = partial(_run, is_diagonal=is_diagonal, chains=chains, cores=threads, seed=seed % 2**63)
+    is_low_rank = _MANY_UNKNOWNS < dim <= _LOW_RANK_LIMIT and not is_diagonal
+    if is_low_rank and shared_dim is not None and shared_dim <= _FEW_SHARED:
+        run = partial(run, mass_matrix_switch_freq=_SHORT_WINDOW)
 
     def new_density() -> InC | InPython:
         return InC(machine_code, threads, make_density) if machine_code else InPython(make_density)

@@ -14,7 +14,7 @@ import torch
 from pyro import poutine
 from pyro.poutine.runtime import get_plates
 from torch import Tensor
-from torch.distributions import biject_to, constraints
+from torch.distributions import biject_to, constraints, transform_to
 
 from cfpp.compiling.unbatched import LIBRARY
 from cfpp.handlers.base import joint_shape
@@ -226,7 +226,7 @@ class Collapsed:
         for name, param in self.program.params.items():
             first = param.initial.clone() if param.weight is None else param.weight
             value = pyro.param(name, first, constraint=param.constraint)
-            parts.append(self.whole.transforms[name].inv(value.double()).flatten())
+            parts.append(transform_to(param.constraint).inv(value.double()).flatten())
         return torch.cat(parts)
 
     def vectors(

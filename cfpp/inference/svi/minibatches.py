@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfpp.errors import FitError, listing
+from cfpp.errors import FitError
 from cfpp.inference.density.blocks import patterns
 from cfpp.inference.density.log_density import Density, LogDensity
 from cfpp.inference.density.row_likelihood import RowLikelihood
@@ -15,7 +15,7 @@ from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.sampler_options import SamplerOptions
 from cfpp.runtime.isolation import isolated
 
-_LONG = 100_000  # distinct rows, above which batches are the default
+LONG = 100_000  # distinct rows, above which batches are the default
 _SIZE = 4096
 
 
@@ -56,13 +56,12 @@ class Minibatches(LogDensity):
         unknowns: Unknowns,
         params: dict[str, Tensor],
         learn_params: bool,
-        size: int,
-        seed: int,
+        options: SamplerOptions,
     ) -> None:
-        rows, weights = _dealt(unknowns, size, seed)
+        rows, weights = _dealt(unknowns, options.batch_size or _SIZE, options.seed)
         super().__init__(unknowns, params, learn_params, rows[0], merge=False)
         with isolated():
-            cells = [self.likelihood.cells(batch) for batch in rows]
+            cells = [self.sample.evidence.cells(batch) for batch in rows]
         self._keys, self._at = list(cells[0]), 0
         self._batches = [(w * len(rows), *c.values()) for w, c in zip(weights, cells, strict=True)]
         self.weights = self._batches[0][0]
@@ -134,34 +133,40 @@ class Estimates(Iterator[Density]):
         return estimate
 
 
+def obstacle(unknowns: Unknowns) -> str:
+    """Why the table cannot be taken in batches, if it cannot."""
+    roles = unknowns.roles
+    if unknowns.plan.selection or unknowns.are_integrated:
+        return f"each row takes an integral of its own with {unknowns.evidence.design}"
+    if unknowns.evidence.has_hidden_lags:
+        return "some rows read unknowns of earlier rows"
+    if not unknowns.program.rows.can_split(v.name for v in roles.shared):
+        return "the model must see all the rows at once"
+    if any(v.discrete for v in roles.shared_latents):
+        return "a shared discrete variable is summed over with all the rows"
+    return ""
+
+
+def refusal(why: str) -> FitError:
+    return FitError(f"The default guide cannot take `batch_size`, because {why}. Leave it out.")
+
+
 def chosen(
     unknowns: Unknowns, params: dict[str, Tensor], learn_params: bool, options: SamplerOptions
 ) -> Minibatches | None:
-    """Minibatches, if the default guide was asked to take them or the table is long."""
-    roles, program = unknowns.roles, unknowns.program
+    """Minibatches, if the default guide was asked to take them or the table is long.
+
+    Those of a table that has free cells are made by `many_latents`.
+    """
+    roles = unknowns.roles
     if options.method != "svi" or options.guide is not None:
         return None
-    if roles.n <= (options.batch_size or _LONG):
+    if roles.n <= (options.batch_size or LONG):
         return None
-    problem = ""
-    if unknowns.plan.selection or unknowns.are_integrated:
-        problem = (
-            f"each row takes an integral of its own with {unknowns.evidence.design}. Leave it out"
-        )
-    elif unknowns.evidence.has_hidden_lags:
-        problem = "some rows read unknowns of earlier rows. Leave it out"
-    elif unknowns.free:
-        problem = (
-            "some units have a continuous unknown of their own (a latent, or empty cells) in "
-            f"{listing(unknowns.free)}. Pass `guide='amortised'` too"
-        )
-    elif not program.rows.can_split(v.name for v in roles.shared):
-        problem = "the model must see all the rows at once. Leave it out"
-    elif any(v.discrete for v in roles.shared_latents):
-        problem = "a shared discrete variable is summed over with all the rows. Leave it out"
-    if problem and options.batch_size:
-        raise FitError(f"The default guide cannot take `batch_size`, because {problem}.")
-    if problem:
+    why = obstacle(unknowns)
+    if why and options.batch_size:
+        raise refusal(why)
+    if why or unknowns.free:
         return None
     with isolated():
         sample = RowLikelihood(
@@ -169,5 +174,5 @@ def chosen(
         )
     if not options.batch_size and 2 * len(sample.first) < len(sample.rows):
         return None  # few rows are distinct, and merging them saves more
-    batches = Minibatches(unknowns, params, learn_params, options.batch_size or _SIZE, options.seed)
+    batches = Minibatches(unknowns, params, learn_params, options)
     return batches if batches.serves() else None

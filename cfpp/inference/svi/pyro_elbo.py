@@ -26,9 +26,11 @@ from cfpp.errors import FitError, listing
 from cfpp.handlers.sites import Site, kind
 from cfpp.inference import diagnostics, optimise
 from cfpp.inference.density.log_density import LogDensity, at_each
+from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.diagnostics import Diagnostics
 from cfpp.inference.sampler_options import SamplerOptions
 from cfpp.inference.svi import gaussian
+from cfpp.inference.svi.encoder import Encoder
 from cfpp.inference.svi.guides import Amortised
 from cfpp.inference.svi.latents import Collapsed, latents
 from cfpp.inference.svi.traced_guides import Elbo, Guide, sped_up
@@ -36,7 +38,9 @@ from cfpp.runtime.arithmetic import Arithmetic
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.snapshot import snapshot
 from cfpp.runtime.tiles import spans
+from cfpp.structure.variables import Program
 
+AMORTISED = "amortised", "amortized"
 _BATCH_SIZE = 256
 _FINAL_STEPS = 400  # on the whole table
 _MIN_STEPS = 1000  # with the user's optimiser
@@ -139,9 +143,10 @@ def _train_with_optimiser(
 
 
 def _train(
-    model: Collapsed, guide: Guide, options: SamplerOptions, amortised: bool, tick: Any
+    model: Collapsed, guide: Guide, options: SamplerOptions, tick: Any, ends_on_table: bool = True
 ) -> optimise.Climb:
     """Leaves the trained values in the param store."""
+    amortised = options.guide in AMORTISED
     # Only an AutoGuide is sure to broadcast over particles.
     vectorised = isinstance(guide.call, AutoGuide)
     particles = 1 if amortised else _VECTORISED_PARTICLES if vectorised else _LOOPED_PARTICLES
@@ -192,7 +197,7 @@ def _train(
         x = optimise.adam(objective, x, scale_at(x), min(first, 400), tolerance, tick).x
     scale = scale_at(x)
     climb = optimise.adam(objective, x, scale, options.max_steps - first, tolerance, tick)
-    if model.batch_size and climb.converged:
+    if model.batch_size and climb.converged and ends_on_table:
         # The noise of minibatches leaves the shared posterior too narrow and a little off centre.
         model.batch_size = None
         final = optimise.adam(objective, climb.x, scale / 4, _FINAL_STEPS, tolerance, tick)
@@ -236,18 +241,38 @@ def _check_sites(model: Collapsed, guide: Callable[[], Any]) -> None:
         )
 
 
+def _with_copies_of_params(program: Program) -> Program:
+    """With no `weight`, the param store gets copies, and the model's modules stay as they are."""
+    params = {name: param._replace(weight=None) for name, param in program.params.items()}
+    return replace(program, params=params)
+
+
+def trained_on_minibatches(
+    unknowns: Unknowns, options: SamplerOptions
+) -> tuple[dict[str, Tensor], Encoder]:
+    """The model's params and the amortised guide's encoder, with no pass over the whole table."""
+    model = Collapsed(unknowns, options.batch_size or _BATCH_SIZE)
+    with (
+        isolated(options.seed),
+        tqdm(desc="SVI", unit=" steps", disable=not options.progress, mininterval=0.5) as bar,
+    ):
+        model.program = _with_copies_of_params(unknowns.program)
+        network = Amortised(model)
+        _train(model, Guide(lambda: network(model)), options, bar.update, ends_on_table=False)
+        params = {name: pyro.param(name).detach().double() for name in model.program.params}
+    # So long a table leaves the shared latents too little room to move any unit's unknowns.
+    network.encoder.whitened = network.shift.detach().repeat(options.chains * options.draws, 1)
+    return params, network.encoder
+
+
 def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, Diagnostics, Any]:
     """Vectors from the trained guide, how it went, and the guide if it is an encoder."""
     count, amortised = options.chains * options.draws, isinstance(options.guide, str)
-    if (amortised and options.guide not in ("amortised", "amortized")) or (
-        options.batch_size and not amortised
-    ):
+    if (amortised and options.guide not in AMORTISED) or (options.batch_size and not amortised):
         raise FitError(
             "The only guide with a name is 'amortised', and a guide of your own takes no "
             "`batch_size`."
         )
-    # With no `weight`, the param store gets copies, and the model's modules stay as they are.
-    params = {k: param._replace(weight=None) for k, param in log_density.program.params.items()}
     model = Collapsed(
         log_density.unknowns, (options.batch_size or _BATCH_SIZE) if amortised else None
     )
@@ -256,12 +281,12 @@ def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, D
         isolated(options.seed),
         tqdm(desc="SVI", unit=" steps", disable=not options.progress, mininterval=0.5) as bar,
     ):
-        model.program = replace(log_density.program, params=params)
+        model.program = _with_copies_of_params(log_density.program)
         encoder = None
         if amortised:
             network = Amortised(model)
             encoder = network.encoder
-            climb = _train(model, Guide(lambda: network(model)), options, True, bar.update)
+            climb = _train(model, Guide(lambda: network(model)), options, bar.update)
             with torch.no_grad():
                 parts = [
                     (*network.draw(log_density, s.stop - s.start), encoder.whitened)
@@ -274,13 +299,16 @@ def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, D
                 log_density, log_density.density(), np.random.default_rng(options.seed), bar.update
             )
             centre = torch.tensor(warm.x)[None]
-            for name, value in log_density.state(centre).params.items():
-                params[name] = params[name]._replace(initial=value)
+            warmed = {
+                name: model.program.params[name]._replace(initial=value)
+                for name, value in log_density.state(centre).params.items()
+            }
+            model.program = replace(model.program, params=warmed)
             start = {site.name: site.value(centre)[0][0] for site in latents(log_density)}
             with _as_guide(options.guide, model, start) as guide:
                 _check_sites(model, guide.call)
                 if options.optimiser is None:
-                    climb = _train(model, guide, options, False, bar.update)
+                    climb = _train(model, guide, options, bar.update)
                 else:
                     climb = _train_with_optimiser(model, guide, options, bar.update)
                 with torch.no_grad():

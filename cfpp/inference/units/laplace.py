@@ -141,12 +141,17 @@ def _propose(mode: Mode, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     return mode.place(_WIDEN * z), -(df + shape[2]) / 2 * (z.square().sum(2) / df).log1p()
 
 
-def corrected(target: BlockPosterior, start: Tensor, draws: int) -> tuple[Tensor, Tensor]:
-    """Independence Metropolis from a Student t at each draw's mode, and each row's likely error.
+def share_missed(shares: Tensor, weights: Tensor, proposals: int) -> Tensor:
+    """The share of each row's posterior that independence Metropolis has yet to reach.
 
-    A point of importance weight `w`, relative to the mean, is reached at a rate of about `1 / w`,
-    which bounds the share of the posterior that a number of proposals still misses.
+    The first axis is of points, which stand for these `shares` of the posterior. A point at which
+    the posterior's density is `w` times the proposal's is reached at a rate of about `1 / w`.
     """
+    return (shares * (1 - 1 / weights).clamp(min=0) ** proposals).sum(0)
+
+
+def corrected(target: BlockPosterior, start: Tensor, draws: int) -> tuple[Tensor, Tensor]:
+    """Independence Metropolis from a Student t at each draw's mode, and each row's likely error."""
     mode = find_mode(target, start.expand(draws if target.varies else 1, -1, -1), 25)
     rows = len(target.used)
     log_weights: list[Tensor] = []
@@ -164,8 +169,8 @@ def corrected(target: BlockPosterior, start: Tensor, draws: int) -> tuple[Tensor
             )
             log_weights.append(weight)
         shares = torch.cat(log_weights).softmax(0)
-        missed = (1 - 1 / (shares * len(shares))).clamp(min=0) ** len(log_weights)
-        error = ((shares * missed).sum(0) + (~mode.reached).double().mean(0)).nan_to_num(1.0)
+        missed = share_missed(shares, shares * len(shares), len(log_weights))
+        error = (missed + (~mode.reached).double().mean(0)).nan_to_num(1.0)
         settled = (error < _MAX_ERROR) | (error > 0.5)
         if len(log_weights) >= _MAX_PROPOSALS or (
             len(shares) >= min(400, 16 * draws) and settled.all()

@@ -16,8 +16,7 @@ from cfpp.inference.density.sample_likelihood import SampleLikelihood
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.units.blocks import FreeCells, draws_from, slots_of
-from cfpp.inference.units.routes import SharedDraws
-from cfpp.inference.units.unit_posterior import BlockPosterior
+from cfpp.inference.units.unit_posterior import BlockPosterior, SharedDraws
 from cfpp.runtime.batcher import Draw, DrawBatcher
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.model_run import ModelRun

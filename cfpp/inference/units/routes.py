@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,49 +11,24 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cfpp.errors import DataError, FitError, FitWarning, listing
+from cfpp.inference.density.free_cells import CellDraws
 from cfpp.inference.density.roles import in_rows
 from cfpp.inference.density.unknowns import Unknowns
-from cfpp.inference.units import approximate, laplace, tempering
-from cfpp.inference.units.unit_posterior import UnitPosterior
+from cfpp.inference.units import approximate, laplace, tempering, tiled_cells
+from cfpp.inference.units.unit_posterior import SharedDraws, UnitPosterior, posteriors_of_rows
 from cfpp.runtime.isolation import isolated
-from cfpp.runtime.tiles import allocate
+from cfpp.runtime.tiles import allocate, check_size, fits_in_memory
 
-_BATCH = 2**17  # particles times rows times slots, in one pass
 COLUMNS = ["route", "error", "memory", "r_hat", "ess_share"]
 
 
-class SharedDraws(NamedTuple):
-    """What units are conditioned on: the draws of the shared sites, and the learned parameters."""
-
-    shared: Mapping[str, Tensor]  # draws first
-    params: Mapping[str, Tensor]
-    draws: int
-
-
-def _free_cells(unknowns: Unknowns) -> Tensor:
-    none = torch.zeros(unknowns.roles.n, 0, dtype=torch.bool)
-    return torch.cat([none, *(mask.reshape(len(mask), -1) for mask in unknowns.free.values())], 1)
-
-
-def _batches(
-    given: SharedDraws, unknowns: Unknowns, rows: Tensor, particles: int
-) -> Iterator[UnitPosterior]:
-    """Rows with the same number of free cells go together."""
-    counts = _free_cells(unknowns).sum(1)
-    spread = max([1, *(len(domain) for domain in unknowns.domains.values())])
-    for count in counts[rows].unique().tolist():
-        alike = (rows & (counts == count)).nonzero()[:, 0]
-        for part in alike.split(max(_BATCH // (particles * count * spread), 1)):
-            yield UnitPosterior.of(unknowns, part, given.shared, given.params)
-
-
 def log_marginals(
-    given: SharedDraws, unknowns: Unknowns, free: Mapping[str, Tensor]
+    given: SharedDraws, unknowns: Unknowns, free: Mapping[str, CellDraws]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The rows that have free cells, a batch at a time, each with its log likelihood in every
     draw."""
     rough = torch.zeros(unknowns.roles.n, dtype=torch.bool)
-    for target in _batches(given, unknowns, _free_cells(unknowns).any(1), given.draws):
+    for target in posteriors_of_rows(given, unknowns, torch.arange(len(rough)), given.draws):
         rows = target.likelihood.rows
         values, error = laplace.log_marginal(
             target, target.pack({k: a[:, rows] for k, a in free.items()})
@@ -85,12 +60,11 @@ class _Run:
             k: allocate((self.draws, *mask.shape), f"The draws of {k!r}").zero_()
             for k, mask in unknowns.free.items()
         }
-        self.cells = _free_cells(unknowns)
-        self.left = self.cells.any(1)
+        self.left = unknowns.free_counts > 0
         self.records: list[pd.DataFrame] = []
 
     def _batches(self, rows: Tensor, particles: int) -> Iterator[UnitPosterior]:
-        return _batches(self.given, self.unknowns, rows.clone(), particles)
+        return posteriors_of_rows(self.given, self.unknowns, rows.nonzero()[:, 0], particles)
 
     def _keep(
         self, target: UnitPosterior, x: Tensor, passed: Tensor, route: str, **figures: Tensor
@@ -113,7 +87,8 @@ class _Run:
         return self.left & ~torch.stack([torch.zeros_like(self.left), *rough]).any(0)
 
     def _single_modes(self) -> tuple[Tensor, Tensor]:
-        starts, single = torch.zeros(self.cells.shape), torch.zeros_like(self.left)
+        starts = torch.zeros(len(self.left), int(self.unknowns.free_counts.max()))
+        single = torch.zeros_like(self.left)
         for target in self._batches(self._smooth(), 96):
             start, single[target.likelihood.rows] = laplace.single_mode(target, self.draws)
             starts[target.likelihood.rows, : start.shape[2]] = start[0]
@@ -199,10 +174,20 @@ def sample(
     progress: bool,
     seed: int,
     encoder: Any = None,
-) -> tuple[dict[str, Tensor], pd.DataFrame]:
+) -> tuple[Mapping[str, CellDraws], pd.DataFrame]:
     """The free cells over (draws, rows, ...), and a record for each row that has any."""
     if not unknowns.free:
         return {}, pd.DataFrame()
+    count = given.draws * sum(mask.numel() for mask in unknowns.free.values())
+    if method == "svi" and not fits_in_memory(count):
+        rows = unknowns.free_counts.nonzero()[:, 0].cpu().numpy()
+        return tiled_cells.of_units(given, unknowns, seed), pd.DataFrame({"route": "tiled"}, rows)
+    check_size(
+        count,
+        f"{given.draws:,} draws of {listing(unknowns.free)} in {unknowns.roles.n:,} units",
+        "Pass `method='svi'` to `fit.abduct`, which then draws them a tile at a time; or take the "
+        "units a part at a time.",
+    )
     with (
         isolated(seed),
         torch.no_grad(),

@@ -16,8 +16,7 @@ from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.hidden_past.likelihood import likelihood_of
 from cfpp.inference.units.blocks import FreeCells, draws_from, slots_of
-from cfpp.inference.units.routes import SharedDraws
-from cfpp.inference.units.unit_posterior import BlockPosterior
+from cfpp.inference.units.unit_posterior import BlockPosterior, SharedDraws
 from cfpp.runtime.isolation import isolated
 from cfpp.runtime.tiles import allocate, check_size
 

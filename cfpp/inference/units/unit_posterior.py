@@ -1,16 +1,26 @@
 """The density of some units' free cells given a draw of what is shared, for many at once."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from cfpp.inference.density.free_cells import by_site, side_by_side
 from cfpp.inference.density.row_likelihood import RowLikelihood, State
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import Unknowns
+
+_BATCH = 2**17  # particles times rows times slots, in one pass
+
+
+class SharedDraws(NamedTuple):
+    """What units are conditioned on: the draws of the shared sites, and the learned parameters."""
+
+    shared: Mapping[str, Tensor]  # draws first
+    params: Mapping[str, Tensor]
+    draws: int
 
 
 @dataclass(frozen=True)
@@ -76,20 +86,12 @@ class UnitPosterior(BlockPosterior):
     def of(
         unknowns: Unknowns, rows: Tensor, shared: Mapping[str, Tensor], params: Mapping[str, Tensor]
     ) -> "UnitPosterior":
-        cells = torch.cat([mask[rows].reshape(len(rows), -1) for mask in unknowns.free.values()], 1)
+        cells = side_by_side(unknowns.free, rows)
         used = torch.arange(int(cells.sum(1).max())) < cells.sum(1, keepdim=True)
         return UnitPosterior(shared, params, used, RowLikelihood(unknowns, rows), cells)
 
     def unpack(self, x: Tensor) -> dict[str, Tensor]:
-        if not self._cells.all():
-            slots = (self._cells.cumsum(1) - 1).clamp(min=0).expand(len(x), -1, -1)
-            x = torch.where(self._cells, x.gather(2, slots), 0.0)
-        shapes = {name: mask.shape[1:] for name, mask in self.likelihood.unknowns.free.items()}
-        parts = x.split([math.prod(shape) for shape in shapes.values()], 2)
-        return {
-            k: part.reshape(*x.shape[:2], *shape)
-            for (k, shape), part in zip(shapes.items(), parts, strict=True)
-        }
+        return by_site(self.likelihood.unknowns.free, self._cells, x)
 
     def pack(self, free: Mapping[str, Tensor]) -> Tensor:
         cells = torch.cat(
@@ -111,3 +113,19 @@ class UnitPosterior(BlockPosterior):
         value = self.likelihood(self.state(x)).rows
         value = value if self.used.all() else value - 0.5 * (x**2 * ~self.used).sum(2)
         return torch.where((value > NEVER / 2) & (value < torch.inf), value, -torch.inf)
+
+
+def batches_of_rows(unknowns: Unknowns, rows: Tensor, particles: int) -> Iterator[Tensor]:
+    """These rows, but for any with no free cell, in batches that each have one number of them."""
+    counts = unknowns.free_counts[rows]
+    spread = max([1, *(len(domain) for domain in unknowns.domains.values())])
+    for count in counts[counts > 0].unique().tolist():
+        yield from rows[counts == count].split(max(_BATCH // (particles * count * spread), 1))
+
+
+def posteriors_of_rows(
+    given: SharedDraws, unknowns: Unknowns, rows: Tensor, particles: int
+) -> Iterator[UnitPosterior]:
+    """The posterior of each of the `batches_of_rows`."""
+    for batch in batches_of_rows(unknowns, rows, particles):
+        yield UnitPosterior.of(unknowns, batch, given.shared, given.params)

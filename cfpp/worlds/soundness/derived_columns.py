@@ -18,7 +18,7 @@ from cfpp.errors import QueryError, listing
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program, Target, Variable
 from cfpp.worlds.abduction import Abduction
-from cfpp.worlds.intervention import Factual, Intervention, set_outright
+from cfpp.worlds.intervention import Factual, Intervention, Setting, set_outright
 
 
 class StaleColumnError(QueryError):
@@ -144,14 +144,21 @@ class _StaleColumnSearch:
 
         return list(filter(is_stale, stale))
 
-    def stale_by_unread(self) -> dict[Derivation, str]:
-        """Those that follow from a changed column and an unread one, each with that one's name."""
+    def _search_unread(self) -> list[tuple[int, int, str]]:
         suspects, sources = self.left_as_they_were, self.sources
         known, question = self.evidence.findings, ("unread", suspects, sources)
         if question not in known:
             known[question] = _by_unread(self.evidence, self.entries, suspects, sources)
-        stale = {Derivation(i, j, "function"): name for i, j, name in known[question]}
+        return known[question]
+
+    def stale_by_unread(self) -> dict[Derivation, str]:
+        """Those that follow from a changed column and an unread one, each with that one's name."""
+        stale = {Derivation(i, j, "function"): name for i, j, name in self._search_unread()}
         return {d: name for d, name in stale.items() if not self._model_reverses(d)}
+
+    def found_nothing(self) -> bool:
+        """Whether no column seemed to be derived, not even one that was then let off."""
+        return not (self._search(self.left_as_they_were) or self._search_unread())
 
     def _is_recomputed(self, derivation: Derivation) -> bool:
         """Whether a column that is set or held is the derived one among its source and partner."""
@@ -220,16 +227,38 @@ class _StaleColumnSearch:
         return error
 
 
+class _Cleared(NamedTuple):
+    """Some interventions that changed nothing that any column follows from."""
+
+    settings: frozenset[Setting]
+    sites: set[str]  # those that they reach
+
+    def covers(self, settings: frozenset[Setting]) -> bool:
+        """Setting more of the sites that they reach changes no more columns, as in a chain."""
+        further = settings - self.settings
+        return self.settings <= settings and all(
+            setting.variable in self.sites and not setting.is_factual for setting in further
+        )
+
+
 def refuse_stale_columns(abduction: Abduction, interventions: Sequence[Intervention]) -> None:
     """Refuse if an argument that is left as it was evidently follows from one that changes."""
-    if not any(v.is_given and v.per_unit for v in abduction.program.variables.values()):
+    program = abduction.program
+    if not any(v.is_given and v.per_unit for v in program.variables.values()):
         return
+    settings = frozenset(intervention.setting for intervention in interventions)
     for evidence in filter(None, (abduction.fitted, abduction.source_table or abduction.evidence)):
-        search = _StaleColumnSearch(abduction.program, evidence, interventions)
+        cleared = evidence.findings.get("cleared")
+        if cleared and cleared.covers(settings):
+            continue
+        search = _StaleColumnSearch(program, evidence, interventions)
         if stale := search.stale():
             raise search.refusal(stale)
         if by_unread := search.stale_by_unread():
             raise search.refusal(list(by_unread), next(iter(by_unread.values())))
+        if search.found_nothing():
+            sites = {name for name in search.reached if program.variables[name].is_site}
+            evidence.findings["cleared"] = _Cleared(settings, sites)
 
 
 def shown_by_unread(program: Program, evidence: Evidence) -> list[tuple[str, str, str]]:

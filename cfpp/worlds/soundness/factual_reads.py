@@ -94,13 +94,24 @@ def _check_covariance(program: Program, interventions: Sequence[Intervention]) -
         )
 
 
+def _behind_factual_reads(program: Program) -> set[str]:
+    """The variables that reach a factor, or a site whose factual value a mechanism reads."""
+    if "behind factual reads" not in program.findings:
+        sites = [v for v in program.variables.values() if v.is_site]
+        read = {source for v in program.variables.values() for source in v.reads}
+        unsound = (v.name for v in sites if v.kind == "factor" or copies(program, v) & read)
+        program.findings["behind factual reads"] = program.ancestors(unsound)
+    return program.findings["behind factual reads"]
+
+
 def check_sound(program: Program, interventions: Sequence[Intervention]) -> None:
     _check_covariance(program, interventions)
     names = {s.target.variable.name for s in interventions}
-    check_reached(program, program.descendants(names), interventions)
+    if not names.isdisjoint(_behind_factual_reads(program)):
+        check_reached(program, program.descendants(names), interventions)
     observed = (v for v in program.variables.values() if v.observed_from and v.is_site)
     of_arguments = [s for s in interventions if s.target.variable.argument]
-    for site in (v for v in observed if of_arguments and v.name not in names):
+    for site in (v for v in observed if v.name not in names) if of_arguments else ():
         holders = copies(program, site)
         for intervention in (s for s in of_arguments if holders & _sources(s.target)):
             raise QueryError(

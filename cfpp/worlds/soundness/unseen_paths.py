@@ -43,10 +43,11 @@ def _check_paths(
 ) -> None:
     """Read the model again, if a numeric argument or one that Python has read is changed."""
     program = abduction.program
-    if not (program.escaped or any(v.kind == "constant" for v in program.variables.values())):
+    names_set = [i.target.variable.name for i in interventions]
+    if not program.escaped and program.numbers.isdisjoint(names_set):
         return
-    reached = program.descendants(i.target.variable.name for i in interventions)
-    numbers = [name for name in reached if program.variables[name].kind == "constant"]
+    reached = program.descendants(names_set)
+    numbers = sorted(reached & program.numbers)
     if not numbers and (
         program.branched or reached.isdisjoint(program.variables_of(program.escaped))
     ):

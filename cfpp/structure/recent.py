@@ -1,0 +1,25 @@
+"""A small cache that an object can hold without its being copied or sent to other processes."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+_KEPT = 4
+
+
+class Recent(Generic[T]):
+    """The values of the last few keys that were asked for. Use it only under `isolated`."""
+
+    def __init__(self) -> None:
+        self._values = OrderedDict[Hashable, T]()
+
+    def __reduce__(self) -> Any:
+        return Recent, ()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The key's value, which is made if it is not kept."""
+        value = self._values[key] = self._values.pop(key) if key in self._values else make()
+        if len(self._values) > _KEPT:
+            self._values.popitem(last=False)
+        return value
