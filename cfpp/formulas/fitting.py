@@ -146,7 +146,8 @@ def _with_those_fitted_alone(
     shared, free = drawn_from(completions, program, evidence, count, options.seed)
     if rest:
         shared |= rest.shared
-        free |= {name: cells[:] for name, cells in rest.free.items()}  # none is left to tiles
+        # Cells in tiles belong to the smaller model, so they are drawn whole now.
+        free |= {name: cells[:] for name, cells in rest.free.items()}
     probed, tops = guesses(program, evidence) | few(shared), rest.unknowns.tops if rest else None
     unknowns = Unknowns(program, evidence, "all", probed, {}, tops)
     figures = {"passes": float(max(fitted.passes for fitted in fits))}

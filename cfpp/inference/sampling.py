@@ -87,10 +87,11 @@ def _nuts(
     return x.reshape(-1, log_density.dim), stats
 
 
-def _way_round_size(unknowns: Unknowns) -> str:
+def _way_round_size(unknowns: Unknowns, options: SamplerOptions) -> str:
     if not unknowns.free:
         return "Use fewer draws."
-    if why := many_latents.obstacle(unknowns):
+    was_tried = many_latents.is_wanted(unknowns, options)
+    if why := many_latents.obstacle(unknowns) or (was_tried and many_latents.NOT_COMPILED):
         return (
             f"The units' unknowns cannot be drawn a tile at a time, because {why}. Use fewer "
             "draws; or fit a sample of the rows, and abduct the others a part at a time."
@@ -106,7 +107,7 @@ def _sample(log_density: LogDensity, options: SamplerOptions) -> Posterior:
     check_size(
         count * log_density.dim,
         f"{count:,} draws of {log_density.dim:,} unknowns",
-        _way_round_size(log_density.unknowns),
+        _way_round_size(log_density.unknowns, options),
     )
     log_density.centre  # noqa: B018  (impossible evidence is refused here, before any sampling)
     if needs_sandwich := log_density.unknowns.evidence.design.needs_sandwich:
@@ -181,12 +182,12 @@ def fit(program: Program, evidence: Evidence, learn: str, options: SamplerOption
         )
 
     def sample(unknowns: Unknowns) -> tuple[Posterior, Drawn]:
-        if many_latents.is_wanted(unknowns, options):
-            cells, diagnostics, encoder = many_latents.fit(
-                unknowns, params, learn == "all", options
+        is_tiled = many_latents.is_wanted(unknowns, options)
+        if is_tiled and (fitted := many_latents.fit(unknowns, params, learn == "all", options)):
+            cells, diagnostics = fitted
+            posterior = Posterior(
+                unknowns, cells.given.shared, cells, cells.given.params, diagnostics
             )
-            shared, learned, _ = cells.given
-            posterior = Posterior(unknowns, shared, cells, learned, diagnostics, guide=encoder)
         else:
             batches = minibatches.chosen(unknowns, params, learn == "all", options)
             posterior = _sample(batches or LogDensity(unknowns, params, learn == "all"), options)

@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -67,14 +68,14 @@ class CompiledBatcher:
         wanted: Sequence[Hashable],
         size: tuple[int, int],
         whole_table: bool,
-        form: Hashable | None = None,
+        question: Hashable | None = None,
     ) -> None:
         """`size` is the most draws and rows that a tile may have.
 
-        Batchers of one program that have the same `form` compute the same function of a tile, so
-        they share its code.
+        Batchers of one program that have the same `question` compute the same function of a tile,
+        so they share its code.
         """
-        self._batcher, self._wanted, self._form = batcher, wanted, form
+        self._batcher, self._wanted, self._question = batcher, wanted, question
         rows = size[1] if whole_table else even_size(size[1], _PIECE_ROWS)
         # With one draw there is no `vmap`, which is what stops NumPy from freezing a draw's values.
         self._size = max(min(_PIECE // (rows * batcher.program.width), size[0]), 2), rows
@@ -87,16 +88,12 @@ class CompiledBatcher:
         self._by_unit = [key in results.unit for key in self._wanted]
         return results.with_fault_flag(self._wanted)
 
-    def _code(self, like: Tile, arrays: Sequence[Tensor]) -> Compiled:
-        def make() -> Compiled:
-            return Compiled(lambda *a: self._eager(copy.copy(self._batcher), like, *a), arrays)
-
-        if self._form is None:
-            return make()
-        # The arrays that are set have keys of their own in each batcher, and `form` covers those.
+    def _key(self, like: Tile, arrays: Sequence[Tensor]) -> Hashable | None:
+        if self._question is None:
+            return None
+        # This leaves out the keys that are interventions, which differ between batchers.
         names = [key for key in (*like.unit, *like.shared) if isinstance(key, str | tuple)]
-        layout = *names, *((array.shape, array.dtype) for array in arrays)
-        return self._batcher.program.compiled_questions.get((self._form, *layout), make)
+        return self._question, *names, *((array.shape, array.dtype) for array in arrays)
 
     def _compile(self, tile: Tile) -> str:
         """Trace the first piece, and check the last. Returns why that failed, if it did."""
@@ -109,20 +106,30 @@ class CompiledBatcher:
         expected = self._eager(batcher, tile, *last)
         if not batcher.batches:
             return ""  # the batcher has its own words for that
+
+        def is_right(compiled: Compiled) -> bool:
+            results = compiled.runner()(*last)
+            # A long chain can magnify rounding. How far shows in what a nudge does to the result.
+            return _agree(results, expected, expected) or _agree(
+                results, expected, self._eager(batcher, tile, *map(_nudged, last))
+            )
+
+        key, earlier = self._key(tile, first), batcher.program.compiled_questions
+        with suppress(RuntimeError, IndexError):  # Python took a branch on a value that is now new
+            if (compiled := earlier.get(key)) and is_right(compiled):
+                self._compiled = compiled
+                return ""
         try:
-            compiled = self._code(tile, first)
-            compiled_results = compiled.runner()(*last)
+            compiled = Compiled(lambda *a: self._eager(copy.copy(batcher), tile, *a), first)
+            if not is_right(compiled):
+                return "its trace gives other numbers than the model does"
         except NoCompiler as error:
             return str(error)
         except RuntimeError as error:
             return str(error).splitlines()[0][:150]
-        # A long chain can magnify rounding. How far shows in what a nudge does to the eager result.
-        agrees = _agree(compiled_results, expected, expected) or _agree(
-            compiled_results, expected, self._eager(batcher, tile, *map(_nudged, last))
-        )
-        if not agrees:
-            return "its trace gives other numbers than the model does"
         self._compiled = compiled
+        if key is not None:
+            earlier.put(key, compiled)
         return ""
 
     def __call__(self, tile: Tile) -> list[Tensor] | None:

@@ -1,7 +1,7 @@
 """A small cache that an object can hold without its being copied or sent to other processes."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -17,9 +17,13 @@ class Recent(Generic[T]):
     def __reduce__(self) -> Any:
         return Recent, ()
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        """The key's value, which is made if it is not kept."""
-        value = self._values[key] = self._values.pop(key) if key in self._values else make()
+    def get(self, key: Hashable) -> T | None:
+        if key in self._values:
+            self._values.move_to_end(key)
+        return self._values.get(key)
+
+    def put(self, key: Hashable, value: T) -> T:
+        self._values[key] = value
         if len(self._values) > _KEPT:
             self._values.popitem(last=False)
         return value

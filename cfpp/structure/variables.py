@@ -236,7 +236,7 @@ class Program:
         return Recent()
 
     @cached_property
-    def numbers(self) -> frozenset[str]:
+    def scalar_arguments(self) -> frozenset[str]:
         """The arguments that are one Python number for the whole table."""
         return frozenset(name for name, v in self.variables.items() if v.kind == "constant")
 

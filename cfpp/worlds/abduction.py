@@ -137,8 +137,11 @@ class Abduction:
         return Recent()
 
     @property
-    def form(self) -> Hashable:
-        """All that one draw's three steps read of it, beside the program and a tile's arrays."""
+    def compile_key(self) -> Hashable:
+        """Equal for abductions of one program that can share a question's compiled code.
+
+        It must cover every field that `FactualDraw` and `CounterfactualDraw` read.
+        """
         cells = frozenset(self.known), frozenset(self.observed), frozenset(self.complete)
         couplings = (*self.recoupled.items(),), self.redrawn, (*self.uncoupled.items(),)
         noise = self.key(), self.masked_are_filler, self.copies, self.replicate

@@ -16,9 +16,10 @@ from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.hidden_past.likelihood import likelihood_of
 from cfpp.inference.hidden_past.unknowns import unknowns_of
 from cfpp.inference.sampling import Posterior
-from cfpp.inference.units import new_groups, routes, runs
+from cfpp.inference.units import new_groups, routes, row_modes, runs
 from cfpp.inference.units.tiled_cells import TiledCells
 from cfpp.runtime.isolation import isolated
+from cfpp.runtime.tiles import check_size
 from cfpp.structure.variables import Program, Variable
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.hidden_cells import HiddenCells
@@ -112,6 +113,13 @@ def abduct(abduction: Abduction, method: str, progress: bool, encoder: object = 
         raise ModelError(
             f"This evidence bears on {listing(undrawn)}, which is shared and which the fit had no "
             "data about. Refit with these units."
+        )
+    if unknowns.free and method != "svi" and not row_modes.obstacle(unknowns):
+        check_size(
+            unknowns.free_size * abduction.size[0],
+            f"{abduction.size[0]:,} draws of {listing(unknowns.free)} in these units",
+            "Pass `method='svi'` to `abduct`, which then draws them a tile at a time; "
+            "or take the units a part at a time.",
         )
     free: Mapping[str, CellDraws]
     while True:

@@ -30,7 +30,7 @@ class Factual:
     """As a value for `do`: whatever the variable was in fact."""
 
 
-class Setting(NamedTuple):
+class InterventionKind(NamedTuple):
     """What an intervention sets, and how, whatever its value."""
 
     variable: str
@@ -57,9 +57,9 @@ class Intervention:
     reads: frozenset[str] | None = None  # the only variables that a rule reads, if they are known
 
     @cached_property
-    def setting(self) -> Setting:
+    def kind(self) -> InterventionKind:
         how = self.is_outright, self.is_partial, isinstance(self.value, Factual)
-        return Setting(self.target.variable.name, self.target.column, *how)
+        return InterventionKind(self.target.variable.name, self.target.column, *how)
 
     @property
     def is_outright(self) -> bool:

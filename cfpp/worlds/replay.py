@@ -55,12 +55,15 @@ def is_worth_compiling(plan: Plan, cells: int) -> bool:
 
 
 def _what_is_asked(plan: Plan) -> Hashable | None:
-    """Equal for plans that differ only in the arrays that they set. None if they set more."""
+    """Equal for plans that differ only in the values that they set.
+
+    None if any value is not a plain tensor, as a rule or a distribution is not.
+    """
     interventions = plan.all_interventions
     if not all(isinstance(i.value, Tensor) for i in interventions):
         return None
-    settings = (intervention.setting for intervention in interventions)
-    return (*plan.outputs,), (*settings,), frozenset(plan.replayed)
+    kinds = (intervention.kind for intervention in interventions)
+    return (*plan.outputs,), (*kinds,), frozenset(plan.replayed)
 
 
 class Replay:
@@ -77,9 +80,9 @@ class Replay:
                 rows = min(rows, (abduction.chunks or {}).get("unit", rows))
             size = min(draws, most_draws or draws), rows
             asked = _what_is_asked(plan)
-            form = None if asked is None else (asked, abduction.form)
+            question = None if asked is None else (asked, abduction.compile_key)
             self._compiled = CompiledBatcher(
-                self._batcher, plan.outputs, size, plan.whole_table, form
+                self._batcher, plan.outputs, size, plan.whole_table, question
             )
 
     def __call__(
@@ -127,7 +130,8 @@ class Replay:
             return partial(run, self.inputs(draws, rows, point))
 
         with isolated(), torch.no_grad():
-            question = plan.abduction.repeated_questions.get(key, Question)
+            recent = plan.abduction.repeated_questions
+            question = recent.get(key) or recent.put(key, Question())
             results: Sequence[Tensor] | None = question.traced_answers(make_run, values)
             if results is None:
                 results = make_run()(*values)

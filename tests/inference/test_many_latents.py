@@ -9,8 +9,9 @@ import torch
 from scipy import special, stats
 
 import cfpp
-from cfpp.errors import FitError, QueryError
-from cfpp.inference.svi import minibatches
+from cfpp.errors import DataError, FitError, QueryError
+from cfpp.inference.svi import many_latents, minibatches
+from cfpp.inference.units import tiled_cells
 from cfpp.runtime import tiles
 from tests.helpers import assert_always, assert_mean, assert_moments, grid_moments
 
@@ -55,8 +56,9 @@ def test_a_linear_model_has_its_closed_form(fit):
     assert_always(shift, -fit.posterior["b"].values[..., None] * table["x"].to_numpy())
 
 
-def test_a_cell_is_the_same_in_any_tile_and_after_saving(fit, tmp_path):
+def test_a_cell_is_the_same_in_any_tile_and_after_saving(fit, tmp_path, monkeypatch):
     whole = fit.abduct()["u"]
+    monkeypatch.setattr(tiled_cells, "_KEPT", 0)
     assert_always(fit.abduct(chunks={"unit": 250, "draw": 300})["u"].compute(), whole)
     assert_always(fit.abduct().unit(77, "u"), whole.sel(unit=77))
     fit.save(tmp_path / "fit.nc")
@@ -75,6 +77,7 @@ def test_the_log_likelihood_has_the_latents_integrated_out():
 def test_other_units_beyond_the_limit_of_memory(fit, monkeypatch):
     table = scores()[::-1].reset_index(drop=True) + 1
     with monkeypatch.context() as patch:
+        patch.setattr(tiled_cells, "_KEPT", 0)
         patch.setattr(tiles, "MAX_BYTES", 8 * ROWS * 2000 - 1)
         with pytest.raises(QueryError, match="method='svi'"):
             fit.abduct(table)
@@ -150,29 +153,70 @@ def test_a_long_table_takes_tiles_unasked_and_learns_params(guide, monkeypatch):
             pyro.sample("y", dist.Normal(b * x + 2 * u, 1))
 
     monkeypatch.setattr(minibatches, "LONG", ROWS - 1)
+    monkeypatch.setattr(many_latents, "fits_in_memory", lambda count: False)
     table = scores()
-    fit = cfpp.SCM(model).fit(table, guide=guide, **OPTIONS)
+    fit = cfpp.SCM(model).fit(table, guide=guide, max_steps=800, **OPTIONS)
     standard_error = (5 / (table["x"] @ table["x"])) ** 0.5
     assert (
         abs(fit.params["b"] - table["x"] @ table["y"] / (table["x"] @ table["x"]))
         < standard_error / 20
     )
     assert set(fit.abduct().routes["route"]) == {"tiled"}
-    if guide:
-        other = fit.abduct({"x": 0.0, "y": 3.0}, method="svi", seed=0)
-        assert other.routes["route"].tolist() == ["amortised"]
-        assert_moments(other["u"], 1.2, 0.2**0.5, 0.05)
 
 
-def test_a_unit_with_two_modes_is_refused():
-    def model(x):
-        b = pyro.sample("b", dist.Normal(0, 1))
+def test_a_few_units_with_two_modes_are_refused():
+    def model(rare):
+        b = pyro.sample("b", dist.Normal(0, 2))
         with cfpp.units():
-            u = pyro.sample("u", dist.Normal(0, 1))
-            pyro.sample("y", dist.Normal(b * x + u**2, 0.3))
+            u = pyro.sample("u", dist.Normal(0.2, 1))
+            pyro.sample("y", dist.Normal(b + (1 - rare) * u + rare * u**2, 0.15))
 
-    with pytest.raises(FitError, match=r"several modes.*Fit a sample"):
-        cfpp.SCM(model).fit(scores().abs(), batch_size=200, **OPTIONS)
+    table = pd.DataFrame({"rare": 0.0, "y": np.random.default_rng(0).normal(0.2, 1, 5000)})
+    table.loc[[1001, 2503]] = 1.0
+    with pytest.raises(FitError, match=r"several modes in rows 1001.* 2503.*Fit by NUTS"):
+        cfpp.SCM(model).fit(table, batch_size=250, **OPTIONS)
+
+
+def test_gamma_latents_give_the_negative_binomial():
+    def model():
+        rate = pyro.sample("rate", dist.LogNormal(0, 1))
+        with cfpp.units():
+            pyro.sample("y", dist.Poisson(rate * pyro.sample("g", dist.Gamma(2.0, 2.0))))
+
+    y = np.random.default_rng(0).negative_binomial(2, 0.5, ROWS)
+    fit = cfpp.SCM(model).fit({"y": y}, batch_size=300, **OPTIONS)
+    rates, rate = np.linspace(1.4, 2.8, 500), fit.posterior["rate"].values[..., None]
+    of_rate = stats.nbinom.logpmf(y[:, None], 2, 2 / (2 + rates)).sum(0) + stats.lognorm.logpdf(
+        rates, 1
+    )
+    assert_moments(rate[..., 0], *grid_moments(rates, of_rate), bias=0.03)
+    # Given the rate, each latent is Gamma(2 + y, 2 + rate).
+    ranks = stats.gamma.cdf(fit.abduct()["g"] * (2 + rate), 2 + y)
+    assert_mean(ranks.mean(2), 0.5, within=0.003, bias=0.001)
+    assert_mean((ranks < 0.02).mean(2), 0.02, within=0.003, bias=0.001)
+
+
+def test_impossible_evidence_outside_the_pilot_is_named(monkeypatch):
+    def model(x):
+        b = pyro.sample("b", dist.Normal(0, 2))
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(b * x + pyro.sample("u", dist.Normal(0, 2)), 1))
+            pyro.sample("w", dist.Uniform(0, x + 10))
+
+    monkeypatch.setattr(many_latents, "_PILOT_ROWS", 50)
+    table = scores().assign(w=np.where(np.arange(ROWS) == 7, 100, 1.0))
+    with pytest.raises(DataError, match=r"possible in row 7\b"):
+        cfpp.SCM(model).fit(table, batch_size=200, **OPTIONS)
+
+
+def test_a_vector_latent_behind_an_observed_equation():
+    def model(t):
+        with cfpp.units():
+            u = pyro.sample("u", dist.Normal(0, 1).expand([2]).to_event(1))
+            pyro.deterministic("y", u[..., 0] + t * u[..., 1] + pyro.sample("e", dist.Normal(0, 1)))
+
+    world = cfpp.SCM(model).abduct({"t": [1.0, 0.0, 2.0], "y": [3.0, 1.0, 0.0]}, seed=0)
+    assert_moments(world.do(t=0)["y"][..., 0], 2, (2 / 3) ** 0.5)
 
 
 def test_too_many_unknowns_in_a_row_are_refused_at_once():

@@ -23,13 +23,13 @@ from cfpp.inference.density.unknowns import Unknowns
 
 
 @cache
-def gauss_hermite(cells: int, order: int) -> tuple[Tensor, Tensor]:
-    """Points over (points, cells), and the logs of their weights under a standard normal.
+def gauss_hermite(slots: int, order: int) -> tuple[Tensor, Tensor]:
+    """Points over (points, slots), and the logs of their weights under a standard normal.
 
-    With no cell there is one point, which has one unused slot.
+    With no slot there is one point, which has one unused coordinate.
     """
-    line, weights = np.polynomial.hermite_e.hermegauss(order if cells else 1)
-    places = np.indices([len(line)] * max(cells, 1)).reshape(max(cells, 1), -1).T
+    line, weights = np.polynomial.hermite_e.hermegauss(order if slots else 1)
+    places = np.indices([len(line)] * max(slots, 1)).reshape(max(slots, 1), -1).T
     log_weights = np.log(weights / weights.sum())[places].sum(1)
     return torch.from_numpy(line[places]), torch.from_numpy(log_weights)
 
@@ -38,8 +38,8 @@ class _Group(NamedTuple):
     """The rows that have one number of free cells, and so the same points."""
 
     places: Tensor  # among all the rows
-    dim: int  # that number
-    cells: Tensor
+    slots: int  # that number
+    is_free: Tensor  # the rows' masks, side by side
     likelihood: RowLikelihood
     gaussians: RowGaussians
     log_volume: Tensor  # of each row's root
@@ -56,39 +56,39 @@ class AdaptiveIntegrals:
         self.unknowns = unknowns
         self._of_table, self.order = unknowns.plan.quadrature
         self.likelihood = RowLikelihood(unknowns, rows, merge=False)
-        cells = side_by_side(unknowns.free, rows)
-        counts = cells.sum(1)
+        is_free = side_by_side(unknowns.free, rows)
+        counts = is_free.sum(1)
         self._groups = []
-        for count in counts.unique().tolist():
-            places = (counts == count).nonzero()[:, 0]
+        for slots in counts.unique().tolist():
+            places = (counts == slots).nonzero()[:, 0]
             is_all = len(places) == len(rows)
             likelihood = self.likelihood if is_all else RowLikelihood(unknowns, rows[places], False)
-            placed = self._gaussians(rows[places], count)
-            self._groups.append(_Group(places, count, cells[places], likelihood, *placed))
+            placed = self._gaussians(rows[places], slots)
+            self._groups.append(_Group(places, slots, is_free[places], likelihood, *placed))
         self.kind = torch.arange(len(rows))
         self._back = torch.cat([group.places for group in self._groups]).argsort()
 
-    def _gaussians(self, rows: Tensor, count: int) -> tuple[RowGaussians, Tensor]:
-        gaussians = self._of_table.of(rows, max(count, 1))
-        return gaussians, torch.linalg.slogdet(gaussians.root[:, :count, :count])[1]
+    def _gaussians(self, rows: Tensor, slots: int) -> tuple[RowGaussians, Tensor]:
+        gaussians = self._of_table.of(rows, max(slots, 1))
+        return gaussians, torch.linalg.slogdet(gaussians.root[:, :slots, :slots])[1]
 
     def cells(self, rows: Tensor) -> dict[Hashable, Tensor]:
         """As for `RowLikelihood`, with the rows' Gaussians."""
         cells: dict[Hashable, Tensor] = {}
         for group in self._groups:
             own = rows[group.places]
-            gaussians, log_volume = self._gaussians(own, group.dim)
+            gaussians, log_volume = self._gaussians(own, group.slots)
             placing = {"centre": gaussians.centre, "root": gaussians.root, "volume": log_volume}
-            cells |= {(group.dim, "placing", key): a for key, a in placing.items()}
-            cells |= {(group.dim, "data", k): a for k, a in group.likelihood.cells(own).items()}
+            cells |= {(group.slots, "placing", key): a for key, a in placing.items()}
+            cells |= {(group.slots, "data", k): a for k, a in group.likelihood.cells(own).items()}
         return cells
 
     def with_cells(self, cells: Mapping[Hashable, Tensor]) -> "AdaptiveIntegrals":
         def replaced(group: _Group) -> _Group:
             centre, root, volume = (
-                cells[group.dim, "placing", key] for key in ("centre", "root", "volume")
+                cells[group.slots, "placing", key] for key in ("centre", "root", "volume")
             )
-            data = {key[2]: a for key, a in cells.items() if key[:2] == (group.dim, "data")}  # type: ignore[index]
+            data = {key[2]: a for key, a in cells.items() if key[:2] == (group.slots, "data")}  # type: ignore[index]
             return group._replace(
                 likelihood=group.likelihood.with_cells(data),
                 gaussians=RowGaussians(centre, root),
@@ -102,12 +102,12 @@ class AdaptiveIntegrals:
     def terms(self, state: State, values: tuple[str, ...] = ()) -> Iterator[Evaluation]:
         """For each group, an evaluation whose `rows` are the sum's terms, over (points, rows)."""
         for group in self._groups:
-            standard, log_weights = gauss_hermite(group.dim, self.order)
+            standard, log_weights = gauss_hermite(group.slots, self.order)
             free = by_site(
-                self.unknowns.free, group.cells, group.gaussians.place(standard[:, None])
+                self.unknowns.free, group.is_free, group.gaussians.place(standard[:, None])
             )
             evaluation = group.likelihood(replace(state, free=free), values)
-            log_normal = -0.5 * (standard.square().sum(1) + group.dim * math.log(2 * math.pi))
+            log_normal = -0.5 * (standard.square().sum(1) + group.slots * math.log(2 * math.pi))
             at_points = torch.where(evaluation.rows > NEVER, evaluation.rows, NEVER)
             terms = at_points + (log_weights - log_normal)[:, None] + group.log_volume
             yield replace(evaluation, rows=terms)

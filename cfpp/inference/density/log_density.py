@@ -209,7 +209,8 @@ class LogDensity:
         with isolated(), torch.no_grad():
             total, evaluation = self.evaluate(torch.tensor(best))
             try:
-                assert isinstance(self.sample.evidence, RowIntegrals)  # the other is given a centre
+                # Whoever makes `AdaptiveIntegrals` also sets the centre, so none is searched for.
+                assert isinstance(self.sample.evidence, RowIntegrals)
                 self.sample.evidence.check(evaluation, in_every_draw=True)
             except CfppError as error:
                 searched = " No parameters were found that allow it." if self.dim else ""

@@ -127,6 +127,11 @@ class Unknowns:
         """How many free cells each row has."""
         return side_by_side(self.free, torch.arange(self.roles.n)).sum(1)
 
+    @property
+    def free_size(self) -> int:
+        """The numbers in one draw of the sites that have free cells, observed cells included."""
+        return sum(mask.numel() for mask in self.free.values())
+
     def with_plan(self, **changes: Any) -> Self:
         other = copy.copy(self)
         other.plan = self.plan._replace(**changes)
@@ -278,6 +283,8 @@ class Unknowns:
         behind_sites: UnknownsBehind,
         stage: int,
     ) -> None:
+        if u.shape and u.shape != tasks[part[0]].y.shape:
+            return  # an array is solved cell by cell, from a site of its own shape
         for i in part:
             rows = rows & in_rows(tasks[i].cells)
         cells = tasks[part[0]].cells & in_cells(rows, u.shape) if u.shape else rows

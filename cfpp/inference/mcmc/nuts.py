@@ -20,7 +20,9 @@ from cfpp.inference.mcmc.nutpie_models import InC, InPython, Start
 _LOW_RANK_LIMIT = 500  # dimensions, beyond which learning correlations costs more than it saves
 # Learning correlations costs the cube of the draws in a window of the warm-up. Those of many units'
 # unknowns all pass through the few that they share, so a window of half the usual length will do.
-_SHORT_WINDOW, _MANY_UNKNOWNS, _FEW_SHARED = 40, 200, 80
+_SHORT_WINDOW = 40  # draws
+_MANY_UNKNOWNS = 200  # above which it is taken
+_FEW_SHARED = 80  # unless more than these are shared
 _PATIENCE = 15.0  # seconds, after which a user would like to know why they wait
 _WIND_DOWN = 1.0  # seconds, for chains that cannot be joined to finish their last call
 _STATS = {
@@ -123,7 +125,7 @@ def sample(
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Draws over (chain, draw, dim), and the sampler's statistics under ArviZ's names.
 
-    Given `shared_dim` of the unknowns, the rest fall into small independent sets.
+    `shared_dim` is the number of shared unknowns, if the rows are independent given them.
     """
     if machine_code and not _takes_c(InC(machine_code, 1, make_density), dim):
         slow_path("NUTS calls the model through Python, because this nutpie takes no C function.")

@@ -30,7 +30,6 @@ from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.diagnostics import Diagnostics
 from cfpp.inference.sampler_options import SamplerOptions
 from cfpp.inference.svi import gaussian
-from cfpp.inference.svi.encoder import Encoder
 from cfpp.inference.svi.guides import Amortised
 from cfpp.inference.svi.latents import Collapsed, latents
 from cfpp.inference.svi.traced_guides import Elbo, Guide, sped_up
@@ -247,10 +246,8 @@ def _with_copies_of_params(program: Program) -> Program:
     return replace(program, params=params)
 
 
-def trained_on_minibatches(
-    unknowns: Unknowns, options: SamplerOptions
-) -> tuple[dict[str, Tensor], Encoder]:
-    """The model's params and the amortised guide's encoder, with no pass over the whole table."""
+def params_from_minibatches(unknowns: Unknowns, options: SamplerOptions) -> dict[str, Tensor]:
+    """The model's params, trained with the amortised guide and no pass over the whole table."""
     model = Collapsed(unknowns, options.batch_size or _BATCH_SIZE)
     with (
         isolated(options.seed),
@@ -259,10 +256,7 @@ def trained_on_minibatches(
         model.program = _with_copies_of_params(unknowns.program)
         network = Amortised(model)
         _train(model, Guide(lambda: network(model)), options, bar.update, ends_on_table=False)
-        params = {name: pyro.param(name).detach().double() for name in model.program.params}
-    # So long a table leaves the shared latents too little room to move any unit's unknowns.
-    network.encoder.whitened = network.shift.detach().repeat(options.chains * options.draws, 1)
-    return params, network.encoder
+        return {name: pyro.param(name).detach().double() for name in model.program.params}
 
 
 def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, Diagnostics, Any]:

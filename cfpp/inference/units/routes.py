@@ -17,7 +17,7 @@ from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.units import approximate, laplace, tempering, tiled_cells
 from cfpp.inference.units.unit_posterior import SharedDraws, UnitPosterior, posteriors_of_rows
 from cfpp.runtime.isolation import isolated
-from cfpp.runtime.tiles import allocate, check_size, fits_in_memory
+from cfpp.runtime.tiles import allocate, fits_in_memory
 
 COLUMNS = ["route", "error", "memory", "r_hat", "ess_share"]
 
@@ -178,16 +178,11 @@ def sample(
     """The free cells over (draws, rows, ...), and a record for each row that has any."""
     if not unknowns.free:
         return {}, pd.DataFrame()
-    count = given.draws * sum(mask.numel() for mask in unknowns.free.values())
-    if method == "svi" and not fits_in_memory(count):
+    if method == "svi" and not fits_in_memory(unknowns.free_size * given.draws):
         rows = unknowns.free_counts.nonzero()[:, 0].cpu().numpy()
-        return tiled_cells.of_units(given, unknowns, seed), pd.DataFrame({"route": "tiled"}, rows)
-    check_size(
-        count,
-        f"{given.draws:,} draws of {listing(unknowns.free)} in {unknowns.roles.n:,} units",
-        "Pass `method='svi'` to `fit.abduct`, which then draws them a tile at a time; or take the "
-        "units a part at a time.",
-    )
+        return tiled_cells.of_other_units(given, unknowns, seed), pd.DataFrame(
+            {"route": "tiled"}, rows
+        )
     with (
         isolated(seed),
         torch.no_grad(),

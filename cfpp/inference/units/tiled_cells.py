@@ -8,6 +8,7 @@ has the same value in whichever tile it is drawn.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -35,7 +36,9 @@ _SCALE = 0.65
 _STEPS = 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48
 _ROW_ERROR = 0.01  # in total variation, for any one unit
 _MEAN_ERROR = 0.1  # the same over all the units, in standard errors of an average over them
-_ORDERS = {1: 15, 2: 9, 3: 7, 4: 5}  # of the quadrature that estimates those, by a row's cells
+_ORDER_BY_SLOTS = {1: 15, 2: 9, 3: 7, 4: 5}  # of the quadrature that estimates those
+_UNRESOLVED = 0.01  # a variance over its points, below which a posterior lies between them
+_KEPT = 2**24  # draws times cells, up to which they are drawn once and kept
 
 
 def _log_proposal(standard: Tensor) -> Tensor:
@@ -48,19 +51,22 @@ def _errors(given: SharedDraws, unknowns: Unknowns, gaussians: RowGaussians) -> 
     shared = few(given.shared)
     draws = max(map(len, shared.values()), default=1)
     errors = torch.zeros(unknowns.roles.n, len(_STEPS), dtype=torch.float32)
-    for count, order in _ORDERS.items():
-        standard, log_weights = gauss_hermite(count, order)
+    for slots, order in _ORDER_BY_SLOTS.items():
+        standard, log_weights = gauss_hermite(slots, order)
         log_normal = torch.distributions.Normal(0.0, 1.0).log_prob(standard).sum(1)
-        proposed = (log_weights - log_normal + _log_proposal(standard)).exp()[:, None]
+        proposal_shares = (log_weights - log_normal + _log_proposal(standard)).exp()[:, None]
         integrated = unknowns.with_plan(quadrature=Quadrature(gaussians, order))
-        alike = (unknowns.free_counts == count).nonzero()[:, 0]
+        alike = (unknowns.free_counts == slots).nonzero()[:, 0]
         for rows in batches_of_rows(unknowns, alike, len(standard)):
             integrals = AdaptiveIntegrals(integrated, rows)
             for draw in range(draws):
                 state = State({k: a[draw, None] for k, a in shared.items()}, given.params, {})
                 shares = next(integrals.terms(state)).rows.softmax(0)
-                missed = [laplace.share_missed(shares, shares / proposed, k) for k in _STEPS]
-                errors[rows] += torch.stack(missed, 1).nan_to_num(1.0).float() / draws
+                weights = shares / proposal_shares
+                missed = torch.stack([laplace.share_missed(shares, weights, k) for k in _STEPS], 1)
+                variances = shares.T @ standard.square() - (shares.T @ standard).square()
+                missed[variances.amin(1) < _UNRESOLVED] = 1.0
+                errors[rows] += missed.nan_to_num(1.0).float() / draws
     return errors
 
 
@@ -103,7 +109,7 @@ class TiledCells(Mapping[str, CellDraws]):
         self._last: tuple[Tensor, Tensor, dict[str, Tensor]] | None = None
 
     def __reduce__(self) -> Any:
-        return TiledCells, (self.given, self.unknowns, self.recipe)  # without the last tile
+        return TiledCells, (self.given, self.unknowns, self.recipe)  # without what is drawn
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.unknowns.free)
@@ -119,10 +125,21 @@ class TiledCells(Mapping[str, CellDraws]):
     def tile(self, draws: Tensor, rows: Tensor) -> dict[str, Tensor]:
         """Every site's cells in these draws and rows. The sites of a tile are asked for in turn."""
         with isolated(), torch.no_grad():
+            # One unit is quick to draw, and need not wait for all the others.
+            if len(rows) > 1 and self._are_few:
+                return {name: cells[draws[:, None], rows] for name, cells in self._all.items()}
             last = self._last
             if not (last and torch.equal(last[0], draws) and torch.equal(last[1], rows)):
                 self._last = last = draws, rows, self._drawn(draws, rows)
             return last[2]
+
+    @property
+    def _are_few(self) -> bool:
+        return self.given.draws * self.unknowns.free_size <= _KEPT
+
+    @cached_property
+    def _all(self) -> dict[str, Tensor]:
+        return self._drawn(torch.arange(self.given.draws), torch.arange(self.unknowns.roles.n))
 
     def _drawn(self, draws: Tensor, rows: Tensor) -> dict[str, Tensor]:
         distinct, places = rows.unique(return_inverse=True)
@@ -138,19 +155,28 @@ class TiledCells(Mapping[str, CellDraws]):
         return free if torch.equal(distinct, rows) else {k: a[:, places] for k, a in free.items()}
 
     def _metropolis(self, target: UnitPosterior, draws: Tensor) -> Tensor:
-        rows, count = target.likelihood.rows, target.used.shape[1]
-        gaussians = self.recipe.gaussians.of(rows, count)
+        """Points over (draws, rows, slots). The first possible proposal is always accepted."""
+        rows, slots = target.likelihood.rows, target.used.shape[1]
+        gaussians = self.recipe.gaussians.of(rows, slots)
         points = gaussians.centre.expand(len(draws), -1, -1)
         log_weight = torch.full((len(draws), len(rows)), -torch.inf)
         for step in range(self.recipe.steps):
-            key = keyed.key(self.recipe.seed, "metropolis", f"{step} {count}")
-            uniforms = keyed.uniform(key, draws[:, None], rows[None], (count + 1,))
-            below, above = uniforms[..., :count].log(), (1 - uniforms[..., :count]).log()
-            proposed = gaussians.place(_SCALE * (below - above))
-            weight = target.log_density(proposed) - (below + above).sum(2)
-            is_accepted = uniforms[..., count].log() < weight - log_weight
+            key = keyed.key(self.recipe.seed, "metropolis", f"{step} {slots}")
+            uniforms = keyed.uniform(key, draws[:, None], rows[None], (slots + 1,))
+            # For a uniform u, log u - log(1 - u) is logistic, and their sum is its log density.
+            log_u, log_rest = uniforms[..., :slots].log(), (1 - uniforms[..., :slots]).log()
+            proposed = gaussians.place(_SCALE * (log_u - log_rest))
+            weight = target.log_density(proposed) - (log_u + log_rest).sum(2)
+            is_accepted = uniforms[..., slots].log() < weight - log_weight
             points = torch.where(is_accepted.unsqueeze(2), proposed, points)
             log_weight = torch.where(is_accepted, weight, log_weight)
+        # Where no proposal was possible the point is still the mode, which must be so itself.
+        if log_weight.isinf().any() and (is_stuck := target.log_density(points).isinf()).any():
+            mask = torch.zeros(self.unknowns.roles.n, dtype=torch.bool)
+            where = self.unknowns.evidence.units.where(
+                mask.index_fill(0, rows[is_stuck.any(0)], True)
+            )
+            raise row_modes.cannot_tile(self.unknowns, f"some draws rule that value out {where}")
         return points
 
 
@@ -174,7 +200,7 @@ def _positions(index: slice | Tensor, length: int) -> Tensor:
     return torch.arange(*index.indices(length)) if isinstance(index, slice) else index
 
 
-def around(
+def from_gaussians(
     gaussians: RowGaussians, given: SharedDraws, unknowns: Unknowns, seed: int
 ) -> TiledCells:
     """Cells whose proposals come from these Gaussians."""
@@ -182,9 +208,9 @@ def around(
     return TiledCells(given, unknowns, recipe)
 
 
-def of_units(given: SharedDraws, unknowns: Unknowns, seed: int) -> TiledCells:
+def of_other_units(given: SharedDraws, unknowns: Unknowns, seed: int) -> TiledCells:
     """The cells of units that do not update what is shared."""
     if why := row_modes.obstacle(unknowns):
         raise row_modes.cannot_tile(unknowns, why)
     with isolated(seed), torch.no_grad():
-        return around(row_modes.row_gaussians(given, unknowns), given, unknowns, seed)
+        return from_gaussians(row_modes.row_gaussians(given, unknowns), given, unknowns, seed)

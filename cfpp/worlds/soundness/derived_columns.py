@@ -18,7 +18,7 @@ from cfpp.errors import QueryError, listing
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program, Target, Variable
 from cfpp.worlds.abduction import Abduction
-from cfpp.worlds.intervention import Factual, Intervention, Setting, set_outright
+from cfpp.worlds.intervention import Factual, Intervention, InterventionKind, set_outright
 
 
 class StaleColumnError(QueryError):
@@ -230,14 +230,14 @@ class _StaleColumnSearch:
 class _Cleared(NamedTuple):
     """Some interventions that changed nothing that any column follows from."""
 
-    settings: frozenset[Setting]
+    kinds: frozenset[InterventionKind]
     sites: set[str]  # those that they reach
 
-    def covers(self, settings: frozenset[Setting]) -> bool:
+    def covers(self, kinds: frozenset[InterventionKind]) -> bool:
         """Setting more of the sites that they reach changes no more columns, as in a chain."""
-        further = settings - self.settings
-        return self.settings <= settings and all(
-            setting.variable in self.sites and not setting.is_factual for setting in further
+        further = kinds - self.kinds
+        return self.kinds <= kinds and all(
+            kind.variable in self.sites and not kind.is_factual for kind in further
         )
 
 
@@ -246,10 +246,10 @@ def refuse_stale_columns(abduction: Abduction, interventions: Sequence[Intervent
     program = abduction.program
     if not any(v.is_given and v.per_unit for v in program.variables.values()):
         return
-    settings = frozenset(intervention.setting for intervention in interventions)
+    kinds = frozenset(intervention.kind for intervention in interventions)
     for evidence in filter(None, (abduction.fitted, abduction.source_table or abduction.evidence)):
         cleared = evidence.findings.get("cleared")
-        if cleared and cleared.covers(settings):
+        if cleared and cleared.covers(kinds):
             continue
         search = _StaleColumnSearch(program, evidence, interventions)
         if stale := search.stale():
@@ -258,7 +258,7 @@ def refuse_stale_columns(abduction: Abduction, interventions: Sequence[Intervent
             raise search.refusal(list(by_unread), next(iter(by_unread.values())))
         if search.found_nothing():
             sites = {name for name in search.reached if program.variables[name].is_site}
-            evidence.findings["cleared"] = _Cleared(settings, sites)
+            evidence.findings["cleared"] = _Cleared(kinds, sites)
 
 
 def shown_by_unread(program: Program, evidence: Evidence) -> list[tuple[str, str, str]]:

@@ -44,10 +44,10 @@ def _check_paths(
     """Read the model again, if a numeric argument or one that Python has read is changed."""
     program = abduction.program
     names_set = [i.target.variable.name for i in interventions]
-    if not program.escaped and program.numbers.isdisjoint(names_set):
+    if not program.escaped and program.scalar_arguments.isdisjoint(names_set):
         return
     reached = program.descendants(names_set)
-    numbers = sorted(reached & program.numbers)
+    numbers = sorted(reached & program.scalar_arguments)
     if not numbers and (
         program.branched or reached.isdisjoint(program.variables_of(program.escaped))
     ):
