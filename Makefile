@@ -11,14 +11,18 @@ FORMULAS = $(filter formulas,$(SECTIONS))
 LONG = $(filter long,$(SECTIONS))
 WHY = $(filter why,$(SECTIONS))
 
+QUICK := test_layers.py graph handlers structure noise estimands/test_effects.py
 VERSIONED := storage compiling/test_compiling.py compiling/test_compiled_models.py structure \
 	runtime/test_snapshot.py estimands/test_effects.py inference/test_fitting.py
 NEWEST := $(abspath $(VENV))/newest
 
-.PHONY: demo test lint docs installed newest calibration accuracy bench
+.PHONY: demo quick test lint docs installed newest calibration accuracy bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python models/nhefs.py
+
+quick: $(VENV)/.dev
+	$(BIN)/python -m pytest -n auto --dist worksteal $(addprefix tests/,$(QUICK))
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --dist worksteal

@@ -150,11 +150,14 @@ def effect(
     chains: int = 4,
     seed: int | None = None,
 ) -> xr.Dataset:
-    """Bounds on the average effect under any confounding: Manski's, or with an instrument Balke and
-    Pearl's.
+    """Bounds on the average effect that hold under any hidden confounding.
+
+    They are Manski's, or with an instrument Balke and Pearl's. They need no model.
 
     Parameters
     ----------
+    data
+        A table with no empty cell in the columns that are named.
     treatment, outcome, instrument
         Columns of 0 and 1. The instrument must be random, and affect the outcome only through the
         treatment.
@@ -164,6 +167,8 @@ def effect(
         A column that says how many units each row stands for.
     values
         A dict from each column with labels to the two that stand for 0 and 1.
+    draws, chains, seed
+        As in `SCM.fit`. The draws are independent, and carry the table's sampling error.
 
     Returns
     -------
@@ -171,6 +176,16 @@ def effect(
         `effect` over `(chain, draw, bound)`. With an instrument, also `inequality`: Pearl's
         instrumental inequality, which a valid instrument keeps at 1 or less. Above that the bounds
         are NaN.
+
+    Raises
+    ------
+    cfpp.errors.DataError
+        If a column is missing, has an empty cell, or is not 0 or 1.
+
+    Examples
+    --------
+    >>> cfpp.bounds.effect(df, "t", "cured", seed=0)["effect"].dims
+    ('chain', 'draw', 'bound')
     """
     table = _table(data, treatment, outcome, instrument, counts)
     sampler = _Sampler(draws, chains, seed)
@@ -227,15 +242,34 @@ def causation(
 ) -> xr.Dataset:
     """Tian and Pearl's (2000) bounds on the probabilities of causation, under any coupling.
 
-    Give a table in which units chose the cause, one in which it was assigned at random, or both,
-    from the same population. With an experiment alone, the questions are about its own units. Other
-    options are as in `effect`.
+    Parameters
+    ----------
+    cause, outcome
+        Columns of 0 and 1.
+    observational, experimental
+        A table in which units chose the cause, and one in which it was assigned at random. Give
+        either, or both from the same population. With an experiment alone, the questions are about
+        its own units.
+    counts, values, draws, chains, seed
+        As in `bounds.effect`.
 
     Returns
     -------
     xarray.Dataset
         `necessity`, `sufficiency` and `necessity_and_sufficiency`, over `(chain, draw, bound)`.
         They are NaN where the two tables cannot come from one population.
+
+    Raises
+    ------
+    cfpp.errors.DataError
+        If a column is missing or is not 0 or 1, or the experiment lacks an arm.
+    cfpp.errors.QueryError
+        If neither table is given.
+
+    Examples
+    --------
+    >>> cfpp.bounds.causation("t", "cured", observational=df, seed=0)["necessity"].dims
+    ('chain', 'draw', 'bound')
     """
     if observational is None and experimental is None:
         raise QueryError("Give `observational` data, `experimental` data, or both.")

@@ -159,6 +159,17 @@ def discover(
     EquivalenceClass
         Its `undirected` edges may point either way. Once you `orient` them, it can be given to
         `SCM.from_graph`.
+
+    Raises
+    ------
+    cfpp.errors.DataError
+        If the table has too many columns, too few rows or many empty cells.
+
+    Examples
+    --------
+    >>> found = cfpp.discover(df[["t", "m"]], tiers=[["t"], ["m"]], resamples=0)
+    >>> found.edges
+    [('t', 'm')]
     """
     if not 0 < level < 1 or not isinstance(resamples, int) or resamples < 0:
         raise QueryError("`level` is between 0 and 1, and `resamples` a whole number from 0.")

@@ -46,7 +46,7 @@ class CfppWarning(UserWarning):
 
 
 class FitWarning(CfppWarning):
-    """The fit cannot be trusted as it stands."""
+    """The fit needs more draws, or cannot be trusted as it stands."""
 
 
 class SlowPathWarning(CfppWarning):
@@ -64,6 +64,11 @@ def slow_path(what: str) -> None:
 def size_in_words(count: float) -> str:
     """A number of bytes."""
     return f"{count / 2**30:,.1f} GiB"
+
+
+def counted(count: int, noun: str) -> str:
+    """A number with its noun, as in "1 test" and "2 tests"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listing(items: Iterable[object], limit: int = 5) -> str:

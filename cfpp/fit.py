@@ -45,6 +45,7 @@ class Fit:
 
     @property
     def seed(self) -> int:
+        """The seed of the fit, which is a random one if none was given."""
         return self._abduction.seed
 
     @property
@@ -66,8 +67,18 @@ class Fit:
         }
 
     def graph(self) -> Graph:
-        """The causal graph over the observed variables of a unit. Unobserved ones leave bidirected
-        edges."""
+        """The causal graph over the observed variables of a unit.
+
+        Returns
+        -------
+        Graph
+            A variable that has no column leaves bidirected edges between its effects.
+
+        Examples
+        --------
+        >>> fit.graph().identify("t", "y").identified
+        True
+        """
         program = self._abduction.program
         return graph_of(program, observed_in(program, self._abduction.evidence))
 
@@ -84,6 +95,16 @@ class Fit:
             The installed ArviZ's container, with the groups `posterior`, `sample_stats`,
             `observed_data`, `constant_data`, `posterior_predictive`, `log_likelihood` and
             `log_prior`. A group that would be empty is left out.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the log likelihood would take over 4 GiB.
+
+        Examples
+        --------
+        >>> sorted(fit.to_arviz()["log_likelihood"].data_vars)
+        ['cured', 'm', 't', 'y']
         """
         return arviz_groups.to_arviz(self._abduction, self._posterior, self._replicates())
 
@@ -103,6 +124,10 @@ class Fit:
         ------
         OSError
             If the file cannot be written, as on a full disk. The fit can still be saved elsewhere.
+
+        Examples
+        --------
+        >>> fit.save("fit.nc")
         """
         saved_fit.save(path, self._abduction, self._posterior, self._table)
 
@@ -145,6 +170,19 @@ class Fit:
         World
             The factual world. The sites of a group that the fit did not see are drawn from their
             prior, given the evidence on its rows.
+
+        Raises
+        ------
+        cfpp.errors.DataError
+            If the evidence is impossible under the model, or is about a shared site.
+        cfpp.errors.FitError
+            If a unit's unknowns cannot be sampled reliably.
+
+        Examples
+        --------
+        >>> patient = fit.abduct({"age": 0.5, "t": 0, "y": 1.0}, seed=0)
+        >>> round(float(patient.do(t=1)["y"].mean()))
+        3
         """
         choose("method", method, ("auto", "nuts", "svi"))
         design = Design(counts, weights, cluster, selected)
@@ -185,6 +223,16 @@ class Fit:
         World
             The factual world of the new units. The fitted groups keep their sites, and those of
             any other group are drawn from their prior.
+
+        Raises
+        ------
+        cfpp.errors.DataError
+            If the table lacks a column that the model takes as an argument.
+
+        Examples
+        --------
+        >>> fit.simulate({"age": [0.0, 1.0]}, seed=0)["y"].shape
+        (4, 100, 2)
         """
         program, design = self._abduction.program, Design(counts, weights, cluster, selected)
         if data is None:

@@ -31,6 +31,12 @@ def load(path: files.PathLike, model: Model | SCM | None = None) -> Fit:
     ------
     cfpp.errors.StorageError
         If the model is not the one that was fitted, or the file is damaged or from a later cfpp.
+
+    Examples
+    --------
+    >>> fit.save("fit.nc")
+    >>> cfpp.load("fit.nc", model).posterior.equals(fit.posterior)
+    True
     """
     contents = files.read(path)
     if isinstance(model, SCM):

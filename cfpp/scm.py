@@ -71,6 +71,21 @@ class SCM:
     step
         The length of a period: a number, or for dates a frequency of pandas such as `"7D"`. By
         default it is the commonest gap between a unit's rows.
+
+    Raises
+    ------
+    cfpp.errors.ModelError
+        If `model` is not callable, a coupling is no `cfpp.noise.Noise`, or the options conflict.
+
+    Notes
+    -----
+    The model's sites and their parents are taken to be the true causes and effects. A common cause
+    that the model leaves out is assumed not to exist.
+
+    Examples
+    --------
+    >>> cfpp.SCM(model)
+    SCM(model(age))
     """
 
     def __init__(
@@ -140,10 +155,23 @@ class SCM:
         SCM
             Its `model` is an ordinary Pyro model, and a saved fit of it opens without one.
 
+        Raises
+        ------
+        cfpp.errors.ModelError
+            If a formula, a family or a prior cannot be read.
+        cfpp.errors.DataError
+            If a column is missing, or the table cannot determine a term.
+
+        Notes
+        -----
+        Each formula is taken to list all the direct causes of its outcome.
+
         Examples
         --------
-        >>> scm = cfpp.SCM.from_formulas(["t ~ age", "y ~ t + s(age)"], df)
-        >>> cfpp.effect(scm.fit(df).abduct(), "t", "y")
+        >>> formulas = cfpp.SCM.from_formulas(["t ~ age", "y ~ t + age"], df)
+        >>> fitted = formulas.fit(df, "svi", draws=100, seed=0, progress=False)
+        >>> round(float(cfpp.effect(fitted.abduct(), "t", "y").mean()))
+        2
         """
         timing = Timing.of(unit, time, ends, step)
         model = building.build(formulas, data, families or {}, priors or {}, timing)
@@ -186,10 +214,22 @@ class SCM:
             The model of the formulas that `print(scm)` shows, with a Gaussian process for each mean
             and for each `sigma`.
 
+        Raises
+        ------
+        cfpp.errors.CfppError
+            If the graph has a cycle or a hidden common cause, or names a column that the table
+            lacks.
+
+        Notes
+        -----
+        The graph is taken to have every cause that two of its variables share.
+
         Examples
         --------
         >>> edges = [("age", "t"), ("age", "y"), ("t", "y")]
-        >>> fit = cfpp.SCM.from_graph(edges, df, treatments=["t"]).fit(df)
+        >>> flexible = cfpp.SCM.from_graph(edges, df, treatments=["t"])
+        >>> flexible.graph(df).adjustment_set("t", "y")
+        {'age'}
         """
         timing = Timing.of(unit, time, ends, step)
         formulas = formulas_of(graph, data, treatments, families or {}, timing, initial or {})
@@ -199,6 +239,7 @@ class SCM:
 
     @property
     def model(self) -> Model:
+        """The Pyro model, which for formulas is the one that cfpp wrote."""
         return self._spec.model
 
     def _with_model(self, model: Model) -> "SCM":
@@ -224,8 +265,27 @@ class SCM:
     def graph(self, data: Any = None) -> Graph:
         """The causal graph of a unit, read by running the model.
 
-        With `data`, it is over the variables that have a column, and the others leave bidirected
-        edges. Without, it has every variable, and a matrix argument needs its `columns`.
+        Parameters
+        ----------
+        data
+            A table. With it, the graph is over the variables that have a column, and the others
+            leave bidirected edges. Without it, the graph has every variable, and a matrix argument
+            needs its `columns`.
+
+        Returns
+        -------
+        Graph
+            It leaves out the shared parameters.
+
+        Raises
+        ------
+        cfpp.errors.ModelError
+            If the model cannot be read as a causal model.
+
+        Examples
+        --------
+        >>> scm.graph(df).adjustment_set("t", "y")
+        {'age'}
         """
         if data is None:
             return graph_of(read(self._spec, blank(41), for_fit=False))
@@ -301,10 +361,31 @@ class SCM:
         Fit
             Every question and check of it inherits `counts`, `weights`, `cluster` and `selected`.
 
+        Raises
+        ------
+        cfpp.errors.ModelError
+            If the model cannot be read as a causal model, or does not suit the method.
+        cfpp.errors.DataError
+            If a column is missing, or holds a value that its site cannot take.
+        cfpp.errors.FitError
+            If inference cannot start or finish.
+
         Warns
         -----
         cfpp.errors.FitWarning
-            If the fit cannot be trusted. `fit.diagnostics` keeps the reasons.
+            If the fit needs more draws, or cannot be trusted. `fit.diagnostics` keeps the reasons.
+
+        Notes
+        -----
+        The rows are taken to be a simple random sample, unless `counts`, `weights`, `cluster` or
+        `selected` says otherwise. An empty cell is taken to be missing at random, unless the model
+        has a site for its missingness.
+
+        Examples
+        --------
+        >>> fit = scm.fit(df, method="svi", draws=100, seed=0, progress=False)
+        >>> fit.posterior["b"].shape
+        (4, 100, 3)
         """
         choose("method", method, ("nuts", "svi"))
         choose("mass_matrix", mass_matrix, ("auto", "diagonal"))
@@ -380,6 +461,22 @@ class SCM:
         -------
         World
             The factual world of these units.
+
+        Raises
+        ------
+        cfpp.errors.DataError
+            If the evidence is impossible under the model.
+        cfpp.errors.FitError
+            If a unit's unknowns cannot be sampled reliably.
+
+        Examples
+        --------
+        >>> def known(t):
+        ...     with cfpp.units():
+        ...         pyro.sample("y", dist.Normal(2 * t, 1))
+        >>> person = cfpp.SCM(known).abduct({"t": 0.0, "y": 0.5}, seed=0)
+        >>> float(person.do(t=1)["y"].mean())
+        2.5
         """
         choose("method", method, ("auto", "nuts", "svi"))
         check_positive(draws=draws, chains=chains)
@@ -433,6 +530,17 @@ class SCM:
         -------
         World
             The factual world of the new units.
+
+        Raises
+        ------
+        cfpp.errors.DataError
+            If the table lacks a column that the model takes as an argument.
+
+        Examples
+        --------
+        >>> prior = scm.simulate({"age": [0.0, 1.0]}, draws=10, seed=0)
+        >>> prior["y"].shape
+        (4, 10, 2)
         """
         check_positive(draws=draws, chains=chains)
         table = units_to_simulate(data, self._spec.readings)
@@ -473,12 +581,8 @@ def _with_integrals_checked(
 
 
 def _warn(posterior: sampling.Posterior) -> None:
-    if problems := posterior.diagnostics.problems:
-        warnings.warn(
-            "This fit cannot be trusted as it stands. " + " ".join(problems),
-            FitWarning,
-            stacklevel=4,
-        )
+    if warning := posterior.diagnostics.warning:
+        warnings.warn(warning, FitWarning, stacklevel=4)
 
 
 def _check_fittable(program: Program, table: Table, evidence: Evidence, method: str) -> None:

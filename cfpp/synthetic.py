@@ -66,6 +66,7 @@ class SyntheticControl:
 
     @property
     def donors(self) -> list[Any]:
+        """The labels of the units that it is compared with."""
         return [label for label in self._outcomes if label != self.treated]
 
     @cached_property
@@ -154,6 +155,11 @@ class SyntheticControl:
         -------
         SyntheticControl
             Its effect should be about 0.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If `start` is not a time before treatment.
         """
         before = self._outcomes.iloc[: self._start]
         first, stop = before.index.slice_locs(start, start) if start in before.index else (0, 0)
@@ -172,6 +178,11 @@ class SyntheticControl:
             For each unit, the root mean square gap `before` and `after` the start, and their
             `ratio`, largest first. `attrs["p_value"]` is the share of units whose ratio is at least
             the treated one's, and `attrs["gaps"]` has each unit's mean gaps.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If there are fewer than three donors.
         """
         if len(self.donors) < 3:
             raise QueryError("Placebos need at least three donors.")
@@ -254,6 +265,29 @@ def synthetic_control(
     -------
     SyntheticControl
         With the `effect`, `weights` and `residuals`, and with `placebos()` and `backdated(start)`.
+
+    Raises
+    ------
+    cfpp.errors.DataError
+        If the treated unit is not clear, a donor has a gap, or too few periods come before
+        treatment.
+
+    Notes
+    -----
+    The donors are assumed to be untouched by the treatment, and the weights that fit before it to
+    hold after it.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> panel = pd.DataFrame({"state": np.repeat([*"abcd"], 30), "year": np.tile(range(30), 4)})
+    >>> panel["law"] = (panel["state"] == "a") & (panel["year"] >= 25)
+    >>> panel["sales"] = np.sin(panel["year"]) - 3 * panel["law"] + rng.normal(0, 0.1, 120)
+    >>> study = cfpp.synthetic_control(
+    ...     panel, "law", "sales", unit="state", time="year", seed=0, progress=False
+    ... )
+    >>> round(float(study.effect.mean()))
+    -3
     """
     timing = Timing(time, unit, step=step)
     table = table_with(data, [treatment, outcome], timing)

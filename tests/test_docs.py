@@ -10,13 +10,15 @@ from nbclient import NotebookClient
 
 from tests.readme import ROOT, blocks, check_readme
 
+PAGES = [*sorted(ROOT.glob("docs/*.md")), ROOT / "CONTRIBUTING.md"]
+
 
 def test_the_readme_prints_what_it_shows():
     check_readme()
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in sorted(ROOT.glob("docs/*.md")) if blocks(p, "python")], ids=lambda p: p.name
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_the_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

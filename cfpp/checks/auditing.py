@@ -22,7 +22,7 @@ from cfpp.checks.over_time.auditing import audit_of_plan
 from cfpp.checks.question import Question
 from cfpp.checks.report import abduction_of, outcome_in_words
 from cfpp.checks.second_opinions import second_opinions
-from cfpp.checks.sections import attempted, convergence, section_of
+from cfpp.checks.sections import attempted, basis, convergence, section_of
 from cfpp.checks.simulated_effect import simulated_effect
 from cfpp.errors import QueryError, listing
 from cfpp.estimands.summary import summary
@@ -118,19 +118,21 @@ def _in_each_subgroup(check: Callable[[Question], Section], question: Question) 
 def _headline(question: Question, estimate: xr.DataArray) -> str:
     (reference, treated), options = question.values, question.options
     quantity = outcome_in_words(question.outcome, question.event)
-    who = ""
+    setting, who = f"{question.treatment!r} to {treated} rather than {reference}", ""
     if isinstance(among := options["among"], str):
         who = " in the units with overlap" if among == "overlap" else f" in the {among}"
     elif among is not None:
         who = f" among {among}" if isinstance(among, dict) else " in the chosen units"
     if estimate.ndim > 2:
-        return f"The table gives the effect of {treated} against {reference} on {quantity}{who}."
+        return f"The table of estimates shows how setting {setting} changes {quantity}{who}."
     (low, high), mean = band(pooled(estimate), 0.9), float(estimate.mean())
     change = f"changes {quantity} by {mean:.3g} on average"
     if options["scale"] != "difference":
-        ratio = "a ratio" if options["scale"] == "ratio" else "an odds ratio"
-        change = f"has {ratio} of {mean:.3g} for {quantity}"
-    return f"{treated} against {reference} {change}{who} (90%: {low:.3g} to {high:.3g})."
+        mean_outcome = f"the mean of {quantity}" if question.event is None else quantity
+        change = f"multiplies {mean_outcome} by {mean:.3g}"
+        if options["scale"] == "odds_ratio":
+            change = f"gives an odds ratio of {mean:.3g} for {quantity}"
+    return f"Setting {setting} {change}{who} (90% interval: {low:.3g} to {high:.3g})."
 
 
 def audit(
@@ -162,8 +164,25 @@ def audit(
     Returns
     -------
     Audit
-        It prints its verdicts, shows itself in a notebook, and has `save(path)`. In `sections`,
-        each check has `passed`, which is None, with the reason, if it could test nothing.
+        It prints its verdicts, shows itself in a notebook, and has `save(path)`. Its `abstract` is
+        a paragraph for a report. In `sections`, each check has `passed`, which is None, with the
+        reason, if it could test nothing.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `effect` refuses the question. A check that cannot be made says so, and raises nothing.
+
+    Notes
+    -----
+    No check can show that the model has every confounder.
+
+    Examples
+    --------
+    >>> page = cfpp.audit(fit, "t", "y")
+    >>> page.sections["Overlap"].passed
+    True
+    >>> page.save("audit.html")
     """
     options = {"event": event, "among": among, "by": by, "hold": hold, "scale": scale}
     options |= {"target": target, "weights": weights, "cluster": cluster}
@@ -176,11 +195,11 @@ def audit(
         fit, treatment, outcome, levels_of(fit.abduct(), treatment, values), options
     )
     estimate = question.estimate()
-    table = summary(estimate)
+    table, headline = summary(estimate), _headline(question, estimate)
     sections = {
         "Estimate": Section(
             not table.notes,
-            " ".join([_headline(question, estimate), *table.notes]),
+            " ".join([headline, *table.notes]),
             table.iloc[:, :4],
             png(plots.effects(estimate)),
         )
@@ -199,4 +218,5 @@ def audit(
     }
     sections |= {name: attempted(check) for name, check in checks.items()}
     subject = outcome if event is None else outcome_in_words(outcome, event)
-    return Audit(f"Audit of the effect of {treatment} on {subject}", sections)
+    title = f"Audit of the effect of {treatment} on {subject}"
+    return Audit(title, sections, " ".join([headline, basis(fit), *table.notes]))

@@ -12,9 +12,9 @@ import xarray as xr
 
 from cfpp.checks.among import Among
 from cfpp.checks.columns import data_column, is_censored, observed_table
-from cfpp.checks.report import abduction_of, counted
+from cfpp.checks.report import abduction_of
 from cfpp.checks.sample import Sample
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, counted, listing
 from cfpp.estimands.treatments import levels_of
 from cfpp.fit import Fit
 from cfpp.worlds.abduction import Abduction

@@ -52,6 +52,16 @@ def e_value(
     float or pandas.Series
         For a number alone, a number. Otherwise the E-values of the `estimate` (the median of the
         draws) and of the `interval`'s end that is nearer to 1.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the ratio is not positive, or lies outside its interval.
+
+    Examples
+    --------
+    >>> round(cfpp.checks.e_value(2.0), 2)
+    3.41
     """
     if isinstance(ratio, xr.DataArray) and "draw" in ratio.dims:
         if ratio.attrs.get("scale", "ratio") != "ratio" or ratio.ndim != 2:
@@ -154,6 +164,17 @@ def tipping_point(
         strength that explains the median away (the robustness value or E-value), and
         `attrs["interval"]` the one that brings the interval to no effect. It passes if the
         interval excludes no effect; how strong a confounder is plausible is yours to judge.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the fit is to a long table, or the covariates leave no variance for a confounder to
+        explain.
+
+    Examples
+    --------
+    >>> cfpp.checks.tipping_point(fit, "t", "y").passed
+    True
     """
     y, world = abduction_of(fit).program.target(outcome), fit.abduct()
     zero_or_one = y.variable.classes == 2 and (not y.labels or y.labels.are_codes)

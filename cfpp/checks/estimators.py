@@ -101,6 +101,22 @@ def ipw(
         Bootstrap draws over `(chain, draw)`. `attrs["estimate"]` is the plain estimate, and
         `attrs["note"]` says which rows are left out, and whether the graph or poor overlap
         shows a bias.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the outcome is censored, the covariates all but determine the treatment, or trimming
+        empties an arm.
+
+    Notes
+    -----
+    It assumes that the covariates include every confounder, and that each unit could have had
+    either treatment.
+
+    Examples
+    --------
+    >>> round(float(cfpp.checks.ipw(fit, "t", "y").mean()))
+    2
     """
     return ipw_of(Study(fit, treatment, outcome, values, event, among), trim)
 
@@ -143,6 +159,21 @@ def stratified(
     -------
     xarray.DataArray
         As for `ipw`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        As `ipw` does, and if a stratum has only one of the treatments.
+
+    Notes
+    -----
+    It assumes that the covariates include every confounder, and that each unit could have had
+    either treatment.
+
+    Examples
+    --------
+    >>> round(float(cfpp.checks.stratified(fit, "t", "y", strata=5).mean()))
+    2
     """
     return stratified_of(Study(fit, treatment, outcome, values, event, among), strata)
 
@@ -193,6 +224,21 @@ def matched(
     -------
     xarray.DataArray
         As for `ipw`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        As `ipw` does, and if the rows have sampling weights.
+
+    Notes
+    -----
+    It assumes that the covariates include every confounder, and that each unit could have had
+    either treatment.
+
+    Examples
+    --------
+    >>> round(float(cfpp.checks.matched(fit, "t", "y").mean()))
+    2
     """
     return matched_of(Study(fit, treatment, outcome, values, event, among))
 
@@ -242,6 +288,21 @@ def doubly_robust(
     -------
     xarray.DataArray
         As for `ipw`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        As `ipw` does.
+
+    Notes
+    -----
+    It assumes that the covariates include every confounder, and that each unit could have had
+    either treatment.
+
+    Examples
+    --------
+    >>> round(float(cfpp.checks.doubly_robust(fit, "t", "y").mean()))
+    2
     """
     return doubly_robust_of(Study(fit, treatment, outcome, values, event, among))
 

@@ -50,10 +50,35 @@ class Section:
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """Shows itself in a notebook, prints its verdicts, and saves as one HTML file."""
+    """The checks of one effect. It shows itself in a notebook, and prints its verdicts.
+
+    Attributes
+    ----------
+    title
+        What the audit is of.
+    sections
+        Each check by its name, with `passed`, a `verdict`, and any `table` and `picture`.
+    finding
+        The estimate and what it comes from, in sentences.
+    """
 
     title: str
     sections: dict[str, Section]
+    finding: str
+
+    @property
+    def abstract(self) -> str:
+        """One paragraph for a report: the estimate, its basis, and how the checks went."""
+        names: dict[bool | None, list[str]] = {True: [], False: [], None: []}
+        for name, section in self.sections.items():
+            names[section.passed].append(name.lower())
+        total = len(self.sections)
+        sentences = [self.finding, f"Of {total} checks, {len(names[True])} found nothing amiss."]
+        if names[False]:
+            sentences.append(f"A closer look is needed at: {'; '.join(names[False])}.")
+        if names[None]:
+            sentences.append(f"These could not be checked: {'; '.join(names[None])}.")
+        return " ".join(sentences)
 
     def _repr_html_(self) -> str:
         rows, bodies = [], []
@@ -65,10 +90,18 @@ class Audit:
                 bodies.append(f'<section>{heading}<div class="parts">{details}</div></section>')
         return (
             f'<style>{_STYLE}</style><div class="cfpp"><h1>{html.escape(self.title)}</h1>'
+            f"<p>{html.escape(self.abstract)}</p>"
             f'<table class="verdicts">{"".join(rows)}</table>{"".join(bodies)}</div>'
         )
 
     def to_html(self) -> str:
+        """The audit as a web page.
+
+        Returns
+        -------
+        str
+            A whole HTML document, with its pictures inside it.
+        """
         return (
             '<!doctype html><html lang="en"><head><meta charset="utf-8">'
             '<meta name="viewport" content="width=device-width">'
@@ -77,12 +110,20 @@ class Audit:
         )
 
     def save(self, path: str | Path) -> None:
+        """Write the audit to one HTML file, which needs nothing else to be read.
+
+        Parameters
+        ----------
+        path
+            The file to write. One that exists is replaced.
+        """
         Path(path).write_text(self.to_html(), encoding="utf-8")
 
     def __repr__(self) -> str:
         return "\n".join(
             [
                 self.title,
+                self.abstract,
                 *(
                     f"  [{_WORDS[s.passed]}] {name}: {s.verdict}"
                     for name, s in self.sections.items()

@@ -10,10 +10,10 @@ from scipy import stats
 
 from cfpp.checks.bases import MAX_LEVELS, chi_square, functions_of, orthogonal, residual
 from cfpp.checks.columns import MAX_MISSING, observed_table
-from cfpp.checks.report import LEVEL, MIN_ROWS, Report, abduction_of, alarms, counted, report
+from cfpp.checks.report import LEVEL, MIN_ROWS, Report, abduction_of, alarms, report
 from cfpp.checks.sample import Sample
 from cfpp.checks.verma_tests import p_value_of_constraint
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, counted, listing
 from cfpp.fit import Fit
 from cfpp.graph.equivalence import EquivalenceClass
 from cfpp.graph.formulas import mentioned
@@ -144,6 +144,16 @@ def independences(source: Fit | pd.DataFrame, graph: Any = None, *, level: float
     Report
         A `p_value` and an `alarm` for each independence. The p-value is NaN where there are too
         few rows or too many missing cells, and `passed` is None if none could be tested.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the fit is to a long table, or a table comes with no graph.
+
+    Examples
+    --------
+    >>> cfpp.checks.independences(fit).passed
+    True
     """
     if graph is not None and not isinstance(graph, Graph):
         graph = graph.graph() if isinstance(graph, EquivalenceClass) else Graph(graph)

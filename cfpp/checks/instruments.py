@@ -62,6 +62,22 @@ def wald(
     xarray.DataArray
         As for `ipw`. `attrs["strength"]` is the first stage's robust F statistic. Under 10 the
         instrument is weak, and the summary says so.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the instrument does not vary apart from what is given, or something given comes after it.
+
+    Notes
+    -----
+    It assumes that the instrument is as good as random, and affects the outcome only through the
+    treatment.
+
+    Examples
+    --------
+    >>> by_instrument = cfpp.checks.wald(fit, "y", "cured", instrument="t", given=["age"])
+    >>> bool(by_instrument.attrs["strength"] > 10)
+    True
     """
     abduction, given = abduction_of(fit), names_in(given)
     program = abduction.program

@@ -105,6 +105,16 @@ def extrapolation(world: World, *, among: Any = None) -> Report:
         The share of units of each kind, for each variable that is set, or NaN where it cannot be
         told. `attrs["units"]` lists the units that are either. `passed` is None if there is no
         sign of extrapolation, but some intervention could not be judged.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the world has no intervention, or the group is empty.
+
+    Examples
+    --------
+    >>> cfpp.checks.extrapolation(world.do(m=50)).passed
+    False
     """
     if not isinstance(world, World) or not world.state.interventions:
         raise QueryError("Pass a world with an intervention, such as `fit.abduct().do(dose=10)`.")

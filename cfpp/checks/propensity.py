@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from scipy import stats
 
 from cfpp.checks.columns import MAX_MISSING
-from cfpp.checks.report import LEVEL, Report, counted, report, too_few_rows
+from cfpp.checks.report import LEVEL, Report, report, too_few_rows
 from cfpp.checks.study import EXTREME, TOLERATED, Study
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, counted, listing
 from cfpp.fit import Fit
 from cfpp.plots.style import axes, colour, text
 
@@ -42,6 +42,16 @@ def overlap(
     Report
         A row for each arm. `attrs["propensity"]` has each unit's. `passed` is None if the rows are
         too few, or there is no covariate in which the arms could differ.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the fit is to a long table, or its rows do not have both arms.
+
+    Examples
+    --------
+    >>> cfpp.checks.overlap(fit, "t").passed
+    True
     """
     study = Study(fit, treatment, values=values, among=among)
     e, base, kind, rows = study.propensity, study.base_weights, study.among.kind, {}
@@ -194,6 +204,16 @@ def balance(
     Report
         A row for each covariate, from the units that have it. It is NaN for one that is constant,
         or all but missing in an arm. `passed` is None if no difference could be judged.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the fit is to a long table, or there is no covariate.
+
+    Examples
+    --------
+    >>> list(cfpp.checks.balance(fit, "t").index)
+    ['age']
     """
     study = Study(fit, treatment, values=values, among=among)
     columns, weights = study.covariates, study.base_weights * study.weights(study.propensity)

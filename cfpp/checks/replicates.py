@@ -16,14 +16,13 @@ from cfpp.checks.report import (
     Report,
     abduction_of,
     alarms,
-    counted,
     refuse_long,
     report,
     too_few_rows,
 )
 from cfpp.checks.sample import Sample
 from cfpp.data.design import Design
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, counted, listing
 from cfpp.fit import Fit
 from cfpp.plots.style import axes, band, colour, text
 from cfpp.reading.reader import read_evidence
@@ -271,6 +270,17 @@ def predictive(
     Report
         Each statistic in the data and in the replicates, with its `p_value`. `passed` is None if
         too few rows are observed for a match to mean anything.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the fit is to a long table, the variable is not an observed scalar site, or a statistic
+        is not one finite number.
+
+    Examples
+    --------
+    >>> cfpp.checks.predictive(fit, "y").passed
+    True
     """
     abduction, world = abduction_of(fit), fit.abduct()
     target = _target(world, variable, {*abduction.evidence.values, *abduction.evidence.bounds})
@@ -331,6 +341,16 @@ def prior_predictive(
     -------
     Report
         As for `predictive`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        As `predictive` does.
+
+    Examples
+    --------
+    >>> report = cfpp.checks.prior_predictive(scm, df, "y", seed=0)
+    >>> ax = report.plot()
     """
     refuse_long(scm._spec)
     world = scm.simulate(data, draws=_DRAWS, chains=1, seed=seed, counts=counts, weights=weights)

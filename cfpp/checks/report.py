@@ -33,10 +33,22 @@ class Report(Summary):
 
     @property
     def verdict(self) -> str:
+        """What the check found, and if it failed, what to do."""
         return " ".join(self.notes)
 
     def plot(self, ax: Any = None) -> Any:
-        """The check's picture."""
+        """Draw the check's picture.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. By default there is a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on, or several if the picture has panels.
+        """
         return self._draw(ax)
 
 
@@ -50,11 +62,6 @@ def report(
     result.passed = None if passed is None else bool(passed)
     result.notes, result._draw = tuple(filter(None, notes)), draw
     return result
-
-
-def counted(count: int, noun: str) -> str:
-    """A number with its noun, as in "1 test" and "2 tests"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def outcome_in_words(outcome: str, event: Any) -> str:

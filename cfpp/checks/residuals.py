@@ -13,10 +13,10 @@ from cfpp.checks.bases import functions_of, legendre, orthogonal
 from cfpp.checks.clustering import clustering_test, groupings_to_test, tests_of_groups
 from cfpp.checks.columns import exact_values, observed_rows, observed_table
 from cfpp.checks.remedies import remedies
-from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, counted, report, too_few_rows
+from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, report, too_few_rows
 from cfpp.checks.sample import Sample
 from cfpp.checks.serial import Ordering, Steps, orderings, serial_test
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, counted, listing
 from cfpp.fit import Fit
 from cfpp.plots.style import axes, colour, panels, text
 from cfpp.worlds import arrays
@@ -201,6 +201,16 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
     Report
         A `p_value` and an `alarm` for each test. `passed` is None if no site has enough observed
         rows for a pass to mean anything.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the fit is to a long table, or the variable has no noise of a unit's own.
+
+    Examples
+    --------
+    >>> cfpp.checks.noise(fit, "y").passed
+    True
     """
     abduction, world = abduction_of(fit), fit.abduct()
     variables = abduction.program.variables

@@ -11,10 +11,10 @@ from cfpp.checks import estimators, instruments
 from cfpp.checks.complete_cases import groups_with_both_arms
 from cfpp.checks.html_page import Section
 from cfpp.checks.question import Question
-from cfpp.checks.report import counted, too_few_rows
+from cfpp.checks.report import too_few_rows
 from cfpp.checks.sample import is_evenly_sampled
 from cfpp.checks.study import Study
-from cfpp.errors import CfppError, listing
+from cfpp.errors import CfppError, counted, listing
 from cfpp.estimands.potential import ignorability
 from cfpp.estimands.summary import summary
 from cfpp.plots.style import png, pooled

@@ -8,7 +8,7 @@ import pandas as pd
 
 from cfpp.checks.html_page import Section
 from cfpp.checks.report import Report
-from cfpp.errors import CfppError, listing
+from cfpp.errors import CfppError, counted, listing
 from cfpp.fit import Fit
 from cfpp.plots.style import png
 
@@ -18,6 +18,19 @@ def section_of(report: Report, table: pd.DataFrame | None = None) -> Section:
         return Section(None, report.verdict)
     shown = report if table is None else table
     return Section(report.passed, report.verdict, shown, png(report.plot()))
+
+
+def basis(fit: Fit) -> str:
+    """A sentence on what an estimate from this fit comes from, and rests on."""
+    abduction = fit._abduction
+    data = counted(len(abduction.units), "unit")
+    if timeline := abduction.evidence.timeline:
+        histories = timeline.panel.units
+        data = "one series" if histories.single else f"{counted(len(histories), 'unit')} over time"
+    return (
+        f"This comes from a Bayesian causal model that was fitted to {data}, and it assumes "
+        "that the model's graph and mechanisms are right."
+    )
 
 
 def convergence(fit: Fit) -> Section:

@@ -49,6 +49,16 @@ def simulated_effect(
     -------
     Report
         The `abducted` and the `simulated` effect, and a `p_value`, for each subgroup.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the fit is to a long table, or `effect` refuses the question.
+
+    Examples
+    --------
+    >>> cfpp.checks.simulated_effect(fit, "t", "y").passed
+    True
     """
     abduction = abduction_of(fit)
     if "target" in options:

@@ -10,7 +10,7 @@ import pandas as pd
 from pandas.tseries.frequencies import to_offset
 
 from cfpp.data.labels import is_blank, tidy
-from cfpp.errors import DataError, listing
+from cfpp.errors import DataError, counted, listing
 
 MAX_PERIODS = 100_000
 _ROUNDING = 1e-6  # of a step
@@ -147,7 +147,7 @@ class TimeGrid:
     def step_in_words(self) -> str:
         if isinstance(self.origin, pd.Timestamp):
             months = self.step.kwds.get("months")
-            return f"{months} month(s)" if months else self.step.freqstr
+            return counted(months, "month") if months else self.step.freqstr
         return f"{self.step:g}"
 
     def _checked(self, periods: float) -> None:

@@ -51,6 +51,20 @@ def causation(
         without.
 
         One with nobody to ask about is NaN.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the outcome is not 0 or 1 and has no `event`, or `unit` is given together with a group.
+
+    Notes
+    -----
+    Each is over `(chain, draw, ...)`.
+
+    Examples
+    --------
+    >>> list(cfpp.causation(world, "t", "cured"))
+    ['necessity', 'sufficiency', 'necessity_and_sufficiency']
     """
     values = levels_of(world, cause, values)
     world = averaged_world(world, group) if unit is None else world
@@ -135,6 +149,21 @@ def what_if(
     xarray.DataArray
         Over `(chain, draw, change)`, where the first change is "as it was". For a 0/1 outcome or
         an `event`, each draw is a probability, averaged over the unit's noise.
+
+    Raises
+    ------
+    cfpp.errors.CfppError
+        If there is no such unit or variable.
+
+    Notes
+    -----
+    It rests on the coupling: a unit is taken to keep its noise in every world, which no data can
+    test.
+
+    Examples
+    --------
+    >>> cfpp.estimands.what_if(world, "y", unit=7, changes={"m": [0, 3]}).sizes["change"]
+    3
     """
     row, worlds, refused = world.state.units.position(unit), {"as it was": world}, []
     scalar_scoring(world, outcome, event)  # refuses an outcome that is not one number
@@ -251,6 +280,22 @@ def fairness(
         `gap`, the mean score under `values[1]` less that under `values[0]`; `absolute_gap`, the
         mean size of each unit's own gap; `changed`, the share whose score changes; and `unit_gap`,
         each unit's posterior mean gap.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If a predictor's score for one row depends on the other rows, or is random.
+
+    Notes
+    -----
+    It rests on the coupling: a unit is taken to keep its noise in every world, which no data can
+    test.
+
+    Examples
+    --------
+    >>> gaps = cfpp.estimands.fairness(world, "t", lambda table: table["age"])
+    >>> float(gaps["absolute_gap"].mean())
+    0.0
     """
     values, abduction = levels_of(world, attribute, values), world.state.abduction
 

@@ -95,6 +95,21 @@ def conditional_effects(
     -------
     xarray.DataArray
         Posterior draws over `(chain, draw, unit)`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the world sets a variable at random, or the outcome has no finite mean.
+
+    Notes
+    -----
+    It assumes that the model's graph and mechanisms are right. If the graph does not identify the
+    effect, the result says so.
+
+    Examples
+    --------
+    >>> cfpp.estimands.conditional_effects(world, "t", "y").dims
+    ('chain', 'draw', 'unit')
     """
     worlds = arms(world, treatment, outcome, levels_of(world, treatment, values), hold)
     world.state.refuse_grid()

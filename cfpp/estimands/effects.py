@@ -71,6 +71,10 @@ def contrast(
 
     Parameters
     ----------
+    world_a, world_b
+        Two worlds that were derived from one, by `do`.
+    outcome
+        The variable to compare.
     among, by, target, weights, cluster
         Who is averaged over, as in `World.mean`. Names refer to factual values.
     scale
@@ -84,6 +88,21 @@ def contrast(
     xarray.DataArray
         Posterior draws over `(chain, draw, ...)`. `attrs["couplings"]` names the couplings that
         the answer rests on.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the worlds come from different abductions, or the means do not suit the `scale`.
+
+    Notes
+    -----
+    It assumes that the model's graph and mechanisms are right. If the graph does not identify the
+    effect, the result says so.
+
+    Examples
+    --------
+    >>> round(float(cfpp.contrast(world.do(t=1), world, "y").mean()))
+    1
     """
     same_units(world_a, world_b)
     world_a, world_b = world_a.population_world(target), world_b.population_world(target)
@@ -107,19 +126,58 @@ def effect(
     weights: Any = None,
     cluster: Any = None,
 ) -> xr.DataArray:
-    """The average effect of a treatment: the `contrast` of `values[1]` against `values[0]`.
+    """The average treatment effect: the mean outcome under one value against that under another.
+
+    Every unit is given each value in turn, and the outcomes are averaged. That is the g-formula, or
+    standardisation.
 
     Parameters
     ----------
+    world
+        The units, usually from `fit.abduct()`. Any intervention that it has stays in force.
+    treatment, outcome
+        The names of two variables.
     values
-        The reference and the treatment. They may be left out for a Boolean or 0/1 treatment.
+        The reference, and then the treatment. They may be left out for a Boolean or 0/1 treatment.
         With more than two, each of the others is compared with the first, along a dimension. For a
-        long table, each of two may be any plan that `do` takes, and the result is over `time`.
+        long table, each of two may be any plan that `do` takes.
     hold
-        Variables kept at their factual values, which closes the paths through them.
+        Variables that are kept at their factual values, which closes the paths through them.
     among
-        As in `contrast`, or `"treated"` (factually `values[1]`), `"untreated"` (`values[0]`), or
-        `"overlap"` (weighted towards the units that could have had either).
+        The group to average over: a mask, or a dict of factual values. `"treated"` gives the
+        average effect on the treated (ATT), who in fact had `values[1]`, and `"untreated"` that on
+        those who had `values[0]`. `"overlap"` weights towards the units that could have had either.
+    by, target, weights, cluster
+        Who is averaged over, as in `World.mean`.
+    scale
+        `"difference"`, `"ratio"` or `"odds_ratio"`. It is taken after averaging.
+    event
+        The value or label (a list of them, or a `pandas.Interval`) whose probability is compared.
+        An outcome with labels needs it.
+
+    Returns
+    -------
+    xarray.DataArray
+        Posterior draws over `(chain, draw)`, with a further dimension for each variable in `by`,
+        and `time` for a long table. `cfpp.summary` shows what they rest on.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `values` is needed and not given, the means do not suit the `scale`, or a column that
+        follows from the treatment would be left as it was.
+
+    Notes
+    -----
+    It assumes that the model's graph and mechanisms are right. If the graph does not identify the
+    effect, the result says so.
+
+    Examples
+    --------
+    >>> average = cfpp.effect(world, "t", "y")
+    >>> round(float(average.mean()))
+    2
+    >>> on_the_treated = cfpp.effect(world, "t", "cured", among="treated", scale="ratio")
     """
     values = levels_of(world, treatment, values, several=True)
     world = world.population_world(target)
@@ -164,6 +222,21 @@ def response(
     -------
     xarray.DataArray
         Posterior draws over `(chain, draw, ..., treatment)`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `unit` is given together with a group, or the treatment cannot take a value.
+
+    Notes
+    -----
+    It assumes that the model's graph and mechanisms are right. If the graph does not identify the
+    effect, the result says so.
+
+    Examples
+    --------
+    >>> cfpp.estimands.response(world, "m", "y", [0, 1, 2]).dims
+    ('chain', 'draw', 'm')
     """
     values = doses(world, treatment) if values is None else values
     world = averaged_world(world, group) if unit is None else world

@@ -88,10 +88,18 @@ def spillover(
 ) -> xr.Dataset:
     """Direct, spillover and overall effects, in couples or clusters or on a network.
 
-    The members are the elements of a vector site, or lists of sites in matching order, or with
-    `interference=True` the rows. Y(a, c) is a member's outcome under its own treatment `a`, when
-    each other member is treated independently with probability `c`. `coverage` gives a low and a
-    high `c`.
+    Y(a, c) is a member's outcome under its own treatment `a`, when each other member is treated
+    independently with probability `c`.
+
+    Parameters
+    ----------
+    world, values, event, **group
+        As in `effect`.
+    treatment, outcome
+        Each is a vector site whose elements are the members, or a list with a site for each member.
+        With `interference=True` they are ordinary variables, and the members are the rows.
+    coverage
+        A low and a high `c`.
 
     Returns
     -------
@@ -100,6 +108,26 @@ def spillover(
         - `spillover`: Y(0, high) - Y(0, low). `spillover_treated` is the same for the treated.
         - `total`: Y(1, high) - Y(0, low).
         - `overall`: the mean outcome when everyone has the high coverage, less that under the low.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If a unit has only one member, the table is a long one, or the network is too large.
+
+    Notes
+    -----
+    Each effect is over `(chain, draw, ...)`. Nothing spills over but by the paths that the model
+    has.
+
+    Examples
+    --------
+    >>> def couple():
+    ...     with cfpp.units():
+    ...         t = pyro.sample("t", dist.Bernoulli(0.5).expand([2]).to_event(1))
+    ...         pyro.sample("y", dist.Normal(2 * t + t.flip(-1), 1).to_event(1))
+    >>> couples = cfpp.SCM(couple).simulate(10, draws=10, seed=0)
+    >>> round(float(cfpp.estimands.spillover(couples, "t", "y")["spillover"].mean()), 6)
+    1.0
     """
     world = averaged_world(world, group)
     if world.state.program.is_long:

@@ -44,6 +44,22 @@ def risk(world: World, end: str, **group: Any) -> xr.DataArray:
     -------
     xarray.DataArray
         Posterior draws over `(chain, draw, ..., time)`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the table is not a long one, `end` is not among its `ends`, or the units start at
+        different times.
+
+    Notes
+    -----
+    Under a plan, this is the parametric g-formula. The model is assumed to have every common cause
+    of each period's treatment and the end.
+
+    Examples
+    --------
+    >>> cfpp.estimands.risk(histories.do(dose=1), "died").dims
+    ('chain', 'draw', 'time')
     """
     _require_long(world, "risk", "`estimands.survival` or `estimands.trajectory`")
     if not is_end(world, end):
@@ -155,6 +171,22 @@ def event_study(
     xarray.DataArray
         Posterior draws over `(chain, draw, ..., since)`, where 0 is the period of adoption. Each
         is of the units that are followed for that long.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If no unit adopts the treatment, or the table does not show when one did.
+
+    Notes
+    -----
+    It assumes that the model's graph and mechanisms are right. If the graph does not identify the
+    effect, the result says so.
+
+    Examples
+    --------
+    >>> began_untreated = visits[visits.groupby("id")["dose"].transform("first") == 0]
+    >>> cfpp.estimands.event_study(long_fit.abduct(began_untreated), "dose", "level").dims
+    ('chain', 'draw', 'since')
     """
     _require_long(world, "event_study", "`cfpp.effect` with `among='treated'`")
     world.state.refuse_grid()

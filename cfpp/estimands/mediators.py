@@ -79,6 +79,10 @@ def mediation(
 
     Parameters
     ----------
+    world, treatment, outcome
+        As in `effect`.
+    mediator
+        A variable between the treatment and the outcome, or a list of them.
     at
         The mediator's value for the controlled effect, or a dict of them. By default it is the
         first level of a discrete mediator, and the factual mean of a continuous one.
@@ -96,6 +100,23 @@ def mediation(
         - `controlled_direct`: Y(1, at) against Y(0, at).
         - `interventional_direct`: Y(1, G(0)) against Y(0, G(0)).
         - `interventional_indirect`: Y(1, G(1)) against Y(1, G(0)).
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If a mediator does not come after the treatment and before the outcome.
+
+    Notes
+    -----
+    Each part is over `(chain, draw, ...)`. The model is assumed to have every common cause of the
+    mediator and the outcome. Where the treatment affects such a cause, the natural effects also
+    rest on a coupling, and the result says so.
+
+    Examples
+    --------
+    >>> parts = cfpp.mediation(world, "t", "m", "y")
+    >>> round(float(parts["natural_indirect"].mean()))
+    1
     """
     values, mediators = levels_of(world, treatment, values), names_in(mediator)
     world = averaged_world(world, group)

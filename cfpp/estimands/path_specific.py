@@ -140,6 +140,16 @@ def path_effects(
     xarray.DataArray
         Posterior draws over `(chain, draw, ..., path)`. It says if a recanting witness makes an
         effect rest on a coupling.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the model has no such path, has over 100 paths, or is of a long table.
+
+    Examples
+    --------
+    >>> cfpp.estimands.path_effects(world, "t", "y")["path"].values.tolist()
+    ['t → y', 't → m → y']
     """
     values, world = levels_of(world, treatment, values), averaged_world(world, group)
     world.state.refuse_grid()

@@ -39,10 +39,34 @@ class Ignorability:
 
 
 def ignorability(world: World, treatment: str, outcome: str, given: Hold) -> Ignorability:
-    """From the graph: is "the effect, ignorable given x" the total effect that `do` gives?
+    """Whether the effect with some variables held is the total effect that `do` gives.
 
-    It is the effect with x held, which is the total effect unless x lies on a path from the
-    treatment to the outcome. This says nothing about whether x removes confounding.
+    An effect that is said to be "ignorable given x" is the effect with x held. That is the total
+    effect unless x lies on a path from the treatment to the outcome. This reads only the graph, and
+    says nothing about whether x removes confounding.
+
+    Parameters
+    ----------
+    world, treatment, outcome
+        As in `effect`.
+    given
+        The variables that are held.
+
+    Returns
+    -------
+    Ignorability
+        It is true if the two effects coincide. Its `reason` is a sentence, and its `mediators` are
+        the held variables that carry part of the effect.
+
+    Raises
+    ------
+    cfpp.errors.UnknownNameError
+        If the model has no such variable.
+
+    Examples
+    --------
+    >>> cfpp.estimands.ignorability(world, "t", "y", ["age", "m"]).mediators
+    ('m',)
     """
     program = world.state.program
     t, y = (program.target(name).variable.name for name in (treatment, outcome))
@@ -68,7 +92,7 @@ def unit_effects(
     *,
     event: Any = None,
 ) -> xr.DataArray:
-    """Each unit's own effect, which rests on the coupling.
+    """Each unit's own effect: the individual treatment effect.
 
     Parameters
     ----------
@@ -79,6 +103,21 @@ def unit_effects(
     -------
     xarray.DataArray
         Posterior draws over `(chain, draw, unit)`, and for a long table over `time` too.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        As `effect` does.
+
+    Notes
+    -----
+    It rests on the coupling: a unit is taken to keep its noise in every world, which no data can
+    test.
+
+    Examples
+    --------
+    >>> round(float(cfpp.estimands.unit_effects(world, "t", "y").sel(unit=7).mean()))
+    2
     """
     worlds = arms(world, treatment, outcome, levels_of(world, treatment, values), hold)
     world.state.refuse_grid()
@@ -112,7 +151,7 @@ def shares(
     among: Any = None,
     **group: Any,
 ) -> xr.Dataset:
-    """The shares of units `helped`, `harmed` and `unaffected`. They rest on the coupling.
+    """The shares of units that a treatment has `helped`, `harmed` and left `unaffected`.
 
     Parameters
     ----------
@@ -128,6 +167,21 @@ def shares(
     xarray.Dataset
         The three shares, over `(chain, draw, ...)`. In a world of one abducted unit they are its
         probabilities.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `better` is neither of its two words, or `margin` is negative.
+
+    Notes
+    -----
+    It rests on the coupling: a unit is taken to keep its noise in every world, which no data can
+    test.
+
+    Examples
+    --------
+    >>> list(cfpp.estimands.shares(world, "t", "cured", better="higher"))
+    ['helped', 'harmed', 'unaffected']
     """
     if better not in ("higher", "lower"):
         raise QueryError(f"`better` is 'higher' or 'lower', not {better!r}.")
@@ -168,6 +222,33 @@ def quantile_effect(
     """How far the treatment moves each quantile of the outcome's distribution.
 
     This compares two distributions. It is not a quantile of the units' own effects.
+
+    Parameters
+    ----------
+    world, treatment, outcome, values, hold, among, **group
+        As in `effect`.
+    quantiles
+        Numbers between 0 and 1.
+
+    Returns
+    -------
+    xarray.DataArray
+        Posterior draws over `(chain, draw, ..., quantile)`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the outcome has labels with no order, or more than one value for each unit.
+
+    Notes
+    -----
+    It assumes that the model's graph and mechanisms are right. If the graph does not identify the
+    effect, the result says so.
+
+    Examples
+    --------
+    >>> cfpp.estimands.quantile_effect(world, "t", "y", [0.5, 0.9]).dims
+    ('chain', 'draw', 'quantile')
     """
     wanted = torch.tensor(np.atleast_1d(quantiles), dtype=torch.float64)
     if not ((wanted > 0) & (wanted < 1)).all():
@@ -214,6 +295,21 @@ def potential_outcomes(
     -------
     pandas.DataFrame
         It prints what it rests on below itself. A treatment that is not known exactly is empty.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If there is no such draw.
+
+    Notes
+    -----
+    It rests on the coupling: a unit is taken to keep its noise in every world, which no data can
+    test.
+
+    Examples
+    --------
+    >>> list(cfpp.estimands.potential_outcomes(world, "t", "y"))
+    ['t', 'y', 'y(t=0)', 'y(t=1)', 'effect']
     """
     values, abduction = levels_of(world, treatment, values, several=True), world.state.abduction
     if draw and not (0 <= draw[0] < abduction.chains and 0 <= draw[1] < abduction.draws):

@@ -19,9 +19,37 @@ def coupling_sweep(
     across: str,
     correlations: Sequence[float] = CORRELATIONS,
 ) -> Any:
-    """The answer to any `query` of a world, along a new dimension `correlation`.
+    """How an answer changes as the worlds share less of their noise.
 
-    The query is asked of `world.recouple(...)` with the noise of `sites` at each correlation.
+    Parameters
+    ----------
+    world
+        The units.
+    query
+        A function from a world to a DataArray or a Dataset.
+    sites
+        The sites whose noise is only partly shared.
+    across
+        A discrete variable, usually the treatment. See `World.recouple`.
+    correlations
+        The correlations of that noise to try. At 1 the answer is the usual one.
+
+    Returns
+    -------
+    xarray.DataArray or xarray.Dataset
+        The query's answers, along a new dimension `correlation`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the query returns anything else, or `World.recouple` refuses.
+
+    Examples
+    --------
+    >>> def helped(world):
+    ...     return cfpp.estimands.shares(world, "t", "y", better="higher")["helped"]
+    >>> cfpp.estimands.coupling_sweep(world, helped, "y", "t", [0, 1]).dims
+    ('chain', 'draw', 'correlation')
     """
     answers = [
         query(world.recouple(dict.fromkeys(names_in(sites), rho), across)) for rho in correlations

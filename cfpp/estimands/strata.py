@@ -59,9 +59,14 @@ def principal_strata(
 
     Parameters
     ----------
+    world, outcome
+        As in `effect`.
+    assignment
+        The treatment that was assigned, such as the arm of a trial.
     intermediate
-        A 0/1 variable, such as the treatment received. For another, `taken` gives the value or
-        values that count as 1.
+        A 0/1 variable, such as the treatment received.
+    taken
+        For an intermediate of another kind, the value or values that count as 1.
     kind
         `"compliance"`, or `"survival"` for an outcome that exists only if the intermediate is 1.
         Its effect is then defined only for the `always_survivor` stratum, and is NaN elsewhere.
@@ -73,6 +78,23 @@ def principal_strata(
     xarray.Dataset
         Over `stratum`: `share`; `effect`, of the assignment; `mean`, also over `arm`; and each
         unit's `membership` probabilities. An empty stratum has share 0 and a NaN effect.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the intermediate is not 0 or 1 and `taken` is not given.
+
+    Notes
+    -----
+    The effect in the stratum `complier` is the complier average causal effect (CACE, or LATE). Who
+    belongs to each stratum rests on the coupling of the intermediate. The default one allows no
+    defiers where the assignment makes taking the treatment likelier.
+
+    Examples
+    --------
+    >>> strata = cfpp.principal_strata(world, "t", "cured", "y")
+    >>> strata["share"].dims
+    ('chain', 'draw', 'stratum')
     """
     if kind not in _NAMES:
         raise QueryError(f"`kind` is one of {listing(_NAMES)}, not {kind!r}.")

@@ -174,6 +174,16 @@ def summary(x: xr.DataArray | xr.Dataset, prob: float = 0.9) -> Summary:
         in which a group is empty (NaN) are left out, and the column `empty` gives their share. SVI
         has no R-hat or effective sample size, so those are NaN. One unit's counterfactual also
         gets the interval that it would have if worlds shared no noise.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `x` has no array with the dimensions `chain` and `draw`.
+
+    Examples
+    --------
+    >>> cfpp.summary(fit.posterior).index.tolist()
+    ['b[0]', 'b[1]', 'b[2]']
     """
     if not 0 < prob < 1:
         raise QueryError(f"`prob` is a probability, such as 0.9, not {prob!r}.")

@@ -41,6 +41,16 @@ def trajectory(
     -------
     xarray.DataArray
         Posterior draws over `(chain, draw, ..., time)` for a long table, and otherwise with `step`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `outcomes` is a list for a long table, or one name for any other.
+
+    Examples
+    --------
+    >>> cfpp.estimands.trajectory(histories.do(dose=1), "level").dims
+    ('chain', 'draw', 'time')
     """
     world = averaged_world(world, group)
     if world.state.program.is_long:
@@ -88,6 +98,22 @@ def blip(
     -------
     xarray.DataArray
         Posterior draws over `(chain, draw, ...)`, and for a long table over `time` from that step.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `step` is not one of the treatment's steps, or `history` names something that comes after
+        it.
+
+    Notes
+    -----
+    It assumes that the model's graph and mechanisms are right. If the graph does not identify the
+    effect, the result says so.
+
+    Examples
+    --------
+    >>> cfpp.estimands.blip(histories, "dose", 2, "level")["time"].values.tolist()
+    [2, 3]
     """
     same_units(world)
     history = options.pop("among", None) if history is None else history
@@ -174,6 +200,16 @@ def survival(world: World, time: str, at: Any = None, **group: Any) -> xr.DataAr
     -------
     xarray.DataArray
         Posterior draws over `(chain, draw, ..., time)`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `at` is needed and not given, or the variable is no time to an event.
+
+    Examples
+    --------
+    >>> cfpp.estimands.survival(histories.do(dose=0), "died").dims
+    ('chain', 'draw', 'time')
     """
     same_units(world)
     if world.state.program.is_long:
@@ -206,5 +242,19 @@ def restricted_mean(
     -------
     xarray.DataArray
         Posterior draws over `(chain, draw, ...)`, and over `time` for several horizons.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the table is a long one, or the variable is no time to an event.
+
+    Examples
+    --------
+    >>> def lifetime():
+    ...     with cfpp.units():
+    ...         pyro.sample("years", dist.Exponential(0.1))
+    >>> people = cfpp.SCM(lifetime).abduct({"years": [2.0, 9.0]}, draws=10)
+    >>> float(cfpp.estimands.restricted_mean(people, "years", 5, target="sample").mean())
+    3.5
     """
     return _of_time(world, time, "restricted_mean", horizon, torch.minimum, group)

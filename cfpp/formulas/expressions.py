@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cfpp.errors import ModelError, nearest
+from cfpp.errors import ModelError, counted, nearest
 from cfpp.formulas.columns import ColumnValues
 
 _QUOTED = "_quoted_"
@@ -179,7 +179,7 @@ class Expression:
             choices = [*WHOLE_TERMS, "lag", "cumsum", "cummean", *known]
             raise ModelError(f"Formulas have no function {name!r}. {nearest(name, choices)}")
         if len(arguments) != (count := 2 if name in _OF_TWO else 1):
-            raise ModelError(f"In `{self.label}`, `{name}` takes {count} argument(s).")
+            raise ModelError(f"In `{self.label}`, `{name}` takes {counted(count, 'argument')}.")
         values = [self._value(argument, rows) for argument in arguments]
         if name not in _STANDARDISERS:
             return _OF_TWO[name](*values) if name in _OF_TWO else _OF_ONE[name](*values)

@@ -71,6 +71,12 @@ class EquivalenceClass:
         -------
         EquivalenceClass
             Once no edge is undirected, it can be given to `SCM.from_graph`.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If an edge is not undirected, or its direction would make a collider that the data did
+            not show.
         """
         directed, undirected = list(self.directed), list(self.undirected)
         for edge in edges:
@@ -109,11 +115,33 @@ class EquivalenceClass:
         return list(self.directed)
 
     def graph(self) -> Graph:
-        """The one graph that is left, once every edge is directed."""
+        """The one graph that is left, once every edge is directed.
+
+        Returns
+        -------
+        Graph
+            It has no hidden causes.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If an edge is still undirected.
+        """
         return Graph(self.edges, nodes=self.nodes)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw it on the axes `ax` or on new ones, and return those. Dotted edges are open."""
+        """Draw the graphs as one, with a dotted line for each undirected edge.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. By default there is a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on.
+        """
         from cfpp.plots.causal_graph import draw_class  # matplotlib is slow to import
 
         return draw_class(self.nodes, self.directed, self.undirected, ax)

@@ -50,6 +50,17 @@ class Graph:
     hidden, computed
         With lagged edges: the nodes that are not observed, such as a hidden state, and those that
         have no noise of their own, such as a running total. `unrolled` turns both into edges.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the edges form a cycle.
+
+    Examples
+    --------
+    >>> graph = cfpp.Graph([("z", "t"), ("t", "y")], confounded=[("t", "y")])
+    >>> graph.instruments("t", "y")
+    ['z']
     """
 
     def __init__(
@@ -127,6 +138,11 @@ class Graph:
         -------
         Graph
             It has no lagged edges, and no hidden or computed nodes.
+
+        Examples
+        --------
+        >>> sorted(cfpp.Graph([("dose", "level", 1)]).unrolled(2).nodes)
+        ['dose[0]', 'dose[1]', 'level[0]', 'level[1]']
         """
 
         def copies(names: Iterable[str]) -> list[list[str]]:
@@ -183,21 +199,84 @@ class Graph:
         return next(iter(t)), next(iter(y))
 
     def separated(self, a: Names, b: Names, given: Names = ()) -> bool:
-        """Whether the graph implies that `a` and `b` are independent given some others."""
+        """Whether some variables are d-separated, and so independent, given some others.
+
+        Parameters
+        ----------
+        a, b, given
+            Each is a name, or several. No name may be in two of them.
+
+        Returns
+        -------
+        bool
+            True if every path between `a` and `b` is blocked.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+
+        Examples
+        --------
+        >>> fit.graph().separated("t", "cured", given="y")
+        True
+        """
         return self._mixed.separated(*self._sets(a, b, given))
 
     def districts(self) -> list[set[str]]:
-        """The groups that bidirected edges connect."""
+        """The groups that bidirected edges connect.
+
+        Returns
+        -------
+        list of set of str
+            Every variable is in one. One with no such edge is alone in its set.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+
+        Examples
+        --------
+        >>> len(cfpp.Graph([("z", "t"), ("t", "y")], confounded=[("t", "y")]).districts())
+        2
+        """
         return [set(district) for district in self._mixed.districts()]
 
     def fixable(self) -> list[str]:
-        """The variables with no descendant in their own district, whose whole effect is
-        identified."""
+        """The variables whose effect on all the others is identified.
+
+        Returns
+        -------
+        list of str
+            Those that have no descendant in their own district.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+        """
         district_of = {node: district for district in self._mixed.districts() for node in district}
         return [n for n in self.nodes if district_of[n] & self._mixed.descendants([n]) == {n}]
 
     def independences(self) -> list[tuple[str, str, tuple[str, ...]]]:
-        """Each pair that can be separated, with a minimal set that does it."""
+        """Each pair that can be separated, with a minimal set that does it.
+
+        Returns
+        -------
+        list of tuple
+            Each is two names, and the names that they are independent given.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+
+        Examples
+        --------
+        >>> cfpp.Graph([("a", "b"), ("b", "c")]).independences()
+        [('a', 'c', ('b',))]
+        """
         pairs = (
             p
             for p in itertools.combinations(self.nodes, 2)
@@ -213,6 +292,11 @@ class Graph:
         -------
         list of VermaConstraint
             One for each such pair that has any. Each prints itself, and has `evaluate(joint)`.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
         """
         return constraints(self._mixed, self.nodes)
 
@@ -228,6 +312,16 @@ class Graph:
         -------
         set of str, or None
             It is None if no set will do, and empty if there is nothing to adjust for.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+
+        Examples
+        --------
+        >>> fit.graph().adjustment_set("t", "y")
+        {'age'}
         """
         return next(iter(self.adjustment_sets(treatment, outcome, limit=1)), None)
 
@@ -247,6 +341,16 @@ class Graph:
         -------
         list of set of str
             Smallest first. There may be none.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If there are over 1,000 sets and no `limit`, or the graph has lagged edges.
+
+        Examples
+        --------
+        >>> fit.graph().adjustment_sets("t", "y")
+        [{'age'}]
         """
         t, y = self._pair(treatment, outcome)
         allowed = self._mixed.nodes - self._mixed.descendants([t])
@@ -260,8 +364,30 @@ class Graph:
         return [set(s) for s in sorted(valid_sets, key=lambda s: (len(s), self._listed(s)))]
 
     def adjustment_problems(self, treatment: str, outcome: str, given: Names) -> list[str]:
-        """What is wrong with adjusting for these variables. Nothing, if they meet the back-door
-        criterion."""
+        """What is wrong with adjusting for some variables.
+
+        Parameters
+        ----------
+        treatment, outcome
+            Their names.
+        given
+            The variables to adjust for.
+
+        Returns
+        -------
+        list of str
+            A sentence for each fault. There is none if they meet the back-door criterion.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+
+        Examples
+        --------
+        >>> fit.graph().adjustment_problems("t", "y", given=["age"])
+        []
+        """
         (t, y), graph = self._pair(treatment, outcome), self._mixed
         given = self._sets(treatment, outcome, given)[2]
         after, back = graph.descendants([t]), graph.without_edges(out_of=[t])
@@ -289,8 +415,28 @@ class Graph:
         return problems
 
     def front_doors(self, treatment: str, outcome: str) -> list[tuple[set[str], set[str]]]:
-        """Minimal sets of mediators that meet the front-door criterion, each with what it must be
-        given."""
+        """The minimal sets of mediators that meet the front-door criterion.
+
+        Parameters
+        ----------
+        treatment, outcome
+            Their names.
+
+        Returns
+        -------
+        list of tuple
+            Each is a set of mediators, and the set that must be adjusted for beside them.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If there are too many mediators to search, or the graph has lagged edges.
+
+        Examples
+        --------
+        >>> cfpp.Graph([("t", "m"), ("m", "y")], confounded=[("t", "y")]).front_doors("t", "y")
+        [({'m'}, set())]
+        """
         (t, y), graph = self._pair(treatment, outcome), self._mixed
         between = self._listed((graph.descendants([t]) & graph.ancestors([y])) - {t, y})
         if len(between) > _MAX_MEDIATORS:
@@ -317,8 +463,25 @@ class Graph:
         return doors
 
     def instruments(self, treatment: str, outcome: str, given: Names = ()) -> list[str]:
-        """The variables that, given some others, are tied to the treatment and to the outcome only
-        through it."""
+        """The instrumental variables for an effect.
+
+        Parameters
+        ----------
+        treatment, outcome
+            Their names.
+        given
+            Variables that are adjusted for.
+
+        Returns
+        -------
+        list of str
+            Those that are tied to the treatment, and to the outcome only through it.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+        """
         (t, y), graph = self._pair(treatment, outcome), self._mixed
         given = self._sets(treatment, outcome, given)[2]
         after, back = graph.descendants([t, y]), graph.without_edges(out_of=[t])
@@ -330,7 +493,23 @@ class Graph:
         ]
 
     def conditional_instruments(self, treatment: str, outcome: str) -> dict[str, set[str]]:
-        """Each instrument, with a minimal set that it must be given."""
+        """The variables that are instruments once some others are adjusted for.
+
+        Parameters
+        ----------
+        treatment, outcome
+            Their names.
+
+        Returns
+        -------
+        dict
+            For each instrument, a minimal set that it must be given, which may be empty.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+        """
         (t, y), graph = self._pair(treatment, outcome), self._mixed
         before, back = graph.nodes - graph.descendants([t, y]), graph.without_edges(out_of=[t])
         separator_of = {z: back.separator([z], [y], before) for z in self._listed(before)}
@@ -353,6 +532,16 @@ class Graph:
         Identification
             True if it does. Where variables are partly observed, the probabilities in its formula
             must also be recoverable, and its `assumption` says what that takes.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+
+        Examples
+        --------
+        >>> bool(cfpp.Graph([("t", "y")], confounded=[("t", "y")]).identify("t", "y"))
+        False
         """
         graph, (t, y) = self._mixed, self._sets(treatment, outcome)
         in_full_data = self._identify_in(graph, t, y)
@@ -429,13 +618,33 @@ class Graph:
         bool
             False if an indicator of missingness is tied to `variables`, given the others. A partly
             observed variable with no indicator is assumed not to be.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
         """
         nodes, conditions = self._sets(variables, given)
         return complete_cases_suffice(self._mixed, nodes, conditions, self.missing)
 
     def swig(self, do: Names | Mapping[str, Any]) -> "Graph":
-        """The single-world graph: each set variable splits into its natural value and a node
-        `do(...)`."""
+        """The single-world intervention graph.
+
+        Parameters
+        ----------
+        do
+            The variables that are set, or a dict of their values.
+
+        Returns
+        -------
+        Graph
+            Each variable that is set splits into its natural value and a node `do(...)`.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+        """
         (split,) = self._sets(do if isinstance(do, str) else list(do))
         shown = {
             n: f"{n}={do[n]}" if isinstance(do, Mapping) and n in do else n
@@ -457,8 +666,30 @@ class Graph:
         )
 
     def twin(self, do: Names | Mapping[str, Any], suffix: str = "_cf") -> "Graph":
-        """The twin network: a copy of all that the intervention reaches, sharing noise with the
-        original."""
+        """The twin network, in which the factual and the changed world share their noise.
+
+        Parameters
+        ----------
+        do
+            The variables that are set, or a dict of their values.
+        suffix
+            What is added to a variable's name for its copy.
+
+        Returns
+        -------
+        Graph
+            It has a copy of all that the intervention reaches.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+
+        Examples
+        --------
+        >>> "y_cf" in fit.graph().twin("t").nodes
+        True
+        """
         (fixed,) = self._sets(do if isinstance(do, str) else list(do))
         reached = self._mixed.descendants(fixed)
         copy = {n: n + suffix if n in reached else n for n in self.nodes}
@@ -471,8 +702,23 @@ class Graph:
         )
 
     def to_networkx(self, hidden: bool = True) -> Any:
-        """A `DiGraph`. With `hidden`, each unobserved cause is a node whose attribute `hidden` is
-        true."""
+        """The graph as NetworkX holds it.
+
+        Parameters
+        ----------
+        hidden
+            Whether each unobserved cause becomes a node, whose attribute `hidden` is true.
+
+        Returns
+        -------
+        networkx.DiGraph
+            A copy, which may be changed.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the graph has lagged edges. Ask this of `unrolled` instead.
+        """
         graph = nx.DiGraph(self._mixed.dag)
         for cause in self._mixed.hidden if hidden else ():
             graph.add_node(name := f"U({', '.join(self._listed(cause))})", hidden=True)
@@ -480,8 +726,25 @@ class Graph:
         return graph
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw it with matplotlib. Dashed arcs are unobserved causes, grey nodes are taken as
-        given, and dotted nodes are hidden or partly so. Numbered arcs come from earlier periods."""
+        """Draw the graph.
+
+        Dashed arcs are unobserved causes, grey nodes are taken as given, and dotted nodes are
+        hidden or partly so. Numbered arcs come from earlier periods.
+
+        Parameters
+        ----------
+        ax
+            The axes to draw on. By default there is a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on.
+
+        Examples
+        --------
+        >>> ax = fit.graph().plot()
+        """
         from cfpp.plots.causal_graph import draw  # matplotlib is slow to import
 
         return draw(

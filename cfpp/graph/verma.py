@@ -35,6 +35,7 @@ class VermaConstraint:
 
     @property
     def formula(self) -> str:
+        """The formula, as text."""
         return written(self.expression, {name: name for name in free(self.expression)})
 
     def evaluate(self, joint: xr.DataArray | pd.Series) -> xr.DataArray:

@@ -118,6 +118,23 @@ def do(fn: Model | Mapping[str, Any] | None = None, data: Mapping[str, Any] | No
         For each site or argument: a constant, an array, a distribution, or a function of the
         variables so far, in which the variable's own name is its natural value. Of two
         interventions on one variable, the one made later wins.
+
+    Returns
+    -------
+    callable or context manager
+        The changed model, or without `fn` a handler that changes whatever runs under it.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If a value is outside its site's support, or the site is a factor.
+
+    Examples
+    --------
+    >>> everyone_treated = cfpp.do(model, {"t": 1})
+    >>> trace = pyro.poutine.trace(everyone_treated).get_trace(torch.zeros(3))
+    >>> trace.nodes["t"]["value"].tolist()
+    [1.0, 1.0, 1.0]
     """
     if isinstance(fn, Mapping):
         fn, data = None, fn

@@ -45,6 +45,22 @@ def groups(name: str, size: int | None = None, *, dim: int | None = None) -> Any
     -------
     pyro.plate
         For a `with` statement, outside the plate over units.
+
+    Raises
+    ------
+    cfpp.errors.ModelError
+        If the model has no argument of that name, and `size` is not given.
+
+    Examples
+    --------
+    >>> def schools(school):
+    ...     with cfpp.groups("school"):
+    ...         quality = pyro.sample("quality", dist.Normal(0, 1))
+    ...     with cfpp.units():
+    ...         pyro.sample("score", dist.Normal(quality[school], 1))
+    >>> pupils = cfpp.SCM(schools).simulate({"school": ["north", "south", "north"]}, draws=5)
+    >>> pupils["quality"]["school"].values.tolist()
+    ['north', 'south']
     """
     if not isinstance(name, str):
         raise ModelError('`cfpp.groups` takes the name of an argument, as in `groups("school")`.')

@@ -77,6 +77,21 @@ def lag(name: str, steps: int = 1, initial: Any = None) -> Tensor:
     -------
     torch.Tensor
         One value for each row.
+
+    Raises
+    ------
+    cfpp.errors.ModelError
+        If the model is not run by an `SCM` that has `time=`, or `steps` is not a whole number from
+        1.
+
+    Examples
+    --------
+    >>> def savings(deposit):
+    ...     with cfpp.units():
+    ...         pyro.deterministic("balance", cfpp.lag("balance", initial=0) + deposit)
+    >>> account = cfpp.SCM(savings, time="year").abduct({"year": [1, 2], "deposit": [5.0, 3.0]})
+    >>> account["balance"].mean(("chain", "draw")).values.ravel().tolist()
+    [5.0, 8.0]
     """
     wanted = Lag.of(name, steps, initial)
     if isinstance(initial, str):

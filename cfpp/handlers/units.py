@@ -55,10 +55,33 @@ def _length_of_arguments(frame: FrameType) -> int | None:
 
 
 def units(size: int | None = None, *, dim: int | None = None) -> Any:
-    """The plate over units, one for each row of the data.
+    """The plate over units, with one for each row of the data.
 
-    Variables inside it belong to units; those outside are shared. Under `SCM` its size comes from
-    the data. Under plain Pyro it is `size`, or else the length of the model's array arguments.
+    The variables inside it belong to units, and those outside it are shared.
+
+    Parameters
+    ----------
+    size
+        The number of units under plain Pyro. By default it is the length of the model's array
+        arguments. Under `SCM` the number comes from the data.
+    dim
+        As for `pyro.plate`.
+
+    Returns
+    -------
+    pyro.plate
+        For a `with` statement.
+
+    Raises
+    ------
+    cfpp.errors.ModelError
+        Under plain Pyro, if the number of units is found only after a site was drawn without it.
+
+    Examples
+    --------
+    >>> with cfpp.units(3):
+    ...     pyro.sample("y", dist.Normal(0, 1)).shape
+    torch.Size([3])
     """
     size = _unit_count() or size or _length_of_arguments(sys._getframe(1))
     if size is None:

@@ -11,6 +11,8 @@ from cfpp.inference import arviz_bridge
 from cfpp.inference.density.log_density import Evaluated, LogDensity
 from cfpp.inference.optimise import Climb
 
+_MORE_DRAWS = "Take more draws."
+_FAR_APART = 1.05  # an R-hat above which more draws may not be the cure
 CHECKED = 2000  # draws of a guide at which the posterior is evaluated
 _MAX_WORK = 2 * 10**8  # such draws times rows
 _SUSPECTS = 12  # elements of one array that ArviZ looks at, by each of three measures
@@ -26,6 +28,16 @@ class Diagnostics:
 
     def __getitem__(self, name: str) -> float:
         return self.figures[name]
+
+    @property
+    def warning(self) -> str:
+        """The problems as one message, which says how grave they are. It is empty if none."""
+        if not self.problems:
+            return ""
+        if all(problem.endswith(_MORE_DRAWS) for problem in self.problems):
+            causes = (problem.removesuffix(_MORE_DRAWS) for problem in self.problems)
+            return f"This fit needs more draws. {''.join(causes)}Raise `draws`."
+        return " ".join(["This fit cannot be trusted as it stands.", *self.problems])
 
     def __str__(self) -> str:
         shown = ", ".join(f"{name} {value:.4g}" for name, value in self.figures.items())
@@ -66,7 +78,12 @@ def of_chains(draws: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) 
     problems = []
     if (np.ptp(stats["lp"], axis=1) == 0).any() and stats["diverging"].any():
         problems.append("A chain never moved. Look for a hard boundary or a jump in the model.")
-    if r_hat.max() > 1.01:
+    if 1.01 < r_hat.max() <= _FAR_APART:
+        problems.append(
+            f"The chains have not quite mixed for {names[r_hat.argmax()]!r} (R-hat "
+            f"{r_hat.max():.4f}; it should be under 1.01). {_MORE_DRAWS}"
+        )
+    if r_hat.max() > _FAR_APART:
         problems.append(
             f"The chains disagree about {names[r_hat.argmax()]!r} (R-hat {r_hat.max():.4f}; it "
             "should be under 1.01). Take more draws; if that does not help, the posterior has "
@@ -76,7 +93,7 @@ def of_chains(draws: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) 
         problems.append(
             f"The draws of {names[ess.argmin()]!r} are worth only "
             f"{min(ess.min(), chains * length):.0f} independent ones (ESS), too few for reliable "
-            "intervals. Take more draws."
+            f"intervals. {_MORE_DRAWS}"
         )
     if divergences:
         problems.append(

@@ -59,8 +59,32 @@ def curve(
 ) -> Axes:
     """Posterior means with their bands: a dose-response curve, a trajectory, a risk or survival.
 
-    The curves run along the last dimension, or `along`. Other dimensions, a Dataset's variables and
-    the entries of a dict each give a curve.
+    Parameters
+    ----------
+    x
+        Draws over `(chain, draw, ...)`. Each variable of a Dataset, entry of a dict, and place
+        along a further dimension gives a curve.
+    along
+        The dimension that the curves run along. By default it is the last.
+    prob
+        The probability of the bands.
+    ax
+        The axes to draw on. By default there is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If there is no dimension to run along, or there are too many curves.
+
+    Examples
+    --------
+    >>> risks = {"always": histories.do(dose=1), "never": histories.do(dose=0)}
+    >>> ax = cfpp.plots.curve({k: cfpp.estimands.risk(w, "died") for k, w in risks.items()})
     """
     (along, lines), ax, marks = _lines(x, along), axes(ax), []
     for i, line in enumerate(lines.values()):
@@ -98,7 +122,20 @@ def coupling(
     correlations: Sequence[float] = CORRELATIONS,
     ax: Axes | None = None,
 ) -> Any:
-    """Plot any query against the coupling, and return the `coupling_sweep` that it shows."""
+    """Plot how an answer changes as the worlds share less of their noise.
+
+    Parameters
+    ----------
+    world, query, sites, across, correlations
+        As in `estimands.coupling_sweep`.
+    ax
+        The axes to draw on. By default there is a new figure.
+
+    Returns
+    -------
+    xarray.DataArray or xarray.Dataset
+        The sweep that is shown, with a dimension `correlation`.
+    """
     swept = coupling_sweep(world, query, sites, across, correlations)
     names = sites if isinstance(sites, str) else ", ".join(sites)
     curve(swept, "correlation", ax=ax).set_xlabel(

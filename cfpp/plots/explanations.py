@@ -36,6 +36,16 @@ def waterfall(shares: xr.DataArray, ax: Axes | None = None, *, prob: float = 0.9
     Returns
     -------
     matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `shares` is no such result.
+
+    Examples
+    --------
+    >>> ax = cfpp.plots.waterfall(cfpp.estimands.attribute(world, "y", unit=7))
     """
     if getattr(shares, "dims", ()) != ("chain", "draw", "variable"):
         raise QueryError("`waterfall` takes the result of `attribute`, `influence` or `change`.")
@@ -75,6 +85,7 @@ def actual_causes(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     Returns
     -------
     matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     shown = table[:_MOST_ROWS]
     ax, rows = _named_rows(ax, [" and ".join(cause) for cause in shown["cause"]]), range(len(shown))
@@ -100,6 +111,7 @@ def recourse(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     Returns
     -------
     matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     is_miss = "nearest_miss" in table.attrs
     shown = pd.DataFrame([table.attrs["nearest_miss"]]) if is_miss else table[:_MOST_ROWS]
@@ -127,6 +139,7 @@ def policy(result: Policy, ax: Axes | None = None, *, prob: float = 0.9) -> Axes
     Returns
     -------
     matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     gains = {"over treating no one": result.gain, "from targeting": result.gain_from_targeting}
     lines = result.lines()

@@ -57,6 +57,16 @@ def conditional_effects(
     -------
     matplotlib.axes.Axes
         With a dot for each unit's posterior mean. Units whose covariate is empty are left out.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the covariate does not have a value for each unit, or has too many labels.
+
+    Examples
+    --------
+    >>> effects = cfpp.estimands.conditional_effects(world, "t", "y")
+    >>> ax = cfpp.plots.conditional_effects(effects, df["age"])
     """
     draws = pooled(effects)
     if set(effects.dims) != {"chain", "draw", "unit"}:

@@ -13,7 +13,33 @@ _MAX_NAMED = 30
 
 
 def effects(x: xr.DataArray | xr.Dataset, prob: float = 0.9, ax: Axes | None = None) -> Axes:
-    """One estimate as a distribution, a few as a forest, or many as a caterpillar in rank order."""
+    """Estimates with their intervals.
+
+    One is drawn as a distribution, a few as a forest plot, and many as a caterpillar in rank order.
+
+    Parameters
+    ----------
+    x
+        Draws over `(chain, draw, ...)`, such as the result of `effect`.
+    prob
+        The probability of the intervals.
+    ax
+        The axes to draw on. By default there is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If an array lacks `chain` and `draw`, or takes over 4 GiB.
+
+    Examples
+    --------
+    >>> ax = cfpp.plots.effects(cfpp.effect(world, "t", "y"))
+    """
     names, values = flattened(x)
     draws = values.reshape(-1, len(names))
     if isinstance(x, xr.DataArray) and x.ndim > 2:  # the axis label has the name already
@@ -66,7 +92,22 @@ def _renamed(ax: Axes, names: Sequence[str]) -> None:
 
 
 def strata(x: xr.Dataset, prob: float = 0.9, ax: Sequence[Axes] | None = None) -> Sequence[Axes]:
-    """The result of `principal_strata`: each stratum's share, beside its effect."""
+    """Each principal stratum's share, beside its effect.
+
+    Parameters
+    ----------
+    x
+        The result of `cfpp.principal_strata`.
+    prob
+        The probability of the intervals.
+    ax
+        Two axes to draw on. By default there is a new figure.
+
+    Returns
+    -------
+    sequence of matplotlib.axes.Axes
+        Those of the shares, and those of the effects.
+    """
     left, right = panels(2, 2.8)[1] if ax is None else ax
     effects(x["share"].drop_attrs().assign_attrs(quantity="share of units"), prob, left)
     effects(x["effect"], prob, right)
@@ -88,7 +129,26 @@ def strata(x: xr.Dataset, prob: float = 0.9, ax: Sequence[Axes] | None = None) -
 
 
 def mediation(x: xr.Dataset, prob: float = 0.9, ax: Axes | None = None) -> Axes:
-    """The result of `mediation`: the total effect, and each way of splitting it."""
+    """The total effect, and each way of splitting it.
+
+    Parameters
+    ----------
+    x
+        The result of `cfpp.mediation`.
+    prob
+        The probability of the intervals.
+    ax
+        The axes to draw on. By default there is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> ax = cfpp.plots.mediation(cfpp.mediation(world, "t", "m", "y"))
+    """
     ax = effects(x, prob, ax)
     if all(array.ndim == 2 for array in x.data_vars.values()):
         _renamed(ax, list(map(str, x.data_vars)))
@@ -98,7 +158,26 @@ def mediation(x: xr.Dataset, prob: float = 0.9, ax: Axes | None = None) -> Axes:
 
 
 def bounds(x: xr.Dataset, prob: float = 0.9, ax: Axes | None = None) -> Axes:
-    """A result of `cfpp.bounds`: a bar between the bounds, and a line for their own uncertainty."""
+    """A bar between two bounds, and a line for their own uncertainty.
+
+    Parameters
+    ----------
+    x
+        A result of `cfpp.bounds`.
+    prob
+        The probability of the intervals.
+    ax
+        The axes to draw on. By default there is a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> ax = cfpp.plots.bounds(cfpp.bounds.effect(df, "t", "cured", seed=0))
+    """
     with_bounds = {str(name): array for name, array in x.data_vars.items() if "bound" in array.dims}
     ax = axes(ax, 1.4 + 0.5 * len(with_bounds))
     for i, array in enumerate(with_bounds.values()):

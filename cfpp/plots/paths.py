@@ -72,6 +72,16 @@ def history(
     Returns
     -------
     matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the outcome does not have one value in each period of a long table.
+
+    Examples
+    --------
+    >>> ax = cfpp.plots.history(histories.do(dose=1), "level", unit=7)
     """
     if isinstance(worlds, World):
         worlds = {"factual": worlds.factual, "counterfactual": worlds}
@@ -117,6 +127,7 @@ def synthetic_control(
     Returns
     -------
     sequence of matplotlib.axes.Axes
+        Those of the outcomes, and those of the gap.
     """
     levels, gaps = (axes(one) for one in (panels(2)[1] if ax is None else ax))
     at, time = positions(result.observed["time"]), text(result.observed.attrs["time"])

@@ -30,7 +30,24 @@ def png(ax: Any) -> bytes:
 
 
 def panels(count: int = 1, height: float = 3.2) -> tuple[Figure, Any]:
-    """A figure with `count` axes in a row."""
+    """A figure with `count` axes in a row.
+
+    Parameters
+    ----------
+    count
+        How many axes.
+    height
+        The figure's height, in inches.
+
+    Returns
+    -------
+    tuple
+        The figure, and its axes: an array of them if there are several.
+
+    Examples
+    --------
+    >>> figure, (left, right) = cfpp.plots.panels(2)
+    """
     whole = figure(5.2 * count + 0.8, height)
     return whole, whole.subplots(1, count)
 

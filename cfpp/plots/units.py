@@ -96,6 +96,16 @@ def unit(
     Returns
     -------
     matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the outcome has more than one value for the unit.
+
+    Examples
+    --------
+    >>> ax = cfpp.plots.unit({"treated": world.do(t=1), "untreated": world.do(t=0)}, "y", unit=7)
     """
     if isinstance(worlds, World):
         worlds = {"factual": worlds.factual, "counterfactual": worlds}

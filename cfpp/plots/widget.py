@@ -45,10 +45,31 @@ def what_if(
     units: Sequence[Any] | None = None,
     prob: float = 0.9,
 ) -> Any:
-    """A widget: pick a unit, slide the treatment, and see the outcome that the unit would have had.
+    """A widget: pick a unit, slide the treatment, and see the outcome that it would have had.
 
-    It needs `ipywidgets`, which the extra `widgets` installs. `values` and `event` are as in
-    `estimands.response`. `units` lists those to choose from, and by default is all of them.
+    Parameters
+    ----------
+    world, treatment, outcome, values, event
+        As in `estimands.response`.
+    units
+        The labels of the units to choose from. By default they are all.
+    prob
+        The probability of the intervals.
+
+    Returns
+    -------
+    ipywidgets.Widget
+        It shows itself in a notebook.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `ipywidgets` is not installed (the extra `widgets` has it), or the units are too many for
+        a list.
+
+    Examples
+    --------
+    >>> widget = cfpp.plots.what_if(world, "t", "y", units=[7, 8])
     """
     try:
         import ipywidgets

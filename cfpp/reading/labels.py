@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from cfpp.data.labels import GroupLabels, Labels
-from cfpp.errors import DataError, listing
+from cfpp.errors import DataError, counted, listing
 from cfpp.handlers.lags import Lag
 from cfpp.reading.analysis import Analysis
 from cfpp.structure.dependence import CodeUses, Lookup, offset_from_variable, uses_of_codes
@@ -88,8 +88,8 @@ def _unordered(name: str, labels: Labels, use: str) -> DataError:
 
 def _too_few(name: str, labels: Labels, size: int) -> DataError:
     return DataError(
-        f"Column {name!r} has {len(labels.levels)} label(s), {listing(labels.levels)}, but the "
-        f"model has {size} classes for it. List them all, in the model's order, with "
+        f"Column {name!r} has {counted(len(labels.levels), 'label')}, {listing(labels.levels)}, "
+        f"but the model has {size} classes for it. List them all, in the model's order, with "
         "`pd.Categorical(column, categories=[...])`, or give the codes."
     )
 

@@ -153,10 +153,16 @@ def opaque(fn: Callable[..., Any]) -> Callable[..., Tensor]:
         The same function, of tensors. A single number is repeated for each row. Gradients, which
         a fit needs only in arguments that are unobserved, are taken by central differences.
 
+    Raises
+    ------
+    cfpp.errors.ModelError
+        When the model runs, if a row's result depends on other rows or is random.
+
     Examples
     --------
-    >>> risk = cfpp.opaque(lambda X: forest.predict_proba(X)[:, 1])
-    >>> pyro.sample("relapse", dist.Bernoulli(risk(torch.stack([age, dose], -1))))
+    >>> lookup = cfpp.opaque(lambda x: np.interp(x, [0, 1], [10, 20]))
+    >>> lookup(torch.tensor([0.0, 0.5])).tolist()
+    [10.0, 15.0]
     """
     if not callable(fn):
         raise ModelError(f"`opaque` takes a function, not {fn!r}.")

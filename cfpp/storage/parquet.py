@@ -58,6 +58,17 @@ def to_parquet(x: xr.DataArray | xr.Dataset, path: str | os.PathLike[str]) -> No
         The draws, in memory or lazy. Labels of mixed types are written as text.
     path
         A folder that is new or empty. If the writing fails, it is left empty.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the folder has files in it.
+
+    Examples
+    --------
+    >>> cfpp.to_parquet(fit.posterior, "draws")
+    >>> len(pd.read_parquet("draws"))
+    1200
     """
     table = as_dataset(x)
     folder = Path(path).absolute()

@@ -90,6 +90,15 @@ def to_zarr(x: xr.DataArray | xr.Dataset, path: str | os.PathLike[str]) -> None:
         The draws, in memory or lazy.
     path
         Where to write. It must not hold a store already.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If `x` is neither a DataArray nor a Dataset.
+
+    Examples
+    --------
+    >>> cfpp.to_zarr(world.do(t=1)["y"], "treated.zarr")
     """
     data = as_dataset(x)
     _portable(data, _new_names({*data.variables, *data.dims})).to_zarr(path, consolidated=False)

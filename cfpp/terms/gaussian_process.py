@@ -8,7 +8,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from cfpp.errors import DataError, ModelError, listing, nearest
+from cfpp.errors import DataError, ModelError, counted, listing, nearest
 from cfpp.handlers import hints
 from cfpp.handlers.hints import Hints
 from cfpp.runtime.isolation import autograd_enabled, isolated
@@ -85,7 +85,7 @@ class GaussianProcess:
 
     def describe(self) -> Iterator[str]:
         kernel = self.basis.kernel
-        about = f"{self.name} ~ Gaussian process in {len(kernel.gates)} part(s)"
+        about = f"{self.name} ~ Gaussian process in {counted(len(kernel.gates), 'part')}"
         if not self.is_tuned:
             yield f"{about}, whose lengths and variances `fit` will choose"
             return
@@ -161,6 +161,19 @@ def gaussian_process(
     -------
     GaussianProcess
         A term whose `sample()` gives a function with one argument for each column.
+
+    Raises
+    ------
+    cfpp.errors.DataError
+        If `outcome` does not suit the table or the family, or `by` names no column.
+    cfpp.errors.ModelError
+        If both `outcome` and `scale` are given.
+
+    Examples
+    --------
+    >>> surface = cfpp.terms.gaussian_process("surface", df[["age", "m"]], inducing=20)
+    >>> surface.sample()(torch.zeros(3), torch.ones(3)).shape
+    torch.Size([3])
     """
     labels, matrix = read_matrix(data)
     inputs = matrix[complete_rows(name, labels, matrix)]

@@ -176,6 +176,22 @@ def group_effects(
     -------
     GroupEffects
         A term whose `sample()` gives a function of the group, and then of the slopes' columns.
+
+    Raises
+    ------
+    cfpp.errors.DataError
+        If the grouping has only one level.
+
+    Examples
+    --------
+    >>> pupils = df.assign(school=np.resize([*"abcd"], len(df)))
+    >>> by_school = cfpp.terms.group_effects("by_school", "school", pupils)
+    >>> def schools(school):
+    ...     intercept = by_school.sample()
+    ...     with cfpp.units():
+    ...         pyro.sample("y", dist.Normal(intercept(school), 1))
+    >>> cfpp.SCM(schools).simulate(pupils, draws=5)["by_school"].dims
+    ('chain', 'draw', 'school')
     """
     check_scale(scale)
     cells, slopes = (

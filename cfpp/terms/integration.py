@@ -55,6 +55,17 @@ def integrate(
     -------
     torch.Tensor
         The state at the end.
+
+    Raises
+    ------
+    cfpp.errors.ModelError
+        If the rates have another shape than the state.
+
+    Examples
+    --------
+    >>> decayed = cfpp.terms.integrate(lambda amount: -amount, torch.ones(1), duration=1.0)
+    >>> round(float(decayed), 3)
+    0.368
     """
     check_positive(steps=steps)
     result = _runge_kutta(rates, state, duration / steps, steps)

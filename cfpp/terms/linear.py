@@ -174,6 +174,21 @@ def linear(name: str, data: Any, *, scale: float = 1.0, centre: float | None = 0
     -------
     Linear
         A term whose `sample()` gives a function with one argument for each column.
+
+    Raises
+    ------
+    cfpp.errors.DataError
+        If a column is not numeric, or the table cannot determine its coefficient.
+
+    Examples
+    --------
+    >>> trend = cfpp.terms.linear("trend", df[["age", "t"]], scale=2)
+    >>> def regression(age, t):
+    ...     line = trend.sample()
+    ...     with cfpp.units():
+    ...         pyro.sample("y", dist.Normal(line(age, t), 1))
+    >>> cfpp.SCM(regression).simulate(df, draws=5)["trend_coefficients"].shape
+    (4, 5, 3)
     """
     check_scale(scale)
     labels, matrix = read_matrix(data)

@@ -119,6 +119,17 @@ def smooth(name: str, data: Any, *, scale: float = 1.0, knots: int = KNOTS) -> S
     -------
     Smooth
         A term whose `sample()` gives a function of the variable. Beyond the data it is linear.
+
+    Raises
+    ------
+    cfpp.errors.DataError
+        If `data` is not one column, or has fewer than three distinct values.
+
+    Examples
+    --------
+    >>> by_age = cfpp.terms.smooth("by_age", df["age"])
+    >>> by_age.sample()(torch.tensor([0.0, 0.5])).shape
+    torch.Size([2])
     """
     check_scale(scale)
     labels, matrix = read_matrix(data)

@@ -179,6 +179,8 @@ def condition(
 
     Parameters
     ----------
+    fn
+        The model. Leave it out to get a decorator or context manager.
     data
         Values by site name. They may have NaN or `pandas.Interval` cells, and may be for
         deterministic sites. As a context manager it takes only exact values of sample sites.
@@ -186,6 +188,23 @@ def condition(
         The rows in each minibatch, for `TwinWorldGuide(..., amortised=True)`.
     interference
         As in `SCM`.
+
+    Returns
+    -------
+    callable or context manager
+        The conditioned model, which takes the same arguments and works with Pyro's own inference.
+
+    Raises
+    ------
+    cfpp.errors.DataError
+        If no evidence is given, or it is impossible under the model.
+
+    Examples
+    --------
+    >>> given = cfpp.condition(model, {"y": [1.0, pd.Interval(2, np.inf)]})
+    >>> trace = pyro.poutine.trace(given).get_trace(torch.zeros(2))
+    >>> bool(trace.nodes["y"]["value"][1] > 2)
+    True
     """
     if isinstance(fn, Mapping | pd.DataFrame):
         fn, data = None, fn
@@ -220,5 +239,28 @@ def twin_world(
         As in `World.do`.
     noise, interference
         As in `SCM`.
+    suffix
+        What is added to a site's name for its counterfactual.
+
+    Returns
+    -------
+    callable
+        A Pyro model with the same arguments.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the model already has a site with that suffix, or a value in `do` is a grid.
+
+    Notes
+    -----
+    It rests on the coupling: a unit is taken to keep its noise in both worlds, which no data can
+    test.
+
+    Examples
+    --------
+    >>> twin = cfpp.twin_world(cfpp.condition(model, {"y": [1.0, 2.0]}), do={"t": 1})
+    >>> "y_cf" in pyro.poutine.trace(twin).get_trace(torch.zeros(2)).nodes
+    True
     """
     return TwinWorld(model, do, suffix, noise=noise, interference=interference)

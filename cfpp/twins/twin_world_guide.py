@@ -35,7 +35,24 @@ class TwinWorldGuide:
         return self._guide(self.model, args, kwargs)
 
     def on(self, model: Model) -> Callable[..., dict[str, Tensor]]:
-        """This guide, for the same model on other units, who do not update what is shared."""
+        """This guide, for the same model on other units, who do not update what is shared.
+
+        Parameters
+        ----------
+        model
+            The model, conditioned on the other units' evidence.
+
+        Returns
+        -------
+        callable
+            A Pyro guide for that model, with this one's parameters.
+
+        Raises
+        ------
+        cfpp.errors.FitError
+            When it is called, if the guide is not amortised and the units have unknowns of their
+            own.
+        """
         other = _conditioned(model)
         return lambda *args, **kwargs: self._guide(other, args, kwargs)
 

@@ -31,7 +31,10 @@ _MAX_LEVELS = 1000
 
 
 class Population:
-    """The weight of each unit in an average, and the subgroups that it is split into."""
+    """The weight of each unit in an average, and the subgroups that it is split into.
+
+    Get one from `world.state.population()`.
+    """
 
     def __init__(
         self,

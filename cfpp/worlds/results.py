@@ -86,6 +86,11 @@ def finish(
         one. With these, `under_independent_noise` can show how much the coupling matters.
     rests_on_coupling
         False for a result about units in which all their noise is averaged out.
+
+    Returns
+    -------
+    xarray.DataArray, xarray.Dataset or pandas.DataFrame
+        The `result` itself. `cfpp.summary` prints what was written into it.
     """
     outcomes = [outcomes] if isinstance(outcomes, str) else list(outcomes)
     coupled = coupled_sites(worlds, outcomes, population) if rests_on_coupling else set()

@@ -120,6 +120,38 @@ class World:
         For a long table, a constant holds in every period. An array over time, or a dict of values
         by time, leaves alone the periods that it lacks or in which it is NaN. A rule is followed
         in each period, and also has `v.lag(name, steps, initial=...)` and `v.time`.
+
+        Parameters
+        ----------
+        values
+            The value of each variable, by its name. Use it for a name that is no Python identifier.
+        **named
+            The same, as keywords.
+
+        Returns
+        -------
+        World
+            The same units under the intervention. Nothing is computed until a variable is read.
+
+        Raises
+        ------
+        cfpp.errors.UnknownNameError
+            If the model has no such variable.
+        cfpp.errors.QueryError
+            If a variable cannot take its value, or if a column that follows from it would be left
+            as it was.
+
+        Notes
+        -----
+        A unit's own answer rests on the coupling: a unit is taken to keep its noise in every world,
+        which no data can test.
+
+        Examples
+        --------
+        >>> treated = world.do(t=1)
+        >>> treated["y"].dims
+        ('chain', 'draw', 'unit')
+        >>> older_treated = world.do(t=lambda v: v["age"] > 0)
         """
         values = {**(values or {}), **named}
         return World(
@@ -128,13 +160,58 @@ class World:
         )
 
     def unit(self, label: Any, name: str) -> xr.DataArray:
-        """`world[name].sel(unit=label)`, without computing the other units."""
+        """One unit's variable, without computing the other units.
+
+        Parameters
+        ----------
+        label
+            The unit's label in the table's index.
+        name
+            The variable: a site or an argument of the model, or the column that it reads.
+
+        Returns
+        -------
+        xarray.DataArray
+            Over `(chain, draw, ...)`. It equals `world[name].sel(unit=label)`.
+
+        Raises
+        ------
+        cfpp.errors.CfppError
+            If there is no such unit or variable.
+
+        Examples
+        --------
+        >>> world.do(t=1).unit(7, "y").dims
+        ('chain', 'draw')
+        """
         return self._answer(name, self.state.units.position(label))
 
     def __getitem__(self, name: str) -> xr.DataArray:
-        """A variable, over `(chain, draw, unit, ...)`. Shared variables have no `unit`.
+        """A variable in this world, for every unit and draw.
 
-        Above 1 GiB, or if the world was made with `chunks=`, it is a lazy Dask array.
+        Parameters
+        ----------
+        name
+            The variable: a site or an argument of the model, or the column that it reads.
+
+        Returns
+        -------
+        xarray.DataArray
+            Over `(chain, draw, unit, ...)`, and for a long table over `time` too. A shared variable
+            has no `unit`. Above 1 GiB, or if the world was made with `chunks=`, it is a lazy Dask
+            array.
+
+        Raises
+        ------
+        cfpp.errors.UnknownNameError
+            If the model has no such variable.
+        cfpp.errors.NoiseError
+            If the intervention reaches a site whose noise is not known.
+
+        Examples
+        --------
+        >>> world["y"].shape
+        (4, 100, 400)
         """
         return self._answer(name)
 
@@ -145,7 +222,28 @@ class World:
         return iter(self.names)
 
     def natural(self, name: str) -> xr.DataArray:
-        """What a variable's own mechanism gives in this world, even if the variable is set."""
+        """What a variable's own mechanism gives in this world, even if the variable is set.
+
+        Parameters
+        ----------
+        name
+            The variable: a site or an argument of the model, or the column that it reads.
+
+        Returns
+        -------
+        xarray.DataArray
+            Laid out as `world[name]` is.
+
+        Raises
+        ------
+        cfpp.errors.UnknownNameError
+            If the model has no such variable.
+
+        Examples
+        --------
+        >>> bool((world.do(t=1).natural("t") == world["t"]).all())
+        True
+        """
         array = self.state.labelled([name], "natural")[name]
         variable = self.state.target(name).variable
         others = [s for s in self.state.interventions if s.target.variable is not variable]
@@ -156,6 +254,26 @@ class World:
 
         For a Normal site it is the standardised residual. Where the value leaves it open, as for
         a count, each draw holds one draw of it given the value.
+
+        Parameters
+        ----------
+        name
+            A `pyro.sample` site.
+
+        Returns
+        -------
+        xarray.DataArray
+            Over `(chain, draw, unit, ...)`.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If the variable is an argument or a deterministic site, which has no noise.
+
+        Examples
+        --------
+        >>> round(float(world.noise("y").std()))
+        1
         """
         target = self.state.target(name)
         v = target.variable
@@ -172,7 +290,28 @@ class World:
         return arrays.labelled(self.state.abduction, values, name, dims, coords)
 
     def to_dataset(self, names: str | Iterable[str] | None = None) -> xr.Dataset:
-        """Several variables, computed together. By default, all the sites."""
+        """Several variables, computed together.
+
+        Parameters
+        ----------
+        names
+            The variables. By default they are all the sites.
+
+        Returns
+        -------
+        xarray.Dataset
+            Each variable is laid out as `world[name]` is.
+
+        Raises
+        ------
+        cfpp.errors.UnknownNameError
+            If the model has no such variable.
+
+        Examples
+        --------
+        >>> list(world.do(t=1).to_dataset(["m", "y"]))
+        ['m', 'y']
+        """
         variables = self.state.program.variables
         names = [k for k in self.names if variables[k].is_site] if names is None else names
         names = [names] if isinstance(names, str) else list(names)
@@ -182,7 +321,28 @@ class World:
         return self._finished(result, names)
 
     def to_frame(self, chain: int = 0, draw: int = 0) -> pd.DataFrame:
-        """One draw as a table like the data, with labels rather than codes."""
+        """One draw as a table like the data, with labels rather than codes.
+
+        Parameters
+        ----------
+        chain, draw
+            Which draw, counted from 0.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each unit, or in a long table for each unit and period.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If there is no such draw, or the world varies over a grid of values.
+
+        Examples
+        --------
+        >>> list(world.do(t=1).to_frame())
+        ['age', 't', 'm', 'y', 'cured']
+        """
         abduction = self.state.abduction
         if not (0 <= chain < abduction.chains and 0 <= draw < abduction.draws):
             raise QueryError(
@@ -195,9 +355,34 @@ class World:
     def recouple(self, correlations: Mapping[str, float], across: str) -> "World":
         """The same units, with a site's noise only partly shared between the levels of a variable.
 
-        Each level of the discrete variable `across` has its own normal score for the site's noise.
-        The scores are equicorrelated: 1 is the default, and 0 is independent noise in each world.
-        The factual level keeps the abducted score. A negative correlation needs two levels.
+        Use it to see how much an answer owes to the coupling. Each level has its own normal score
+        for the site's noise, and the factual level keeps the score that was abducted.
+
+        Parameters
+        ----------
+        correlations
+            For each site, the correlation between the scores of any two levels. It is 1 by default,
+            and 0 gives each world independent noise. A negative one needs two levels.
+        across
+            A discrete variable, usually the treatment.
+
+        Returns
+        -------
+        World
+            It has the same interventions as this one.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If `across` is not discrete, a site has no scalar noise, or a correlation is out of
+            range.
+
+        Examples
+        --------
+        >>> loose = world.recouple({"y": 0.5}, across="t")
+        >>> unit_effects = cfpp.estimands.unit_effects
+        >>> bool(unit_effects(loose, "t", "y").std() > unit_effects(world, "t", "y").std())
+        True
         """
         abduction = self.state.abduction
         of_rows = (
@@ -247,6 +432,16 @@ class World:
         -------
         xarray.DataArray
             Over `(chain, draw, ...)`. A draw in which a group is empty is NaN.
+
+        Raises
+        ------
+        cfpp.errors.QueryError
+            If a group, a weight or an event does not suit the variable, or a unit has no value.
+
+        Examples
+        --------
+        >>> world.do(t=1).mean("y", among={"t": 0}, by="cured").dims
+        ('chain', 'draw', 'cured')
         """
         options = among, by, weights, target, cluster
         if isinstance(x, str):

@@ -348,3 +348,14 @@ def test_the_limit_of_pareto_k_depends_on_the_number_of_draws(draws, limit, monk
         monkeypatch.setattr("cfpp.inference.arviz_bridge.pareto_k", lambda _, k=k: k)
         verdict = diagnostics.of_guide(potential, x, np.zeros(draws), (log_ratios, -x), climb)
         assert (f"should be under {limit:.2f}" in str(verdict)) == is_doubted
+
+
+@pytest.mark.parametrize(
+    ("shift", "opening"), [(0.4, "This fit needs more draws."), (2, "This fit cannot be trusted")]
+)
+def test_a_warning_is_as_grave_as_the_chains_are_apart(shift, opening):
+    draws = np.random.default_rng(0).normal(size=(4, 1000))
+    stats = {"diverging": np.zeros(draws.shape, bool), "lp": draws.copy()}
+    assert diagnostics.of_chains({"mu": draws}, stats).warning == ""
+    draws[0] += shift
+    assert diagnostics.of_chains({"mu": draws}, stats).warning.startswith(opening)

@@ -12,7 +12,7 @@ from cfpp.checks.over_time.natural_course import natural_course
 from cfpp.checks.over_time.serial_noise import noise_over_time
 from cfpp.checks.over_time.weighting import marginal_structural, plan_positivity
 from cfpp.checks.report import Report, outcome_in_words
-from cfpp.checks.sections import attempted, convergence, section_of
+from cfpp.checks.sections import attempted, basis, convergence, section_of
 from cfpp.errors import QueryError
 from cfpp.estimands.effects import contrast, effect
 from cfpp.estimands.summary import summary
@@ -21,6 +21,8 @@ from cfpp.fit import Fit
 from cfpp.plots.style import band, png, pooled
 from cfpp.worlds.soundness.assumptions import caveats
 from cfpp.worlds.world import World
+
+_SCALES = {"difference": "a difference", "ratio": "a ratio", "odds_ratio": "an odds ratio"}
 
 
 def _estimate(
@@ -37,8 +39,8 @@ def _estimate(
     if estimate.ndim == 3 and (last := estimate.isel(time=-1)).notnull().any():
         low, high = band(pooled(last), 0.9)
         headline = (
-            f"At time {time}, {compared} has a {estimate.attrs['scale'].replace('_', ' ')} of "
-            f"{float(last.mean()):.3g} in {quantity} (90%: {low:.3g} to {high:.3g})."
+            f"At time {time}, {compared} gives {_SCALES[estimate.attrs['scale']]} of "
+            f"{float(last.mean()):.3g} in {quantity} (90% interval: {low:.3g} to {high:.3g})."
         )
     return Section(
         not (estimate.attrs["couplings"] or caveats(worlds, [outcome])),
@@ -105,4 +107,5 @@ def audit_of_plan(
     sections |= {
         name: attempted(lambda check: section_of(check()), check) for name, check in checks.items()
     }
-    return Audit(f"Audit of the effect of {treatment} on {outcome} over time", sections)
+    title = f"Audit of the effect of {treatment} on {outcome} over time"
+    return Audit(title, sections, f"{sections['Estimate'].verdict} {basis(fit)}")

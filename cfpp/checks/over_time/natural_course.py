@@ -8,8 +8,8 @@ import pandas as pd
 from scipy import stats
 
 from cfpp.checks.over_time.draws import axes_over_time, observed_sites, rows_of
-from cfpp.checks.report import LEVEL, Report, alarms, counted, report
-from cfpp.errors import listing
+from cfpp.checks.report import LEVEL, Report, alarms, report
+from cfpp.errors import counted, listing
 from cfpp.estimands.period_means import is_end, means_over_time
 from cfpp.fit import Fit
 from cfpp.plots.style import colour
@@ -61,6 +61,16 @@ def natural_course(fit: Fit, variable: str | None = None, level: float = LEVEL) 
     Report
         For each site and period: the `observed` mean, or for an end its risk; the `model`'s, with
         a 95% interval from `low` to `high`; and the p-value.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the fit is not to a long table.
+
+    Examples
+    --------
+    >>> cfpp.checks.natural_course(long_fit).passed
+    True
     """
     rows = rows_of(fit)
     replicates = for_other_units(rows, rows.evidence.of_arguments(rows.program))

@@ -48,6 +48,16 @@ def noise_over_time(fit: Fit, level: float = LEVEL) -> Report:
     Report
         For each site that has data, and for 1 to 3 periods back: the `correlation`, its p-value,
         and the number of `pairs` of observed cells.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the fit is not to a long table.
+
+    Examples
+    --------
+    >>> cfpp.checks.noise_over_time(long_fit).passed
+    True
     """
     world, rows = World(rows_of(fit)), dict[tuple[str, int], tuple[float, float, int]]()
     for v in (v for v in observed_sites(world) if v.noise_shape == v.shape and not v.noise_problem):

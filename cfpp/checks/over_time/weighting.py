@@ -49,6 +49,18 @@ def plan_positivity(fit: Fit, plan: Mapping[str, Any]) -> Report:
         For each treatment and period: the number of `followers` up to and including it, their
         `effective` number once weighted, and the weighted share of those so far for whom the
         planned value is `rare`, with a chance under 2%.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the fit is not to a long table, or the plan sets a site that is not Bernoulli or
+        categorical.
+
+    Examples
+    --------
+    >>> report = cfpp.checks.plan_positivity(long_fit, {"dose": 0})
+    >>> len(report)
+    4
     """
     followers, parts = _followers(fit, plan), {}
     times = followers.world.state.abduction.timeline.panel.times
@@ -119,6 +131,16 @@ def marginal_structural(
     Report
         For each period: the `model`'s mean, the `weighted` one with its `sd`, the `effective`
         number of followers, and the p-value of the gap, if they are at least 20.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        As `plan_positivity` does, and if a treatment has no mechanism in the first period.
+
+    Examples
+    --------
+    >>> cfpp.checks.marginal_structural(long_fit, {"dose": 0}, "level").passed
+    True
     """
     followers = _followers(fit, plan)
     if unweighable := followers.unweighable():

@@ -96,7 +96,13 @@ class Policy:
         return follow(self._tree)
 
     def lines(self) -> list[str]:
-        """The tree as indented text."""
+        """The tree as indented text.
+
+        Returns
+        -------
+        list of str
+            A line for each question and each decision.
+        """
 
         def written(tree: Tree, indent: str) -> Iterator[str]:
             assert isinstance(tree, Branch)
@@ -299,6 +305,23 @@ def policy(
     -------
     Policy
         It prints itself, is a rule for `do`, and has draws of its `gain`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If a feature comes from the treatment or has empty cells, or the units are too many.
+
+    Notes
+    -----
+    It assumes that the model's graph and mechanisms are right. If the graph does not identify the
+    effect, the result says so.
+
+    Examples
+    --------
+    >>> rule = cfpp.estimands.policy(world, "t", "y", ["age"], better="higher", depth=1)
+    >>> round(rule.share, 2)
+    1.0
+    >>> under_the_policy = world.do(t=rule)
     """
     values = levels_of(world, treatment, values)
     _check_options(world, better, budget, depth)

@@ -233,6 +233,24 @@ def recourse(
         The `changes` as a dict for `do`, with their `cost` and `probability`, cheapest first. There
         is a row for each set of variables that does better than any part of it. If nothing allowed
         will do, it is empty and says so, and `attrs["nearest_miss"]` has those three.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If an action is no cause of the outcome, its present value is not known, or the actions have
+        too many combinations.
+
+    Notes
+    -----
+    It rests on the coupling: a unit is taken to keep its noise in every world, which no data can
+    test.
+
+    Examples
+    --------
+    >>> patient = fit.abduct({"age": 0.0, "t": 0, "m": 0.0, "y": 0.0}, seed=0)
+    >>> ways = cfpp.estimands.recourse(patient, "y", (1, np.inf), {"t": [0, 1]})
+    >>> list(ways["changes"][0])
+    ['t']
     """
     same_units(world)
     if not (isinstance(confidence, float | int) and 0 < confidence <= 1):

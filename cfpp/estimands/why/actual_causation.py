@@ -123,6 +123,25 @@ def actual_causes(
         the evidence leaves the noise open, `probability` is the chance that the event happened
         with this as a cause, and the `witness` is the likeliest. `responsibility` is 1 over the
         number of variables in the cause and its witness, averaged over those cases.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If a variable on the way is not discrete, or the search would be too large.
+
+    Notes
+    -----
+    It rests on the coupling: a unit is taken to keep its noise in every world, which no data can
+    test.
+
+    Examples
+    --------
+    >>> def fire(match, lightning):
+    ...     with cfpp.units():
+    ...         pyro.deterministic("burns", match * lightning)
+    >>> forest = cfpp.SCM(fire).abduct({"match": [1, 0], "lightning": [1, 0]}, draws=1)
+    >>> sorted(cfpp.estimands.actual_causes(forest, "burns", unit=0)["cause"])
+    [('lightning',), ('match',)]
     """
     same_units(world)
     state = world.state

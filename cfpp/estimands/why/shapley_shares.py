@@ -169,6 +169,23 @@ def attribute(
         the mean, which `attrs["start"]` estimates. The coordinate `monte_carlo_error` is their
         error in one draw. A large model uses only some of the draws, and with over 12 variables
         their orders are sampled.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If a column cannot be moved alone because another follows from it, or nothing shows how an
+        argument varies in the population.
+
+    Notes
+    -----
+    It rests on the coupling: a unit is taken to keep its noise in every world, which no data can
+    test.
+
+    Examples
+    --------
+    >>> shares = cfpp.estimands.attribute(world, "y", unit=7)
+    >>> shares["variable"].values.tolist()
+    ['age', 't', 'm', 'y']
     """
     same_units(world)
     table = world.state.abduction.fitted or world.state.abduction.evidence
@@ -213,6 +230,16 @@ def influence(
     -------
     xarray.DataArray
         As from `attribute`. In each draw the shares add up to the variance.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        As `attribute` does.
+
+    Examples
+    --------
+    >>> cfpp.estimands.influence(world, "y", samples=64).dims
+    ('chain', 'draw', 'variable')
     """
     same_units(world)
     table = world.state.abduction.evidence
@@ -316,6 +343,18 @@ def change(
     xarray.DataArray
         As from `attribute`. In each draw the shares add up to the model's mean `after` less its
         mean `before`.
+
+    Raises
+    ------
+    cfpp.errors.QueryError
+        If the two worlds have other variables, labels or groups, or either has an intervention.
+
+    Examples
+    --------
+    >>> later = scm.fit(df.assign(y=df["y"] + df["t"]), "svi", draws=100, seed=0, progress=False)
+    >>> shares = cfpp.estimands.change(world, later.abduct(), "y", samples=64)
+    >>> shares.mean(("chain", "draw")).idxmax().item()
+    'y'
     """
     worlds = before, after
     for world in worlds:
