@@ -130,7 +130,8 @@ def test_the_audit_takes_the_other_options(few_treated):
     assert len(by_high["Estimate"].table) == 2
     above = pd.Interval(0.5, np.inf)
     ratio = cfpp.audit(few_treated, "t", "y", among="treated", event=above, scale="ratio").sections
-    assert "multiplies the mean of" in ratio["Estimate"].verdict and ratio["Second opinions"].passed
+    assert "multiplies the probability of y in (0.5, inf] by" in ratio["Estimate"].verdict
+    assert ratio["Second opinions"].passed
     by_outcome = cfpp.audit(few_treated, "t", "y", among={"y": above}).sections
     assert by_outcome["Second opinions"].passed is None
     assert "'y', which 't' affects" in by_outcome["Second opinions"].verdict
