@@ -132,8 +132,8 @@ def sample(
         machine_code, parallel = None, False
     threads = min(chains, cores()) if parallel else 1
     run = partial(_run, is_diagonal=is_diagonal, chains=chains, cores=threads, seed=seed % 2**63)
-    is_low_rank = _MANY_UNKNOWNS < dim <= _LOW_RANK_LIMIT and not is_diagonal
-    if is_low_rank and shared_dim is not None and shared_dim <= _FEW_SHARED:
+    is_costly_to_adapt = _MANY_UNKNOWNS < dim <= _LOW_RANK_LIMIT and not is_diagonal
+    if is_costly_to_adapt and shared_dim is not None and shared_dim <= _FEW_SHARED:
         run = partial(run, mass_matrix_switch_freq=_SHORT_WINDOW)
 
     def new_density() -> InC | InPython:

@@ -15,8 +15,7 @@ from torch import Tensor
 from cfpp.inference.density.adaptive_integrals import AdaptiveIntegrals
 from cfpp.inference.density.free_cells import Quadrature
 from cfpp.inference.density.log_density import LogDensity
-from cfpp.inference.density.revision import TOTAL_ERROR, few
-from cfpp.inference.density.row_likelihood import State
+from cfpp.inference.density.revision import TOTAL_ERROR
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.diagnostics import Diagnostics
 from cfpp.inference.sampler_options import SamplerOptions
@@ -98,14 +97,12 @@ def _pilot(
 def _log_likelihoods(unknowns: Unknowns, quadrature: Quadrature, given: SharedDraws) -> Tensor:
     """The log likelihood of all the rows that have free cells, in a few of the draws."""
     integrated = unknowns.with_plan(integrates=True, quadrature=quadrature)
-    shared = few(given.shared)
-    totals = torch.zeros(max(map(len, shared.values()), default=1))
+    states = given.few_states()
+    totals = torch.zeros(len(states))
     points = quadrature.order ** int(unknowns.free_counts.max())
     for rows in batches_of_rows(unknowns, torch.arange(unknowns.roles.n), points):
         integrals = AdaptiveIntegrals(integrated, rows)
-        for draw in range(len(totals)):
-            state = State({k: a[draw, None] for k, a in shared.items()}, given.params, {})
-            totals[draw] += integrals(state).rows.sum()
+        totals += torch.stack([integrals(state).rows.sum() for state in states])
     return totals
 
 

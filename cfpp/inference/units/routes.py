@@ -180,9 +180,8 @@ def sample(
         return {}, pd.DataFrame()
     if method == "svi" and not fits_in_memory(unknowns.free_size * given.draws):
         rows = unknowns.free_counts.nonzero()[:, 0].cpu().numpy()
-        return tiled_cells.of_other_units(given, unknowns, seed), pd.DataFrame(
-            {"route": "tiled"}, rows
-        )
+        cells = tiled_cells.of_other_units(given, unknowns, seed)
+        return cells, pd.DataFrame({"route": "tiled"}, rows)
     with (
         isolated(seed),
         torch.no_grad(),

@@ -17,8 +17,6 @@ from torch.nn.functional import logsigmoid
 
 from cfpp.inference.density.adaptive_integrals import AdaptiveIntegrals, gauss_hermite
 from cfpp.inference.density.free_cells import CellDraws, Quadrature, RowGaussians
-from cfpp.inference.density.revision import few
-from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.units import laplace, row_modes
 from cfpp.inference.units.unit_posterior import (
@@ -48,8 +46,7 @@ def _log_proposal(standard: Tensor) -> Tensor:
 
 def _errors(given: SharedDraws, unknowns: Unknowns, gaussians: RowGaussians) -> Tensor:
     """Each row's error after each number of `_STEPS`, averaged over a few draws."""
-    shared = few(given.shared)
-    draws = max(map(len, shared.values()), default=1)
+    states = given.few_states()
     errors = torch.zeros(unknowns.roles.n, len(_STEPS), dtype=torch.float32)
     for slots, order in _ORDER_BY_SLOTS.items():
         standard, log_weights = gauss_hermite(slots, order)
@@ -59,14 +56,13 @@ def _errors(given: SharedDraws, unknowns: Unknowns, gaussians: RowGaussians) -> 
         alike = (unknowns.free_counts == slots).nonzero()[:, 0]
         for rows in batches_of_rows(unknowns, alike, len(standard)):
             integrals = AdaptiveIntegrals(integrated, rows)
-            for draw in range(draws):
-                state = State({k: a[draw, None] for k, a in shared.items()}, given.params, {})
+            for state in states:
                 shares = next(integrals.terms(state)).rows.softmax(0)
                 weights = shares / proposal_shares
                 missed = torch.stack([laplace.share_missed(shares, weights, k) for k in _STEPS], 1)
                 variances = shares.T @ standard.square() - (shares.T @ standard).square()
                 missed[variances.amin(1) < _UNRESOLVED] = 1.0
-                errors[rows] += missed.nan_to_num(1.0).float() / draws
+                errors[rows] += missed.nan_to_num(1.0).float() / len(states)
     return errors
 
 

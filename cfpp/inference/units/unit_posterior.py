@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cfpp.inference.density.free_cells import by_site, side_by_side
+from cfpp.inference.density.revision import few
 from cfpp.inference.density.row_likelihood import RowLikelihood, State
 from cfpp.inference.density.terms import NEVER
 from cfpp.inference.density.unknowns import Unknowns
@@ -21,6 +22,12 @@ class SharedDraws(NamedTuple):
     shared: Mapping[str, Tensor]  # draws first
     params: Mapping[str, Tensor]
     draws: int
+
+    def few_states(self) -> list[State]:
+        """Some evenly spread draws, each as a state with no free cells. One, if none is shared."""
+        shared = few(self.shared)
+        draws = range(max(map(len, shared.values()), default=1))
+        return [State({k: a[i, None] for k, a in shared.items()}, self.params, {}) for i in draws]
 
 
 @dataclass(frozen=True)
