@@ -112,6 +112,18 @@ def test_a_trace_that_differs_from_the_model_is_not_used(always_compiled, monkey
         np.testing.assert_allclose(world.do(x=0.5)["y"], 1 + np.arctan(0.5), rtol=1e-12)
 
 
+def test_kept_code_is_not_used_where_python_takes_another_branch(always_compiled):
+    def model(x, level):
+        with cfpp.units():
+            pyro.sample("y", dist.Normal(x * level if level > 1 else x - level, 1))
+
+    x, noise = np.random.default_rng(0).normal(size=(2, 50))
+    world = cfpp.SCM(model).abduct({"x": x, "level": 2.0, "y": 2 * x + noise}, draws=10, seed=0)
+    always_compiled()
+    for level, mean in (3.0, 3 * x), (0.5, x - 0.5), (4.0, 4 * x):
+        assert abs(world.do(level=level)["y"] - mean - noise).max() < 1e-9
+
+
 def test_a_rule_that_leaves_torch_is_not_frozen_at_one_point_of_a_grid(always_compiled):
     def model(x):
         with cfpp.units():

@@ -86,6 +86,15 @@ def test_other_units_beyond_the_limit_of_memory(fit, monkeypatch):
     assert_ability(fit.posterior["b"], world["u"], table)
 
 
+def test_a_unit_that_moves_far_with_the_parameters_is_refused(fit, monkeypatch):
+    """With this `x`, one standard deviation of `b` moves the unit's `u` by 400 of its own."""
+    table = scores()
+    table.loc[7, ["x", "y"]] = 10_000, 10_000 * float(fit.posterior["b"].mean())
+    monkeypatch.setattr(tiles, "MAX_BYTES", 8 * ROWS * 2000 - 1)
+    with pytest.raises(FitError, match=r"moves much with the parameters, in row 7\b"):
+        fit.abduct(table, method="svi", seed=0)
+
+
 def test_skewed_posteriors_and_an_outlier():
     def model():
         sd = pyro.sample("sd", dist.HalfNormal(2))

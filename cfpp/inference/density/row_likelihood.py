@@ -127,44 +127,44 @@ class RowLikelihood:
         }
 
         def put(what: Input, name: str, cells: Tensor, unless: bool) -> None:
-            if (cells[source] != unless).any():
-                unit[Key(what, name)] = cells[source][None]
+            if (cells != unless).any():
+                unit[Key(what, name)] = cells[None]
+
+        # Masks are cut to these rows before they are combined. Temporary masks of a whole long
+        # table, made for every minibatch, would fragment the heap by gigabytes.
+        def of_rows(masks: Values, name: str) -> Tensor:
+            if name in masks:
+                return masks[name][source]
+            return torch.zeros((len(source), *roles.exact[name].shape[1:]), dtype=torch.bool)
 
         for v in (v for v in roles.sites if v.kind != "factor"):
-            name, exact = v.name, roles.exact[v.name]
-            none = torch.zeros_like(exact)
+            name, exact = v.name, of_rows(roles.exact, v.name)
             value = unit.get(name, torch.tensor(torch.nan))
-            value = torch.where(exact[source], value, summed[name]) if name in summed else value
+            value = torch.where(exact, value, summed[name]) if name in summed else value
             if v.kind == "sample" or name in self.active or name in unit:
                 unit[name] = torch.where(value.isnan(), v.filler(len(source))[None], value)
-            put("tested", name, unknowns.tested.get(name, none), False)
+            put("tested", name, of_rows(unknowns.tested, name), False)
             if name in evidence.bounds:
                 unit[Key("bounds", name)] = evidence.bounds[name][source][None]
             if v.kind != "sample":
-                put("given", name, exact | unknowns.summed.get(name, none), False)
+                put("given", name, exact | of_rows(unknowns.summed, name), False)
                 continue
-            cut = [k.cells for k in unknowns.links if k.u is v and not k.solves]
-            restricted = torch.stack([unknowns.bounded.get(name, none), *cut]).any(0)
-            uncounted = (
-                restricted | unknowns.free.get(name, none) if self._by_scores else restricted
-            )
-            modelled = roles.explained[name] | roles.hidden[name]
+            free, bounded = of_rows(unknowns.free, name), of_rows(unknowns.bounded, name)
+            cut = [k.cells[source] for k in unknowns.links if k.u is v and not k.solves]
+            restricted = torch.stack([bounded, *cut]).any(0)
+            uncounted = restricted | free if self._by_scores else restricted
+            modelled = of_rows(roles.explained, name) | of_rows(roles.hidden, name)
             put("counted", name, modelled & ~uncounted, True)
             put("used", name, modelled | restricted, True)
             if name in unknowns.free:
-                plain = unknowns.free[name]
-                put(
-                    "is_free",
-                    name,
-                    plain & ~restricted if plain.shape == restricted.shape else plain,
-                    False,
-                )
+                is_free = free & ~restricted if free.shape == restricted.shape else free
+                put("is_free", name, is_free, False)
             if name in unknowns.bounded:
-                unit[Key("cut", name)] = unknowns.bounded[name][source][None]
-                unit[Key("edges", name)] = evidence.bounds[name][source][None].nan_to_num(
+                unit[Key("cut", name)] = bounded[None]
+                unit[Key("edges", name)] = unit[Key("bounds", name)].nan_to_num(
                     0, torch.inf, -torch.inf
                 )
-                unit[Key("inside", name)] = unit[Key("cut", name)][..., None]
+                unit[Key("inside", name)] = bounded[None, ..., None]
         return unit
 
     def _shared(self, state: State) -> dict[Hashable, Tensor]:
