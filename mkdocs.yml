@@ -1,6 +1,13 @@
 site_name: cfpp
 site_description: Counterfactuals from an ordinary Pyro model
-theme: readthedocs
+theme: { name: readthedocs, highlightjs: false, navigation_depth: 2 }
+extra_css: [style.css]
+use_directory_urls: false  # so that the pages open from a folder, with no server
+hooks: [site_hooks/pages.py]
+markdown_extensions:
+  - pymdownx.highlight: { noclasses: true }
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
 strict: true
 validation:
   omitted_files: warn
@@ -20,38 +27,19 @@ plugins:
             merge_init_into_class: true
             filters: ["!^_", "^__getitem__$"]
 nav:
-  - Home: index.md
-  - Tutorial: tutorial.md
-  - How to:
-      - Write formulas: formulas.md
-      - Start from a graph: flexible.md
-      - Write a model: models.md
-      - Pass data: data.md
-      - Say how it was sampled: sampling.md
-      - Model groups: groups.md
-      - Use a long table: time.md
-      - Study one series, or a few: series.md
-      - Fit: fitting.md
-      - Abduct: abduction.md
-      - Intervene: worlds.md
-      - Estimate effects: effects.md
-      - Ask other questions: questions.md
-      - Explain an outcome: why.md
-      - Decide what to do: decisions.md
-      - Check a fit: checks.md
-      - Use the graph: graphs.md
-      - Save a fit: saving.md
-      - Work beyond memory: large.md
-      - Use plain Pyro: pyro.md
-  - Understand:
-      - Concepts: concepts.md
-      - Noise and couplings: noise.md
-      - Coming from other tools: coming-from.md
-      - Case studies: case-studies.md
+  - Start: [index.md, tutorial.md, coming-from.md]
+  - Build a model: [formulas.md, flexible.md, models.md, discovery.md, pyro.md]
+  - Describe the data:
+      [data.md, sampling.md, groups.md, time.md, survival.md, series.md, dynamics.md, large.md]
+  - Ask a question:
+      [effects.md, abduction.md, worlds.md, mediation.md, compliers.md, spillover.md, why.md,
+       decisions.md, recourse.md, own-estimand.md]
+  - Check and keep the answer: [fitting.md, checks.md, graphs.md, sensitivity.md, saving.md]
+  - Examples: [case-studies.md]
+  - Concepts: [concepts.md, noise.md]
   - Reference:
-      - API: reference.md
-      - Limits: limits.md
-      - Performance: performance.md
-      - Accuracy: accuracy.md
-      - The compiler: compiler.md
-      - Architecture: architecture.md
+      [reference.md, formula-language.md, model-rules.md, table-rules.md, limits.md, methods.md,
+       performance.md, accuracy.md, compiler.md, architecture.md]
+not_in_nav: |
+  /notebooks/
+  /models/

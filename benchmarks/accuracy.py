@@ -89,7 +89,7 @@ def pet_shop(contenders, python):
         return
     folder = known_effects.reference("petshop")
     options = {"method": "svi", "seed": 0, "progress": False}
-    results = petshop.answers(folder, **options)
+    results = petshop.diagnoses(folder, **options)
     results["right"] = results["blamed"] == results["cause"]
     show("metric", "incidents", "true cause first", "with an alarm", "false alarms")
     for metric, rows in results.groupby("metric"):

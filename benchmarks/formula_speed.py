@@ -9,17 +9,16 @@ import pyro
 import pyro.distributions as dist
 
 import cfpp
+from benchmarks import nhefs
 from benchmarks.accuracy import by_cfpp, scores
 from benchmarks.known_effects import long_table, reference
 from benchmarks.run import show
-from models import nhefs
-from models.nhefs_survival import covariates
 
 
 def analyses():
     """Each one's table, its two outcomes in order, and its covariates for a formula and by hand."""
     table = nhefs.load()
-    yield "NHEFS", table, ["qsmk", "wt82_71"], nhefs.COVARIATES, covariates(table)
+    yield "NHEFS", table, ["qsmk", "wt82_71"], nhefs.COVARIATES, nhefs.covariates(table)
     table = pd.read_csv(reference("jobs2.csv"))
     names = ["treat", "depress1", "econ_hard", "sex", "age", "occp", "marital", "nonwhite", "educ"]
     names.append("income")

@@ -89,7 +89,7 @@ def growth(python):
 
 def gformula(python):
     table = pd.read_csv(reference("gformula_competing.csv"))
-    seconds, risks = timed(g_formula.answers, table, seed=0, progress=False)
+    seconds, risks = timed(g_formula.final_risks, table, seed=0, progress=False)
     show("contender", "seconds", *risks)
     show("cfpp", seconds, *(f"{float(risk.mean()):.3f}" for risk in risks.values()))
     run = call("over_time", "gformula", dict(table), 200, python=python)
@@ -98,9 +98,9 @@ def gformula(python):
 
 def lotka_volterra(python):
     names = ["alpha", "beta", "gamma", "delta"]
-    seconds, fit = timed(lynx_hare.fit, seed=0, progress=False)
+    seconds, fit = timed(lynx_hare.scm.fit, lynx_hare.df, seed=0, progress=False)
     ours = {"seconds": seconds, "theta": np.stack([fit.posterior[name] for name in names], -1)}
-    theirs = call("over_time", "lotka_volterra", dict(lynx_hare.load()), python=python)
+    theirs = call("over_time", "lotka_volterra", dict(lynx_hare.df), python=python)
     show("contender", "seconds", "ESS", *names)
     for name, run in ("cfpp", ours), ("NumPyro", theirs):
         ess = arviz_bridge.diagnostics(run["theta"], only=["ess_bulk"])["ess_bulk"].min()

@@ -3,13 +3,12 @@
 import numpy as np
 from scipy.special import expit
 
-from models import nhefs as study
-from models.nhefs_survival import covariates
+from benchmarks import nhefs as study
 
 
 def nhefs():
     table = study.load()
-    known = covariates(table)
+    known = study.covariates(table)
     return {
         "X": known.to_numpy(float),
         "intensity": known["smokeintensity"].to_numpy(float),

@@ -1,8 +1,9 @@
-"""How much does a solvent raise the risk of a rare cancer? A case-control study, simulated.
+"""How much does a solvent raise the risk of a rare cancer?
 
-A registry recorded half of the cases in a workforce, and 1 in 50 of the others as controls. About
-half of the table is therefore ill, and a risk ratio taken from it as it stands is far too small.
-The site `recorded` says how the table came about, and the answers are then for the whole workforce.
+In this simulated case-control study, a registry recorded half of the cases in a workforce, and 1 in
+50 of the others as controls. About half of the table is therefore ill, and a risk ratio taken from
+it as it stands would be under 2. The site `recorded` says how the table came about. The answers are
+then for the whole workforce, in which the true risk ratio is 3.8.
 """
 
 import numpy as np
@@ -15,14 +16,11 @@ import cfpp
 
 OF_CASES, OF_CONTROLS = 0.5, 0.02
 
-
-def load(workers: int = 30_000) -> pd.DataFrame:
-    rng = np.random.default_rng(0)
-    age = rng.normal(size=workers)
-    exposed = rng.logistic(age - 1) > 0
-    ill = rng.logistic(-4 + 1.4 * exposed + 0.5 * age) > 0
-    recorded = rng.random(workers) < np.where(ill, OF_CASES, OF_CONTROLS)
-    return pd.DataFrame({"age": age, "exposed": exposed, "ill": ill})[recorded]
+rng = np.random.default_rng(0)
+workers = pd.DataFrame({"age": rng.normal(size=30_000)})
+workers["exposed"] = rng.logistic(workers["age"] - 1) > 0
+workers["ill"] = rng.logistic(-4 + 1.4 * workers["exposed"] + 0.5 * workers["age"]) > 0
+df = workers[rng.random(len(workers)) < np.where(workers["ill"], OF_CASES, OF_CONTROLS)]
 
 
 def model(age, exposed):
@@ -32,15 +30,11 @@ def model(age, exposed):
         pyro.sample("recorded", dist.Bernoulli(torch.where(ill == 1, OF_CASES, OF_CONTROLS)))
 
 
-def answers(**options) -> dict:
-    world = cfpp.SCM(model).fit(load(), selected="recorded", **options).abduct()
-    removed = cfpp.contrast(world.do(exposed=0), world, "ill", scale="ratio")
-    return {
-        "risk ratio": cfpp.effect(world, "exposed", "ill", scale="ratio"),
-        "share of cases that the solvent accounts for": 1 - removed,
-    }
+world = cfpp.SCM(model).fit(df, selected="recorded", draws=500, seed=0).abduct()
 
+risk_ratio = cfpp.effect(world, "exposed", "ill", scale="ratio")
+print(cfpp.summary(risk_ratio.rename("risk ratio")).round(2))
 
-if __name__ == "__main__":
-    for question, draws in answers(seed=0).items():
-        print(cfpp.summary(draws.rename(question)))
+# The share of all cases that the solvent accounts for: the population attributable fraction.
+attributable = 1 - cfpp.contrast(world.do(exposed=0), world, "ill", scale="ratio")
+print(cfpp.summary(attributable.rename("attributable share")).round(2))

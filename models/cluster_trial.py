@@ -1,8 +1,9 @@
-"""Does tutoring raise the scores of the pupils who go to it? A cluster trial, simulated.
+"""Does tutoring raise the scores of the pupils who go to it?
 
-Whole schools were assigned to offer tutoring, and only some of their pupils went. Pupils who would
-go score higher anyway, and schools differ both in their scores and in how many would go. Nobody
-could go in a control school, so there it is not known who would have.
+In this simulated cluster trial, whole schools were assigned to offer tutoring, and only some of
+their pupils went. It adds 0.8 to a score. Pupils who would go score higher anyway, and schools
+differ both in their scores and in how many would go. Nobody could go in a control school, so there
+it is not known who would have.
 """
 
 import numpy as np
@@ -14,16 +15,12 @@ import cfpp
 
 SCHOOLS, PUPILS = 40, 25
 
-
-def load() -> pd.DataFrame:
-    rng = np.random.default_rng(0)
-    school = np.repeat(np.arange(SCHOOLS), PUPILS)
-    offered = school % 2
-    keen = rng.logistic(rng.normal(0.4, 0.7, SCHOOLS)[school]) > 0
-    went = offered * keen
-    score = rng.normal(1.0 * keen + 0.8 * went + rng.normal(0, 0.4, SCHOOLS)[school], 1)
-    names = [f"S{i:02}" for i in school]
-    return pd.DataFrame({"school": names, "offered": offered, "went": went, "score": score})
+rng = np.random.default_rng(0)
+place = np.repeat(np.arange(SCHOOLS), PUPILS)
+would_go = rng.logistic(rng.normal(0.4, 0.7, SCHOOLS)[place]) > 0
+df = pd.DataFrame({"school": [f"S{i:02}" for i in place], "offered": place % 2})
+df["went"] = df["offered"] * would_go
+df["score"] = rng.normal(would_go + 0.8 * df["went"] + rng.normal(0, 0.4, SCHOOLS)[place], 1)
 
 
 def model(school):
@@ -42,16 +39,11 @@ def model(school):
         pyro.sample("score", dist.Normal(mean, sd))
 
 
-def answers(**options) -> dict:
-    world = cfpp.SCM(model).fit(load(), target_accept=0.9, **options).abduct()
-    strata = cfpp.principal_strata(world, "offered", "went", "score").sel(stratum="complier")
-    return {
-        "effect of the offer": cfpp.effect(world, "offered", "score"),
-        "share who would go": strata["share"],
-        "effect on those who would go": strata["effect"],
-    }
+world = cfpp.SCM(model).fit(df, target_accept=0.9, seed=0).abduct()
 
+of_the_offer = cfpp.effect(world, "offered", "score")
+print(cfpp.summary(of_the_offer.rename("effect of the offer")).round(2))
 
-if __name__ == "__main__":
-    for question, draws in answers(seed=0).items():
-        print(cfpp.summary(draws.rename(question)))
+compliers = cfpp.principal_strata(world, "offered", "went", "score").sel(stratum="complier")
+print("Those who would go:")
+print(cfpp.summary(compliers[["share", "effect"]]).round(2))

@@ -5,7 +5,6 @@ gives 0.071 in log wages and two-stage least squares 0.124 (Cunningham, Causal I
 Mixtape).
 """
 
-import pandas as pd
 import pyro
 import pyro.distributions as dist
 from causaldata import close_college
@@ -13,10 +12,7 @@ from causaldata import close_college
 import cfpp
 
 CONTROLS = ["exper", "black", "south", "married", "smsa"]
-
-
-def load() -> pd.DataFrame:
-    return close_college.load_pandas().data.dropna(subset=CONTROLS)
+df = close_college.load_pandas().data.dropna(subset=CONTROLS)
 
 
 def model(controls, nearc4):
@@ -35,11 +31,6 @@ def model(controls, nearc4):
         pyro.sample("lwage", dist.Normal(wage, sd[1]))
 
 
-def answers(**options) -> dict:
-    fit = cfpp.SCM(model, {"controls": CONTROLS}).fit(load(), target_accept=0.95, **options)
-    return {"a 13th year": cfpp.effect(fit.abduct(), "educ", "lwage", values=(12, 13))}
-
-
-if __name__ == "__main__":
-    for question, draws in answers(seed=0).items():
-        print(cfpp.summary(draws.rename(question)))
+fit = cfpp.SCM(model, columns={"controls": CONTROLS}).fit(df, target_accept=0.95, seed=0)
+effect = cfpp.effect(fit.abduct(), "educ", "lwage", values=(12, 13))
+print(cfpp.summary(effect.rename("a 13th year")).round(3))

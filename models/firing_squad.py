@@ -1,7 +1,8 @@
-"""Would the prisoner have died if one rifleman had held his fire? Pearl's firing squad.
+"""Would the prisoner have died if one rifleman had held his fire?
 
-The court orders the execution or does not, and both riflemen obey. The first is also nervous, and
-one time in ten fires with no order. All we know is that the prisoner is dead.
+This is Pearl's firing squad. The court orders the execution or does not, and both riflemen obey.
+The first is also nervous, and one time in ten fires with no order. All we know is that the prisoner
+is dead. He would have died anyway with a probability of 10 in 11.
 """
 
 import pyro
@@ -19,14 +20,9 @@ def model():
     pyro.deterministic("dead", torch.maximum(first, second))
 
 
-def answers(**options) -> dict:
-    world = cfpp.SCM(model).abduct({"dead": 1}, **options)
-    return {
-        "dead had the first held his fire": world.do(first=0)["dead"],
-        "dead had there been no order": world.do(order=0)["dead"],
-    }
+world = cfpp.SCM(model).abduct({"dead": 1}, seed=0)
 
-
-if __name__ == "__main__":
-    for question, draws in answers(seed=0).items():
-        print(cfpp.summary(draws.rename(question)))
+fire_held = world.do(first=0)["dead"]
+no_order = world.do(order=0)["dead"]
+print(f"Dead had the first held his fire: {fire_held.mean():.2f}")
+print(f"Dead had there been no order: {no_order.mean():.2f}")

@@ -1,7 +1,8 @@
-"""Does smoking cause cancer, if something hidden causes both? The front door.
+"""Does smoking cause cancer, if something hidden causes both?
 
-The shares are Pearl's invented ones (Causality, section 3.3.3), among 8,000 people. Smokers have
-far more cancer, yet making everyone smoke would give 45.25% and making nobody smoke 49.75%.
+The front-door criterion gives the answer, as smoking acts only through tar. The shares are Pearl's
+invented ones (Causality, section 3.3.3), among 8,000 people. Smokers have far more cancer. Yet
+45.25% would have it if everyone smoked, and 49.75% if nobody did.
 """
 
 import pandas as pd
@@ -10,15 +11,14 @@ import pyro.distributions as dist
 
 import cfpp
 
-# Smokes, has tar in the lungs: how many have no cancer, and how many have it.
-COUNTS = {(0, 0): (3420, 380), (1, 0): (20, 180), (0, 1): (190, 10), (1, 1): (570, 3230)}
-
-
-def load() -> pd.DataFrame:
-    rows = [
-        (*k, y) for k, own in COUNTS.items() for y, count in enumerate(own) for _ in range(count)
-    ]
-    return pd.DataFrame(rows, columns=["smokes", "tar", "cancer"])
+df = pd.DataFrame(
+    {
+        "smokes": [0, 0, 1, 1, 0, 0, 1, 1],
+        "tar": [0, 0, 0, 0, 1, 1, 1, 1],
+        "cancer": [0, 1, 0, 1, 0, 1, 0, 1],
+        "people": [3420, 380, 20, 180, 190, 10, 570, 3230],
+    }
+)
 
 
 def model():
@@ -33,15 +33,9 @@ def model():
         pyro.sample("cancer", dist.Bernoulli(risk[inclined.long(), tar.long()]))
 
 
-def answers(**options) -> dict:
-    world = cfpp.SCM(model).fit(load(), **options).abduct()
-    seen = world.mean("cancer", by="smokes")
-    return {
-        "smokers against the rest": seen.sel(smokes=1) - seen.sel(smokes=0),
-        "the effect of smoking": cfpp.effect(world, "smokes", "cancer"),
-    }
+world = cfpp.SCM(model).fit(df, counts="people", seed=0).abduct()
 
-
-if __name__ == "__main__":
-    for question, draws in answers(seed=0).items():
-        print(cfpp.summary(draws.rename(question)))
+as_seen = world.mean("cancer", by="smokes")
+print(cfpp.summary(as_seen).round(3))
+effect = cfpp.effect(world, "smokes", "cancer")
+print(cfpp.summary(effect).round(3))

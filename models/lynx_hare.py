@@ -1,6 +1,7 @@
-"""Would a cull of lynxes have saved hares? A differential equation, as a site that reads its lag.
+"""Would a cull of lynxes have saved hares?
 
-The counts are thousands of pelts bought by the Hudson's Bay Company, and the priors are those of
+The two populations follow the Lotka-Volterra differential equations, as a site that reads its own
+lag. The counts are thousands of pelts bought by the Hudson's Bay Company. The priors are those of
 Carpenter (2018), "Predator-prey population dynamics: the Lotka-Volterra model in Stan".
 """
 
@@ -18,6 +19,7 @@ HARES = [30.0, 47.2, 70.2, 77.4, 36.3, 20.6, 18.1, 21.4, 22.0, 25.4, 27.1,
 LYNXES = [4.0, 6.1, 9.8, 35.2, 59.4, 41.7, 19.0, 13.0, 8.3, 9.1, 7.4,
           8.0, 12.3, 19.5, 45.7, 51.1, 29.7, 15.8, 9.7, 10.1, 8.6]
 # fmt: on
+df = pd.DataFrame({"year": range(1900, 1921), "hare": HARES, "lynx": LYNXES, "cull": 0.0})
 
 
 def positive_normal(name, mean, sd):
@@ -45,26 +47,15 @@ def model(year, cull):
         pyro.sample("lynx", dist.LogNormal(state[:, 1].log(), sigma[1]))
 
 
-def load() -> pd.DataFrame:
-    return pd.DataFrame({"year": range(1900, 1921), "hare": HARES, "lynx": LYNXES, "cull": 0.0})
+scm = cfpp.SCM(model, time="year")
 
-
-def fit(**options) -> cfpp.Fit:
-    return cfpp.SCM(model, time="year").fit(load(), **options)
-
-
-def answers(fitted: cfpp.Fit) -> dict:
-    world = fitted.abduct()
+if __name__ == "__main__":
+    fit = scm.fit(df, seed=0)
+    world = fit.abduct()
     plans = {
         "a cull from 1910": lambda v: 0.3 * (v.time >= 1910),
         "a cull above 30,000 lynxes": lambda v: 0.3 * (v.lag("state", initial=0)[:, 1] > 30),
     }
-    return {
-        question: cfpp.contrast(world.do(cull=plan), world, "hare").mean("time")
-        for question, plan in plans.items()
-    }
-
-
-if __name__ == "__main__":
-    for question, draws in answers(fit(seed=0)).items():
-        print(cfpp.summary(draws.rename(question)))
+    for name, plan in plans.items():
+        more_hares = cfpp.contrast(world.do(cull=plan), world, "hare").mean("time")
+        print(cfpp.summary(more_hares.rename(name)).round(2))

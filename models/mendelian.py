@@ -1,10 +1,12 @@
-"""Does an exposure cause a disease? Mendelian randomisation from summary statistics.
+"""Does an exposure cause a disease?
 
-A unit is a genetic variant, with its association with the `exposure`, and with the `disease` in log
-odds, whose standard error is `se`. The default table is simulated, with a true effect of 2.5 and a
-few variants that act on the disease by another route.
+This is Mendelian randomisation from summary statistics. A unit is a genetic variant. The table has
+its association with the `exposure`, and with the `disease` in log odds, whose standard error is
+`se`. Pass the path of a CSV file with those three columns. Without one, the table is simulated,
+with a true effect of 2.5, and four variants that act on the disease by another route.
 """
 
+import sys
 from functools import partial
 
 import numpy as np
@@ -14,12 +16,16 @@ import pyro.distributions as dist
 
 import cfpp
 
-
-def load(n: int = 40) -> pd.DataFrame:
+if len(sys.argv) > 1:
+    df = pd.read_csv(sys.argv[1])
+else:
     rng = np.random.default_rng(0)
-    exposure, se = rng.uniform(0.01, 0.06, n), rng.uniform(0.02, 0.04, n)
-    disease = rng.normal(2.5 * exposure + 0.15 * (np.arange(n) < 4), se)
-    return pd.DataFrame({"exposure": exposure, "disease": disease, "se": se})
+    df = pd.DataFrame({"exposure": rng.uniform(0.01, 0.06, 40), "se": rng.uniform(0.02, 0.04, 40)})
+    df["disease"] = rng.normal(2.5 * df["exposure"] + 0.15 * (df.index < 4), df["se"])
+
+# Count the allele that raises the exposure.
+df["disease"] *= np.sign(df["exposure"])
+df["exposure"] = df["exposure"].abs()
 
 
 def model(exposure, se, form="inverse variance"):
@@ -32,16 +38,7 @@ def model(exposure, se, form="inverse variance"):
         pyro.sample("disease", family(direct + slope * exposure, excess * se))
 
 
-def answers(table: pd.DataFrame | None = None, **options) -> dict:
-    table = load() if table is None else table
-    raising = np.sign(table["exposure"])  # count the allele that raises the exposure
-    table = table.assign(exposure=table["exposure"] * raising, disease=table["disease"] * raising)
-    return {
-        form: cfpp.SCM(partial(model, form=form)).fit(table, **options).posterior["slope"]
-        for form in ("inverse variance", "Egger", "median")
-    }
-
-
-if __name__ == "__main__":
-    for question, draws in answers(seed=0).items():
-        print(cfpp.summary(draws.rename(question)))
+slopes = {}
+for form in "inverse variance", "Egger", "median":
+    slopes[form] = cfpp.SCM(partial(model, form=form)).fit(df, seed=0).posterior["slope"]
+    print(cfpp.summary(slopes[form].rename(form)).round(2))

@@ -1,8 +1,9 @@
-"""A mechanism of unknown form: a network for its centre, and a normalising flow for its shape.
+"""What does a treatment do to costs, if we do not know the form of the mechanism?
 
-The data is simulated. A hidden frailty, seen only through a noisy marker, drives both the treatment
-and a skewed cost. The guide is amortised: a second network reads each unit's frailty from its
-evidence, trains on minibatches, and serves people whom it has never seen.
+A neural network gives the cost its centre, and a normalising flow gives it its shape. The data is
+simulated. A hidden frailty, seen only through a noisy marker, drives both the treatment and a
+skewed cost. The guide is amortised: a second network reads each unit's frailty from its evidence,
+trains on minibatches, and serves people whom it has never seen.
 """
 
 import numpy as np
@@ -20,14 +21,10 @@ def cost(frailty, treated, luck):
     return np.logaddexp(0, frailty + np.sin(frailty) - treated + 0.5 * luck + 1)
 
 
-def load(n: int = 3000) -> pd.DataFrame:
-    rng = np.random.default_rng(0)
-    frailty, blur, luck = rng.normal(size=(3, n))
-    treated = rng.logistic(frailty) > 0
-    marker = frailty + 0.3 * blur
-    return pd.DataFrame(
-        {"marker": marker, "treated": treated, "cost": cost(frailty, treated, luck)}
-    )
+rng = np.random.default_rng(0)
+frailty, blur, luck = rng.normal(size=(3, 3000))
+df = pd.DataFrame({"marker": frailty + 0.3 * blur, "treated": rng.logistic(frailty) > 0})
+df["cost"] = cost(frailty, df["treated"], luck)
 
 
 class Model:
@@ -51,17 +48,12 @@ class Model:
             pyro.sample("cost", shaped)
 
 
-def answers(**options) -> dict:
-    scm = cfpp.SCM(Model(), {"cost": ["cost"]})
-    # With thousands of latents a guide is never an exact match, and the fit warns of that.
-    fit = scm.fit(load(), "svi", guide="amortised", **{"draws": 100} | options)
-    unseen = fit.abduct({"marker": 1.0, "treated": 0, "cost": 2.5}, seed=0, method="svi")
-    return {
-        "average effect": cfpp.effect(fit.abduct(), "treated", "cost").squeeze(),
-        "for someone new": cfpp.effect(unseen, "treated", "cost").squeeze(),
-    }
+scm = cfpp.SCM(Model(), columns={"cost": ["cost"]})
+# With thousands of latents a guide is never an exact match, and the fit warns of that.
+fit = scm.fit(df, method="svi", guide="amortised", draws=100, seed=0)
+average = cfpp.effect(fit.abduct(), "treated", "cost").squeeze()
+print(cfpp.summary(average.rename("average effect")).round(2))
 
-
-if __name__ == "__main__":
-    for question, draws in answers(seed=0).items():
-        print(cfpp.summary(draws.rename(question)))
+newcomer = fit.abduct({"marker": 1.0, "treated": 0, "cost": 2.5}, method="svi", seed=0)
+for_newcomer = cfpp.effect(newcomer, "treated", "cost").squeeze()
+print(cfpp.summary(for_newcomer.rename("for someone new")).round(2))

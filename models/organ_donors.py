@@ -1,24 +1,22 @@
-"""Did making people choose raise organ donation? A difference in differences.
+"""Did making people choose raise organ donation?
 
-California changed its sign-up form in the third quarter of 2011 (Kessler and Roth 2014). Least
-squares with state and quarter effects gives a change of -0.0225 in the sign-up rate.
+California changed its sign-up form in the third quarter of 2011 (Kessler and Roth 2014). A
+difference in differences, by least squares with state and quarter effects, gives a change of
+-0.0225 in the sign-up rate.
 
 A state's quarters are not independent. With one treated state `cluster="State"` cannot allow for
 that, and says so. The model therefore has a term for it, which the other states measure.
 """
 
-import pandas as pd
 import pyro
 import pyro.distributions as dist
 from causaldata import organ_donations
 
 import cfpp
 
-
-def load() -> pd.DataFrame:
-    raw = organ_donations.load_pandas().data
-    late = raw["Quarter_Num"] > 3
-    return raw.assign(late=late, changed=(raw["State"] == "California") & late)
+df = organ_donations.load_pandas().data
+df["late"] = df["Quarter_Num"] > 3
+df["changed"] = (df["State"] == "California") & df["late"]
 
 
 def model(State, Quarter, late, changed):
@@ -36,13 +34,6 @@ def model(State, Quarter, late, changed):
         pyro.sample("Rate", dist.Normal(usual + shift * changed, sd))
 
 
-def answers(**options) -> dict:
-    world = cfpp.SCM(model).fit(load(), **options).abduct()
-    return {
-        "in California": cfpp.effect(world, "changed", "Rate", among="treated", target="sample")
-    }
-
-
-if __name__ == "__main__":
-    for question, draws in answers(seed=0).items():
-        print(cfpp.summary(draws.rename(question)))
+world = cfpp.SCM(model).fit(df, seed=0).abduct()
+effect = cfpp.effect(world, "changed", "Rate", among="treated", target="sample")
+print(cfpp.summary(effect.rename("in California")).round(3))

@@ -1,6 +1,8 @@
-"""Which service caused an incident? Attribution along the call graph of a web shop.
+"""Which service caused an incident?
 
-It takes the folder of one scenario of the PetShop data (Hardt et al. 2024, CC-BY-4.0).
+This shares out the blame for a web shop's slowness or errors along its call graph, and raises an
+alarm when one service's own noise is unusual. Run it with the folder of one scenario of the PetShop
+data (Hardt et al. 2024, CC-BY-4.0).
 """
 
 import json
@@ -88,7 +90,7 @@ def incidents(folder: Path):
         yield path.relative_to(folder), metric, window, about["root_cause"]["node"]
 
 
-def answers(folder: Path, **options) -> pd.DataFrame:
+def diagnoses(folder: Path, **options) -> pd.DataFrame:
     monitors, rows = {metric: Monitor(folder, metric, **options) for metric in WORSE}, {}
     for name, metric, window, cause in incidents(folder):
         blamed = monitors[metric].shares(window).mean(("chain", "draw")).idxmax().item()
@@ -105,7 +107,7 @@ def false_alarms(folder: Path, metric: str, **options) -> float:
 
 if __name__ == "__main__":
     scenario, settings = Path(sys.argv[1]), {"method": "svi", "seed": 0, "progress": False}
-    results = answers(scenario, **settings)
+    results = diagnoses(scenario, **settings)
     print(results.to_string())
     print(f"right: {(results['blamed'] == results['cause']).sum()} of {len(results)}")
     for name in WORSE:

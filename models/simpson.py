@@ -1,7 +1,8 @@
-"""Which operation is better for kidney stones? Simpson's paradox.
+"""Which operation is better for kidney stones?
 
-In Charig and others' (1986) series, open surgery did worse overall, and better for small stones and
-for large ones. Surgeons chose it for the large stones, so the answer by size is the causal one.
+In Charig and others' (1986) series, open surgery did worse overall, but better for small stones and
+better for large ones. That is Simpson's paradox. Surgeons chose it for the large stones, so the
+answer by size is the causal one: open surgery cures about 5 more in 100.
 """
 
 import pandas as pd
@@ -10,15 +11,14 @@ import pyro.distributions as dist
 
 import cfpp
 
-# Large stone, open surgery: the failures and the successes.
-COUNTS = {(0, 1): (6, 81), (0, 0): (36, 234), (1, 1): (71, 192), (1, 0): (25, 55)}
-
-
-def load() -> pd.DataFrame:
-    rows = [
-        (*k, y) for k, own in COUNTS.items() for y, count in enumerate(own) for _ in range(count)
-    ]
-    return pd.DataFrame(rows, columns=["large", "open", "cured"])
+df = pd.DataFrame(
+    {
+        "large": [0, 0, 0, 0, 1, 1, 1, 1],
+        "open": [0, 0, 1, 1, 0, 0, 1, 1],
+        "cured": [0, 1, 0, 1, 0, 1, 0, 1],
+        "patients": [36, 234, 6, 81, 25, 55, 71, 192],
+    }
+)
 
 
 def model(large):
@@ -29,16 +29,11 @@ def model(large):
         pyro.sample("cured", dist.Bernoulli(cure[large, opened.long()]))
 
 
-def answers(**options) -> dict:
-    world = cfpp.SCM(model).fit(load(), **options).abduct()
-    seen = world.mean("cured", by="open")
-    return {
-        "as it looks": seen.sel(open=1) - seen.sel(open=0),
-        "the effect": cfpp.effect(world, "open", "cured"),
-        "by size": cfpp.effect(world, "open", "cured", by="large"),
-    }
+world = cfpp.SCM(model).fit(df, counts="patients", seed=0).abduct()
 
-
-if __name__ == "__main__":
-    for question, draws in answers(seed=0).items():
-        print(cfpp.summary(draws.rename(question)))
+as_seen = world.mean("cured", by="open")
+print(cfpp.summary(as_seen).round(3))
+by_size = cfpp.effect(world, "open", "cured", by="large")
+print(cfpp.summary(by_size).round(3))
+effect = cfpp.effect(world, "open", "cured")
+print(cfpp.summary(effect).round(3))

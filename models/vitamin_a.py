@@ -2,7 +2,8 @@
 
 In Sommer and Zeger's (1991) trial in Sumatra, villages were assigned to vitamin A or to nothing,
 and a fifth of the assigned children never got it. No control child could get it, so each child is
-a complier or a never-taker, and in the control group nobody knows which.
+a complier or a never-taker, and in the control group nobody knows which. The vitamin saved about
+3 in 1,000 compliers. Without the exclusion restriction, the interval includes 0.
 """
 
 from functools import partial
@@ -13,21 +14,14 @@ import pyro.distributions as dist
 
 import cfpp
 
-COUNTS = pd.DataFrame(
-    [
-        (0, 0, 0, 74),
-        (0, 0, 1, 11514),
-        (1, 0, 0, 34),
-        (1, 0, 1, 2385),
-        (1, 1, 0, 12),
-        (1, 1, 1, 9663),
-    ],
-    columns=["assigned", "received", "survived", "children"],
+df = pd.DataFrame(
+    {
+        "assigned": [0, 0, 1, 1, 1, 1],
+        "received": [0, 0, 0, 0, 1, 1],
+        "survived": [0, 1, 0, 1, 0, 1],
+        "children": [74, 11514, 34, 2385, 12, 9663],
+    }
 )
-
-
-def load() -> pd.DataFrame:
-    return COUNTS.copy()
 
 
 def model(assigned, exclusion=True):
@@ -42,14 +36,11 @@ def model(assigned, exclusion=True):
         pyro.sample("survived", dist.Bernoulli(survival[complier.long(), arm.long()]))
 
 
-def complier_effect(exclusion: bool = True, **options):
-    """Lives saved in each 1,000 compliers."""
-    fit = cfpp.SCM(partial(model, exclusion=exclusion)).fit(
-        load(), counts="children", target_accept=0.95, **options
-    )
-    return 1000 * cfpp.effect(fit.abduct(), "assigned", "survived", among={"complier": 1})
-
-
 if __name__ == "__main__":
-    for exclusion in (True, False):
-        print(f"exclusion={exclusion}", cfpp.summary(complier_effect(exclusion, seed=0)), sep="\n")
+    saved_in_1000 = {}
+    for exclusion in True, False:
+        scm = cfpp.SCM(partial(model, exclusion=exclusion))
+        world = scm.fit(df, counts="children", target_accept=0.95, seed=0).abduct()
+        effect = cfpp.effect(world, "assigned", "survived", among={"complier": 1})
+        saved_in_1000[exclusion] = 1000 * effect
+        print(cfpp.summary(saved_in_1000[exclusion].rename(f"exclusion={exclusion}")).round(2))

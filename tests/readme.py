@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
+_SAME_BY_HAND = "assert abs(cfpp.effect(world, 'quit', 'gain').mean() - 3.3) < 0.1\n"
 
 
 def blocks(page, language):
@@ -17,7 +18,8 @@ def blocks(page, language):
 
 def check_readme(home=""):
     readme, number = ROOT / "README.md", r"-?\d+\.\d+"
-    program = blocks(readme, "python")[0] + f"assert cfpp.__file__.startswith({home!r})"
+    program = "".join(blocks(readme, "python")) + _SAME_BY_HAND
+    program += f"assert cfpp.__file__.startswith({home!r})"
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", program]
         run = subprocess.run(command, cwd=folder, capture_output=True, text=True)

@@ -76,7 +76,7 @@ def test_an_experiment_alone():
 
 def test_the_published_bounds(reference):
     found = cfpp.bounds.effect(
-        vitamin_a.load(), "received", "survived", "assigned", counts="children", draws=0
+        vitamin_a.df, "received", "survived", "assigned", counts="children", draws=0
     )
     np.testing.assert_allclose(found["effect"], [-0.1946, 0.0054], atol=5e-5)
     studies = dict(list(pd.read_csv(reference / "tian_pearl.csv").groupby("study")))

@@ -52,9 +52,11 @@ def own_guide(data, optimiser):
 
 def small_queries(data):
     """One unit of NHEFS under one value after another; and `do` on site after site."""
-    from models import nhefs
+    from benchmarks import nhefs
 
-    world, years = nhefs.textbook(seed=0, progress=False).abduct(), iter(np.linspace(5, 40, 100))
+    table = nhefs.load()
+    fit = cfpp.SCM.from_formulas(nhefs.FORMULAS, table).fit(table, seed=0, progress=False)
+    world, years = fit.abduct(), iter(np.linspace(5, 40, 100))
 
     def query():
         return world.do(smokeyrs=next(years)).unit(233, "wt82_71")

@@ -1,1 +1,1 @@
-"""Fits in files. `docs/saving.md` describes the format."""
+"""Fits in files. `docs/methods.md` describes the format."""

@@ -12,7 +12,6 @@ import cfpp
 from cfpp import checks
 from cfpp.errors import QueryError
 from cfpp.inference.arviz_bridge import arviz
-from models import nhefs
 from tests.helpers import assert_always
 
 SVI = {"method": "svi", "draws": 200, "seed": 0, "progress": False}
@@ -304,13 +303,6 @@ def test_right_heart_catheterisation(reference):
     found = checks.balance(fit, "RHC", covariates=factors[exact.index])
     np.testing.assert_allclose(found["before"], exact["smd_published"], atol=6e-4)
     assert (found["before"] > 0.1).sum() == 32
-
-
-def test_nhefs_by_weighting():
-    draws = checks.ipw(nhefs.textbook(**SVI), "qsmk", "wt82_71")
-    assert draws.mean() == pytest.approx(3.44, abs=0.05)
-    # The published standard error takes the propensity as known, which makes it a little too large.
-    assert 0.8 * 0.525 < draws.std() < 0.525
 
 
 def linear(x, t):

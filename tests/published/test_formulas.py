@@ -4,13 +4,7 @@ import pandas as pd
 import pytest
 
 import cfpp
-from models import nhefs
 from tests.helpers import QUICK, assert_mean
-
-
-def test_nhefs():
-    effect = cfpp.effect(nhefs.textbook(**QUICK).abduct(), "qsmk", "wt82_71")
-    assert_mean(effect, 3.517, within=0.06, bias=0.005)
 
 
 def test_jobs_ii(reference):

@@ -11,7 +11,7 @@ from tests.helpers import QUICK
 
 def test_the_risks_of_pygformulas_example(reference):
     table = pd.read_csv(reference / "gformula_competing.csv")
-    risks = g_formula.answers(table, method="svi", draws=100, chains=1, seed=0, progress=False)
+    risks = g_formula.final_risks(table, method="svi", draws=100, chains=1, seed=0, progress=False)
     np.testing.assert_allclose([r.mean() for r in risks.values()], [0.423, 0.589, 0.214], atol=0.01)
 
 
@@ -26,7 +26,7 @@ def test_proposition_99(reference):
 
 
 def test_lynxes_and_hares():
-    fit = lynx_hare.fit(**QUICK)
+    fit = lynx_hare.scm.fit(lynx_hare.df, **QUICK)
     for name, mean in {"alpha": 0.547, "beta": 0.0277, "gamma": 0.8, "delta": 0.0241}.items():
         assert abs(fit.posterior[name].mean() - mean) < fit.posterior[name].std() / 4
 

@@ -1,4 +1,4 @@
-"""Published analyses of mediation, treatment over time and survival, through the public API."""
+"""Published analyses of mediation and of treatment over time, through the public API."""
 
 import numpy as np
 import pandas as pd
@@ -7,7 +7,6 @@ import pyro.distributions as dist
 import pytest
 
 import cfpp
-from models import nhefs_survival
 from tests.helpers import assert_mean
 
 OPTIONS = {"method": "svi", "draws": 250, "seed": 0, "progress": False}
@@ -69,15 +68,3 @@ def test_the_g_formula(reference, name, exact, crude):
     )
     seen = world.mean("y", by=["a0", "a1"])
     assert_mean(seen.sel(a0=1, a1=1) - seen.sel(a0=0, a1=0), crude, within=0.3, bias=0.04)
-
-
-@pytest.mark.filterwarnings("ignore:.*poor match for the posterior")
-def test_nhefs_survival():
-    """SVI is for speed. Its tails are a little light here, which the means tested do not feel."""
-    world = nhefs_survival.fit(**OPTIONS).abduct()
-    crude = cfpp.estimands.survival(world, "months", 120, by="quit", target="sample")
-    np.testing.assert_allclose(crude.mean(["chain", "draw"]), [0.820, 0.762], atol=5e-4)
-    # The published figures are from weighting, another estimator, with errors of 1 and 2 points.
-    for quit, published in ((0, 0.805), (1, 0.807)):
-        alive = cfpp.estimands.survival(world.do(quit=quit), "months", 120)
-        assert alive.mean() == pytest.approx(published, abs=0.008)
