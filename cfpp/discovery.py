@@ -63,7 +63,9 @@ def _tier_of(tiers: Sequence[str | Sequence[str]], names: Sequence[str]) -> dict
     for tier, members in enumerate(tiers):
         for name in names_in(members):
             if name not in names:
-                raise QueryError(f"`tiers` names no column: {name!r}. {nearest(name, names)}")
+                raise QueryError(
+                    f"`tiers` names {name!r}, which is not a column. {nearest(name, names)}"
+                )
             if tier_of.setdefault(name, tier) != tier:
                 raise QueryError(f"{name!r} is in two of the `tiers`. Keep it in one.")
     return tier_of
@@ -80,7 +82,7 @@ def _pc(
         from causallearn.utils.PCUtils.BackgroundKnowledge import BackgroundKnowledge
     except ImportError:
         raise ImportError(
-            '`discover` needs causal-learn. Install it with `pip install "pyro-cfpp[discovery]"`.'
+            "`discover` needs causal-learn. Install it with `pip install causal-learn`."
         ) from None
     names, untested = list(table), set[Edge]()
 

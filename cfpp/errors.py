@@ -74,8 +74,15 @@ def counted(count: int, noun: str) -> str:
 def listing(items: Iterable[object], limit: int = 5) -> str:
     """Quote the first few items, and count the rest."""
     quoted = [repr(item) for item in items]
-    rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
-    return ", ".join(quoted[:limit]) + rest
+    return ", ".join(quoted) if len(quoted) <= limit else joined(quoted, limit)
+
+
+def joined(words: Iterable[str], limit: int = 5) -> str:
+    """Words as a list in a sentence, as in "a, b and c". Those past the `limit` are counted."""
+    words = list(words)
+    if len(words) > limit:
+        words[limit:] = [f"{len(words) - limit} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def loosely(name: object) -> str:

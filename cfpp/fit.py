@@ -192,7 +192,7 @@ class Fit:
             chunks = chunk_sizes(chunks)
             return World(replace(self._abduction, seed=seed, chunks=chunks, fitted_units=True))
         tables = self._abduction.program.spec.readings(evidence)
-        abduction = self._for(*self._bind(tables, design, sites=True), seed, chunks)
+        abduction = self._for_other_units(*self._bind(tables, design, sites=True), seed, chunks)
         abduction = replace(abduction, undeclared=self._undeclared(tables[0], design))
         return World(conditioning.abduct(abduction, method, progress, self._posterior.guide))
 
@@ -238,12 +238,12 @@ class Fit:
         if data is None:
             _refuse_without_table(design)
             evidence = self._abduction.evidence.of_arguments(program)
-            return World(simulated(self._for(program, evidence, seed, chunks)))
+            return World(simulated(self._for_other_units(program, evidence, seed, chunks)))
         table = units_to_simulate(data, program.spec.readings)
         tables = program.spec.readings(data) if table.entries else [table]
         if program.spec.panel and isinstance(data, Integral):
             tables = [program.spec.panel.table_for(int(data))]
-        abduction = self._for(*self._bind(tables, design, sites=False), seed, chunks)
+        abduction = self._for_other_units(*self._bind(tables, design, sites=False), seed, chunks)
         return World(simulated(replace(abduction, undeclared=self._undeclared(table, design))))
 
     def _undeclared(self, table: Table, design: Design) -> str:
@@ -278,15 +278,15 @@ class Fit:
             )
             if shared := [v.name for v in given if not (v.per_unit or v.groups)]:
                 raise DataError(
-                    f"{listing(shared)} is shared, and other units do not update what is shared. "
-                    "Refit with this evidence, or set it with `do`."
+                    "Other units do not update what is shared, so they cannot have evidence on "
+                    f"{listing(shared)}. Refit with this evidence, or set it with `do`."
                 )
             if program.escaped and not program.branched:
                 refuse_unseen_path(program, evidence.values, {}, len(evidence.units))
             return program, evidence
         raise errors[0]
 
-    def _for(
+    def _for_other_units(
         self, program: Program, evidence: Evidence, seed: int | None, chunks: Any
     ) -> Abduction:
         others = for_other_units(self._abduction, evidence)

@@ -45,6 +45,7 @@ from cfpp.worlds.world import World
 
 _CAREFUL = 0.95  # a `target_accept` for weights whose scale is itself a parameter
 _CHECKED_DRAWS = 20
+_ROWS_WITHOUT_DATA = 41  # an unusual number, so that no other axis is taken for the rows
 
 
 class SCM:
@@ -288,7 +289,7 @@ class SCM:
         {'age'}
         """
         if data is None:
-            return graph_of(read(self._spec, blank(41), for_fit=False))
+            return graph_of(read(self._spec, blank(_ROWS_WITHOUT_DATA), for_fit=False))
         program, _, evidence = read_evidence(self._spec, data)
         return graph_of(program, observed_in(program, evidence))
 
@@ -401,18 +402,18 @@ class SCM:
             is_hierarchical = any(v.hints.hierarchical for v in program.variables.values())
             target_accept = _CAREFUL if is_hierarchical else SamplerOptions.target_accept
         options = SamplerOptions(
-            method,
-            draws,
-            chains,
-            new_seed(seed),
-            progress,
-            guide,
-            warmup,
-            target_accept,
-            mass_matrix,
-            max_steps,
-            batch_size,
-            optimiser,
+            method=method,
+            draws=draws,
+            chains=chains,
+            seed=new_seed(seed),
+            progress=progress,
+            guide=guide,
+            warmup=warmup,
+            target_accept=target_accept,
+            mass_matrix=mass_matrix,
+            max_steps=max_steps,
+            batch_size=batch_size,
+            optimiser=optimiser,
         )
         if isinstance(self.model, FormulaModel):
             posterior = formula_fitting.fit(program, table, evidence, options)
@@ -484,8 +485,7 @@ class SCM:
         program, _, bound = read_evidence(snapshot(self._spec), evidence, design)
         seed, chunks = new_seed(seed), chunk_sizes(chunks)
         roles = Roles(program, bound, "relevant")
-        together = roles.are_coupled
-        if method == "auto" and not (roles.shared_latents or together):
+        if method == "auto" and not (roles.shared_latents or roles.are_coupled):
             abduction = Abduction(
                 program, bound, chains, draws, seed, program.initial_params(), chunks=chunks
             )

@@ -185,12 +185,12 @@ class SyntheticControl:
             If there are fewer than three donors.
         """
         if len(self.donors) < 3:
-            raise QueryError("Placebos need at least three donors.")
-        quick = self._options | {"progress": False}
+            raise QueryError("Placebos need at least three donors. With fewer, use `backdated`.")
+        quiet = self._options | {"progress": False}
         studies = [
             self,
             *(
-                SyntheticControl(d, self._outcomes[self.donors], self._start, quick)
+                SyntheticControl(d, self._outcomes[self.donors], self._start, quiet)
                 for d in self.donors
             ),
         ]
@@ -226,8 +226,12 @@ def _by_time_and_unit(table: Table, panel: Panel, name: str) -> pd.DataFrame:
 
 
 def _known(labels: Sequence[Any], known: pd.Index, keyword: str) -> list[Any]:
-    for label in (label for label in labels if label not in known):
-        raise DataError(f"`{keyword}` names no unit: {label!r}. {nearest(label, known.tolist())}")
+    for label in labels:
+        if label not in known:
+            raise DataError(
+                f"`{keyword}` names {label!r}, which is not a unit. "
+                f"{nearest(label, known.tolist())}"
+            )
     return list(dict.fromkeys(labels))
 
 

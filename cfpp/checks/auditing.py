@@ -1,6 +1,7 @@
 """Every check of one effect, each with a plain verdict."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,7 +25,7 @@ from cfpp.checks.report import abduction_of, outcome_in_words
 from cfpp.checks.second_opinions import second_opinions
 from cfpp.checks.sections import attempted, basis, convergence, section_of
 from cfpp.checks.simulated_effect import simulated_effect
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, joined
 from cfpp.estimands.summary import summary
 from cfpp.estimands.treatments import arms, levels_of
 from cfpp.fit import Fit
@@ -34,24 +35,24 @@ from cfpp.worlds.soundness.missingness import missingness_graph
 
 _SEVERITY = {True: 0, None: 1, False: 2}
 _MAX_SUBGROUPS = 12
+_LONGEST_FORMULA = 100  # characters, beyond which it is no help in a verdict
 
 
 def _graph(fit: Fit, treatment: str, outcome: str) -> Section:
-    graph = missingness_graph(fit._abduction.program, fit._abduction.evidence)
-    abduction = fit._abduction
-    observed = observed_in(abduction.program, abduction.evidence)
-    if unseen := [
-        k for k in (treatment, outcome) if abduction.program.target(k).variable.name not in observed
-    ]:
-        return Section(None, f"{listing(unseen)} has no column, so only the model speaks of it.")
+    program, evidence = fit._abduction.program, fit._abduction.evidence
+    observed = observed_in(program, evidence)
+    for name in treatment, outcome:
+        if program.target(name).variable.name not in observed:
+            return Section(None, f"{name!r} has no column, so only the model speaks of it.")
+    graph = missingness_graph(program, evidence)
     identification = graph.identify(treatment, outcome)
     if identification:
         notes = [f"Identified ({identification.method}), if the graph is right."]
-        if len(identification.formula or "") < 200:
+        if len(identification.formula or "") <= _LONGEST_FORMULA:
             notes.append(f"The formula is {identification.formula}.")
         if identification.assumption:
             notes.append(identification.assumption)
-        if selected := fit._abduction.evidence.design.selected:
+        if selected := evidence.design.selected:
             notes.append(f"That is in the population, which rests on the model of {selected!r}.")
     else:
         notes = [
@@ -68,7 +69,8 @@ def _overlap(question: Question) -> Section:
         return section_of(propensity.overlap(fit, treatment, values, among=group))
     # A dose has no two arms to overlap, so this shows the worse of its two values.
     if group.kind in ("treated", "untreated"):
-        group = group.within(data_column(abduction, treatment) == values[group.kind == "treated"])
+        dose = values[1] if group.kind == "treated" else values[0]
+        group = group.within(data_column(abduction, treatment) == dose)
     worlds = arms(question.world, treatment, question.outcome, values, question.options["hold"])
     reports = [positivity.extrapolation(world, among=group) for world in worlds]
     return section_of(max(reports, key=lambda r: (_SEVERITY[r.passed], len(r.attrs["units"]))))
@@ -111,7 +113,12 @@ def _in_each_subgroup(check: Callable[[Question], Section], question: Question) 
         )
     sections = {name: attempted(check, subgroup) for name, subgroup in subgroups.items()}
     worst_first = sorted(sections.items(), key=lambda item: -_SEVERITY[item[1].passed])
-    verdict = " ".join(f"For {name}: {section.verdict}" for name, section in worst_first)
+    names_by_verdict = defaultdict(list)
+    for name, section in worst_first:
+        names_by_verdict[section.verdict].append(name)
+    verdict = " ".join(
+        f"For {joined(names, _MAX_SUBGROUPS)}: {said}" for said, names in names_by_verdict.items()
+    )
     return replace(worst_first[0][1], verdict=verdict)
 
 

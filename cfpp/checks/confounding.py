@@ -1,7 +1,7 @@
 """How strong a hidden confounder would have to be."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,7 @@ from cfpp.worlds.world import World
 
 def _e_value_of(ratio: Any) -> Any:
     if not (np.asarray(ratio) > 0).all():
-        raise QueryError("A risk ratio is above 0.")
+        raise QueryError("A risk ratio must be above 0. For a difference, use `tipping_point`.")
     ratio = np.maximum(ratio, 1 / np.asarray(ratio))
     return ratio + np.sqrt(ratio * (ratio - 1))
 
@@ -131,6 +131,38 @@ def _bias_scale(
     return max(change * float(np.sqrt(np.square(y_left).mean()) / t_spread), 1e-300)
 
 
+class _Confounders(NamedTuple):
+    """Hidden confounders of growing strength, with the words for that strength."""
+
+    strength: np.ndarray
+    bias: np.ndarray  # the most that each can cause
+    tipping_points: np.ndarray  # the strengths that undo the estimate, and its interval
+    needed: list[str]  # those two, in words
+    with_both: str
+    label: str
+
+
+def _by_risk_ratio(log_ratios: np.ndarray) -> _Confounders:
+    """VanderWeele and Ding's measure, for an estimate and the nearer end of its interval."""
+    points = _e_value_of(np.exp(log_ratios))
+    strength = np.linspace(1, max(1.3 * points[0], 1.5), 30)
+    bias = np.log(strength**2 / (2 * strength - 1))
+    needed = [f"a risk ratio of {point:.2f}" for point in points]
+    label = "risk ratio with treatment and outcome"
+    return _Confounders(strength, bias, points, needed, "with both", label)
+
+
+def _by_variance_explained(differences: np.ndarray, bias_scale: float) -> _Confounders:
+    """Cinelli and Hazlett's measure, for an estimate and the nearer end of its interval."""
+    f_squared = (differences / bias_scale).clip(max=1e3) ** 2
+    points = (np.sqrt(f_squared**2 + 4 * f_squared) - f_squared) / 2
+    strength = np.linspace(0, np.clip(1.3 * points[0], 0.02, 0.99), 30)
+    bias = bias_scale * strength / np.sqrt(1 - strength)
+    needed = [f"to account for {point:.1%}" for point in points]
+    label = "share of residual variance explained"
+    return _Confounders(strength, bias, points, needed, "of the residual variance of both", label)
+
+
 def tipping_point(
     fit: Fit,
     treatment: str,
@@ -193,19 +225,11 @@ def tipping_point(
     draws = np.log(pooled(estimate)) if binary else pooled(estimate)
     sizes = np.abs([np.median(draws), np.clip(0, *band(draws, prob))])
     if binary:
-        points = _e_value_of(np.exp(sizes))
-        strength = np.linspace(1, max(1.3 * points[0], 1.5), 30)
-        bias = np.log(strength**2 / (2 * strength - 1))
-        label = "risk ratio with treatment and outcome"
-        needed, with_both = [f"a risk ratio of {point:.2f}" for point in points], "with both"
+        confounder = _by_risk_ratio(sizes)
     else:
         scale = _bias_scale(world, treatment, outcome, values, among, weights)
-        f_squared = (sizes / scale).clip(max=1e3) ** 2
-        points = (np.sqrt(f_squared**2 + 4 * f_squared) - f_squared) / 2
-        strength = np.linspace(0, np.clip(1.3 * points[0], 0.02, 0.99), 30)
-        bias = scale * strength / np.sqrt(1 - strength)
-        label = "share of residual variance explained"
-        needed, with_both = [f"{point:.1%}" for point in points], "of the residual variance of both"
+        confounder = _by_variance_explained(sizes, scale)
+    strength, bias, points, needed, with_both, label = confounder
     left = draws[:, None] - np.sign(np.median(draws)) * bias
     left = np.exp(left) if binary else left
     table = pd.DataFrame(

@@ -8,19 +8,28 @@ from pathlib import Path
 
 import pandas as pd
 
+from cfpp.errors import counted, joined
+
 _MAX_ROWS = 8
 _WORDS = {True: "OK", False: "Look", None: "Not checked"}
 _STYLE = """
-.cfpp{font:15px/1.45 system-ui,sans-serif;max-width:62em;margin:0
-auto;padding:1em;color:#222;background:#fff} .cfpp section{border-top:1px solid #ddd;padding:.4em 0
-1em} .cfpp h2{font-size:1.15em;margin:.5em 0} .cfpp table{border-collapse:collapse;font-size:.88em}
-.cfpp td,.cfpp th{padding:.2em .6em;text-align:right;border:0;border-bottom:1px solid #eee} .cfpp
-.verdicts td,.cfpp .verdicts th,.cfpp tbody th{text-align:left;vertical-align:top} .cfpp
-.verdicts{font-size:1em;margin-bottom:1em} .cfpp
-.parts{display:flex;flex-wrap:wrap;gap:1em;align-items:flex-start;overflow-x:auto} .cfpp
-img{max-width:100%} .cfpp b{font-size:.8em;padding:.15em
-.55em;border-radius:.8em;white-space:nowrap;background:#e5e5e5} .cfpp
-b.True{background:#cdebd8}.cfpp b.False{background:#ffd9a8}
+.cfpp { max-width: 62em; margin: 0 auto; padding: 1em; color: #222; background: #fff;
+  font: 15px/1.45 system-ui, sans-serif; }
+.cfpp section { padding: .4em 0 1em; border-top: 1px solid #ddd; }
+.cfpp h1 { font-size: 1.6em; }
+.cfpp h2 { margin: .5em 0; font-size: 1.15em; }
+.cfpp img { max-width: 100%; }
+.cfpp table { border-collapse: collapse; font-size: .88em; }
+.cfpp td, .cfpp th { padding: .2em .6em; border: 0; border-bottom: 1px solid #eee;
+  text-align: right; }
+.cfpp .verdicts { margin-bottom: 1em; font-size: 1em; }
+.cfpp .verdicts td, .cfpp tbody th { text-align: left; vertical-align: top; }
+.cfpp .parts { display: flex; flex-wrap: wrap; gap: 1em; align-items: flex-start;
+  overflow-x: auto; }
+.cfpp b { padding: .15em .55em; border-radius: .8em; background: #e5e5e5; font-size: .8em;
+  white-space: nowrap; }
+.cfpp b.True { background: #cdebd8; }
+.cfpp b.False { background: #ffd9a8; }
 """
 
 
@@ -72,12 +81,17 @@ class Audit:
         names: dict[bool | None, list[str]] = {True: [], False: [], None: []}
         for name, section in self.sections.items():
             names[section.passed].append(name.lower())
-        total = len(self.sections)
-        sentences = [self.finding, f"Of {total} checks, {len(names[True])} found nothing amiss."]
+        made = len(names[True]) + len(names[False])
+        sentences = [self.finding]
         if names[False]:
-            sentences.append(f"A closer look is needed at: {'; '.join(names[False])}.")
-        if names[None]:
-            sentences.append(f"These could not be checked: {'; '.join(names[None])}.")
+            sentences.append(
+                f"The audit made {counted(made, 'check')}, and {len(names[False])} of them "
+                f"called for a closer look ({joined(names[False], made)})."
+            )
+        else:
+            sentences.append(f"The audit made {counted(made, 'check')}, and found nothing amiss.")
+        if unchecked := names[None]:
+            sentences.append(f"It could not check the {joined(unchecked, len(unchecked))}.")
         return " ".join(sentences)
 
     def _repr_html_(self) -> str:

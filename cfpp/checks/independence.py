@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,9 +48,10 @@ def _basis(table: pd.DataFrame, given: tuple[str, ...]) -> tuple[np.ndarray, lis
         min(np.sqrt(len(table)), len(table) / 8 / max(len(numbers), 1), 400 / max(len(numbers), 1))
     )
     continuous = [x[:, 0] for x in numbers if len(np.unique(x)) > MAX_LEVELS]
-    for x in continuous if pieces > 5 else ():
-        ranks = (stats.rankdata(x) - 0.5) / len(x) * pieces
-        parts.append((1 - np.abs(ranks[:, None] - np.arange(pieces + 1))).clip(min=0))
+    if pieces > 5:  # with fewer, the polynomials above do as well
+        for x in continuous:
+            ranks = (stats.rankdata(x) - 0.5) / len(x) * pieces
+            parts.append((1 - np.abs(ranks[:, None] - np.arange(pieces + 1))).clip(min=0))
     if len(given) <= 4:
         rough = [functions_of(table[name], 2) for name in given]
         parts += [
@@ -125,6 +127,27 @@ def _missing_edge(graph: Graph, failed: Sequence[tuple[str, str]]) -> tuple[str,
     return min(edges, key=still_failing) if len(edges) > 1 else edges[0]
 
 
+def _fitted_table(abduction: Abduction) -> pd.DataFrame:
+    """The fit's data, in which a variable that has one column also goes by its own name."""
+    table = observed_table(abduction, abduction.program.variables)
+    for name, v in abduction.program.variables.items():
+        if name not in table and len(v.columns) == 1 and v.columns[0] in table:
+            table[name] = table[v.columns[0]]
+    return table
+
+
+def _picture(p_values: pd.Series, threshold: float, ax: Any) -> Any:
+    shown = p_values[:20]
+    ax = axes(ax, 1.4 + 0.28 * len(shown))
+    ax.plot(shown.clip(lower=1e-12), range(len(shown)), "o", color=colour(0))
+    ax.axvline(threshold, color=colour(1), ls="--")
+    names = [text(name if len(name) < 50 else name[:47] + "...") for name in shown.index]
+    ax.set_yticks(range(len(shown)), names)
+    ax.set(xscale="log", xlabel="p-value; left of the line is an alarm")
+    ax.set_ylim(max(len(shown), 1) - 0.5, -0.5)
+    return ax
+
+
 def independences(source: Fit | pd.DataFrame, graph: Any = None, *, level: float = LEVEL) -> Report:
     """Test each independence that a graph implies, on the rows that have its variables.
 
@@ -164,14 +187,7 @@ def independences(source: Fit | pd.DataFrame, graph: Any = None, *, level: float
         constraints = graph.verma_constraints()
     else:
         abduction, graph = abduction_of(source), graph or source.graph()
-        table = observed_table(abduction, abduction.program.variables)
-        table = table.assign(
-            **{
-                k: table[v.columns[0]]
-                for k, v in abduction.program.variables.items()
-                if k not in table and len(v.columns) == 1 and v.columns[0] in table
-            }
-        )
+        table = _fitted_table(abduction)
         sample, claims = _as_sampled(abduction, graph)
         constraints = [] if abduction.is_selected else graph.verma_constraints()
     testable = [
@@ -209,21 +225,5 @@ def independences(source: Fit | pd.DataFrame, graph: Any = None, *, level: float
             f"Those counts include {counted(len(constraints), 'Verma constraint')}, for which the "
             "columns must be discrete."
         )
-
-    def draw(ax: Any) -> Any:
-        shown = tests["p_value"].dropna()[:20]
-        ax = axes(ax, 1.4 + 0.28 * len(shown))
-        ax.plot(shown.clip(lower=1e-12), range(len(shown)), "o", color=colour(0))
-        ax.axvline(level / max(tested, 1), color=colour(1), ls="--")
-        ax.set_yticks(
-            range(len(shown)),
-            [text(name if len(name) < 50 else name[:47] + "...") for name in shown.index],
-        )
-        ax.set(
-            xscale="log",
-            xlabel="p-value; left of the line is an alarm",
-            ylim=(len(shown) - 0.5 + (not len(shown)), -0.5),
-        )
-        return ax
-
+    draw = partial(_picture, tests["p_value"].dropna(), level / max(tested, 1))
     return report(tests, not len(failed) if tested else None, notes, draw)

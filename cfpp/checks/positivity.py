@@ -48,18 +48,14 @@ def _unusual(world: World, intervention: Intervention, values: Tensor) -> np.nda
             return (gather(plan, draws=slice(20))[0][0].mean(0) > 0.5).cpu().numpy()
     if v.is_site or v.name not in abduction.evidence.values or len(abduction.units) < 30:
         return None
-    others = observed_table(
-        abduction,
-        [
-            name
-            for name, other in abduction.program.variables.items()
-            if not (other.is_site or other.argument in abduction.program.spec.groups)
-        ],
-    )
-    x, seen = (
-        design(others.drop(columns=intervention.name, errors="ignore")),
-        target.select(abduction.evidence.values[v.name]).cpu().numpy(),
-    )
+    program = abduction.program
+    covariates = [
+        name
+        for name, other in program.variables.items()
+        if not (other.is_site or other.argument in program.spec.groups)
+    ]
+    others = observed_table(abduction, covariates).drop(columns=intervention.name, errors="ignore")
+    x, seen = design(others), target.select(abduction.evidence.values[v.name]).cpu().numpy()
     if np.isin(seen, (0, 1)).all() or target.labels or v.lookups:
         set_to, chance = mean.round().cpu().numpy(), np.zeros(len(seen))
         for level in np.unique(set_to):
@@ -77,7 +73,7 @@ def _has_range(world: World, intervention: Intervention) -> bool:
 
 
 def _weights_among(world: World, among: Any) -> np.ndarray:
-    """What each unit counts for. A `Among` gives the weights outright, but for the table's own."""
+    """What each unit counts for. An `Among` gives the weights outright, but for the table's own."""
     given = {"weights": among.weights} if isinstance(among, Among) else {"among": among}
     population = world.state.population(target="sample", **given)
     weights = population.typical_weights().mean(0).cpu().numpy()
@@ -118,11 +114,8 @@ def extrapolation(world: World, *, among: Any = None) -> Report:
     """
     if not isinstance(world, World) or not world.state.interventions:
         raise QueryError("Pass a world with an intervention, such as `fit.abduct().do(dose=10)`.")
-    abduction, rows, flagged = (
-        world.state.abduction,
-        {},
-        np.zeros(len(world.state.units), dtype=bool),
-    )
+    abduction, rows = world.state.abduction, {}
+    flagged = np.zeros(len(world.state.units), dtype=bool)
     weights, unjudged = _weights_among(world, among), []
 
     def share(of_units: np.ndarray) -> float:

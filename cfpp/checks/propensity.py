@@ -66,13 +66,14 @@ def overlap(
             "effective_size": weights[arm].sum() ** 2 / (weights[arm] ** 2).sum(),
         }
     table = pd.DataFrame.from_dict(rows, orient="index")
-    who, what = "units", "one of the treatments"
+    who, what = "the units", "one of the treatments"
     if kind in ("treated", "untreated"):
         who, what = f"the {kind}", "the other treatment"
     elif kind:
-        who = "units, weighted for overlap,"
+        who = "the units, weighted for overlap,"
     share_alone = study.share_alone(e)
-    share = f"{share_alone:.1%} of {who} have under a {EXTREME:.0%} chance of {what}."
+    amount = f"{share_alone:.1%}" if share_alone else "None"
+    share = f"{amount} of {who} have under a {EXTREME:.0%} chance of {what}."
     passed: bool | None
     if share_alone > TOLERATED and study.advice_on_clusters:
         passed, verdict = False, f"{share} {study.advice_on_clusters}"
@@ -114,7 +115,7 @@ def overlap(
     return result
 
 
-def _difference(column: pd.Series, t: np.ndarray, weights: np.ndarray) -> float:
+def _standardised_difference(column: pd.Series, t: np.ndarray, weights: np.ndarray) -> float:
     """The absolute standardised mean difference, in Mahalanobis form for a factor."""
     known = column.notna().to_numpy()
     numeric = column.dtype.kind in "biuf"
@@ -151,8 +152,9 @@ def _balance_verdict(
     notes = []
     if compared.any():
         notes.append(
-            f"Of {counted(compared.sum(), 'difference')}, those above {_IMBALANCE} number "
-            f"{above['before'].sum()} before weighting, and {above['after'].sum()} after."
+            f"The standardised mean difference is above {_IMBALANCE} for {above['before'].sum()} "
+            f"of {counted(compared.sum(), 'covariate')} before weighting, and for "
+            f"{above['after'].sum()} after."
         )
     if not compared.all():
         notes.append(
@@ -173,7 +175,7 @@ def _balance_verdict(
     if shortage := too_few_rows(int(columns.loc[:, compared].count().max()), "the balance"):
         return None, [shortage]
     if above["after"].any():
-        notes.append("That could be chance.")
+        notes.append("What is left could be chance.")
     return True, notes
 
 
@@ -225,7 +227,10 @@ def balance(
         raise QueryError(_no_covariates(treatment))
     table = pd.DataFrame(
         {
-            label: {name: _difference(column, study.t, w) for name, column in columns.items()}
+            label: {
+                name: _standardised_difference(column, study.t, w)
+                for name, column in columns.items()
+            }
             for label, w in (("before", study.base_weights), ("after", weights))
         }
     )

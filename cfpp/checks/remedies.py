@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy import stats
 
-from cfpp.errors import listing
+from cfpp.errors import joined
 from cfpp.formulas.building import quoted
 from cfpp.formulas.model import FormulaModel, Mechanism
 from cfpp.worlds.abduction import Abduction
@@ -60,10 +60,17 @@ def _for_formulas(
 ) -> Iterator[str]:
     outcome = quoted(mechanism.outcome)
     flexible = {k for term in mechanism.predictors[0].processes for k in term.columns}
-    for column in (k for k in against["mean"] if k not in flexible):
+    new_terms = {}
+    for column in against["mean"]:
         term = _term(abduction, column)
-        if column not in mechanism.parents or term != quoted(column):
-            yield f"If {column!r} is a cause, add `{term}` to the formula of {mechanism.outcome!r}."
+        is_there = column in flexible or (column in mechanism.parents and term == quoted(column))
+        if not is_there:
+            new_terms[column] = term
+    if new_terms:
+        causes = joined(map(repr, new_terms))
+        condition = f"{causes} is a cause" if len(new_terms) == 1 else f"{causes} are causes"
+        terms = " + ".join(new_terms.values())
+        yield f"If {condition}, add `{terms}` to the formula of {mechanism.outcome!r}."
     if against["spread"] and (spread := mechanism.family.spread):
         if mechanism.predictors[1].processes:
             yield f"Its `{spread}` is flexible already, so look to the family of {outcome}."
@@ -73,8 +80,10 @@ def _for_formulas(
         else:
             terms = " + ".join(map(quoted, against["spread"]))
             yield f'Add the formula "{spread}({outcome}) ~ {terms}".'
-    for grouping in (name[1:-1] for name in against["clustering"] if name.startswith("'")):
-        yield f"To model those groups, add `(1 | {quoted(grouping)})` to its formula."
+    # A column's name is in quotes here, and a level of the index is described in words.
+    if columns := [name[1:-1] for name in against["clustering"] if name.startswith("'")]:
+        terms = " + ".join(f"(1 | {quoted(column)})" for column in columns)
+        yield f"To model those groups, add `{terms}` to the formula of {mechanism.outcome!r}."
 
 
 def remedies(
@@ -95,4 +104,4 @@ def remedies(
     if mechanism:
         yield from _for_formulas(abduction, mechanism, against)
     elif against["spread"] and not v.discrete:
-        yield f"Let the scale of {site!r} depend on {listing(against['spread'])}."
+        yield f"Let the scale of {site!r} depend on {joined(map(repr, against['spread']))}."

@@ -22,7 +22,7 @@ from cfpp.checks.report import (
 )
 from cfpp.checks.sample import Sample
 from cfpp.data.design import Design
-from cfpp.errors import QueryError, counted, listing
+from cfpp.errors import QueryError, counted, joined
 from cfpp.fit import Fit
 from cfpp.plots.style import axes, band, colour, text
 from cfpp.reading.reader import read_evidence
@@ -70,10 +70,10 @@ def _number(value: Any) -> float:
     return float(np.ravel(value)[0])
 
 
-def predictive_p_value(seen: np.ndarray, made: np.ndarray) -> float:
+def predictive_p_value(seen: np.ndarray, replicated: np.ndarray) -> float:
     """Two-sided. Beyond every replicate, where counting gives out, a heavy-tailed curve takes
     over."""
-    gap = (made - seen)[np.isfinite(made - seen)]
+    gap = (replicated - seen)[np.isfinite(replicated - seen)]
     if not len(gap):
         return np.nan
     share = 2 * min((gap >= 0).mean(), (gap <= 0).mean())
@@ -81,9 +81,23 @@ def predictive_p_value(seen: np.ndarray, made: np.ndarray) -> float:
     return min(max(share, floor), 1.0)
 
 
+def _named_statistics(
+    statistic: Statistics, target: Target, seen: np.ndarray, sample: Sample
+) -> Mapping[str, Statistic]:
+    if isinstance(statistic, Mapping):
+        return statistic
+    if statistic is not None:
+        return {getattr(statistic, "__name__", "").strip("<>") or "statistic": statistic}
+    defaults = _default_statistics(target, seen)
+    if sample.is_simple:
+        return defaults
+    # Replicates have independent rows that are sampled alike, so their tails would differ.
+    return {name: f for name, f in defaults.items() if name not in ("min", "max", "skewness")}
+
+
 def _compare(
     seen: np.ndarray,
-    made: np.ndarray,
+    replicated: np.ndarray,
     target: Target,
     name: str,
     statistic: Statistics,
@@ -96,35 +110,27 @@ def _compare(
     """`seen` is over (draws or 1, units). Beyond the `observed` rows, each draw fills it in."""
     if sample.weights is not None:  # any statistic is weighted if each row is repeated enough
         steps = sample.weights.cumsum() / sample.weights.sum()
-        count = min(_RESAMPLED * len(steps), max(_CELLS // len(made), len(steps)))
+        count = min(_RESAMPLED * len(steps), max(_CELLS // len(replicated), len(steps)))
         taken = steps.searchsorted((np.arange(count) + 0.5) / count)
-        seen, made = seen[:, taken], made[:, taken]
+        seen, replicated = seen[:, taken], replicated[:, taken]
         groups = {label: members[taken] for label, members in groups.items()}
-    if isinstance(statistic, Mapping):
-        chosen = statistic
-    elif statistic is None:
-        chosen = _default_statistics(target, seen[0])
-        # Replicates have independent rows that are sampled alike, so their tails would differ.
-        if not sample.is_simple:
-            chosen = {k: f for k, f in chosen.items() if k not in ("min", "max", "skewness")}
-    else:
-        chosen = {getattr(statistic, "__name__", "").strip("<>") or "statistic": statistic}
+    chosen = _named_statistics(statistic, target, seen[0], sample)
     if statistic is not None:  # the default ones count each label by its code
-        seen, made = map(own_scale(target).of_array, (seen, made))
+        seen, replicated = map(own_scale(target).of_array, (seen, replicated))
     rows, shown = {}, {}
     for group, mask in groups.items():
         for label, function in chosen.items():
             key = f"{label}, {group}" if group else label
-            shown[key] = ours, theirs = [
-                np.array([_number(function(y)) for y in a[:, mask]]) for a in (seen, made)
+            shown[key] = of_data, of_replicates = [
+                np.array([_number(function(y)) for y in a[:, mask]]) for a in (seen, replicated)
             ]
-            low, high = band(theirs, 0.9)
+            low, high = band(of_replicates, 0.9)
             rows[key] = {
-                "observed": ours.mean(),
-                "replicated": np.nanmean(theirs),
+                "observed": of_data.mean(),
+                "replicated": np.nanmean(of_replicates),
                 "5%": low,
                 "95%": high,
-                "p_value": predictive_p_value(ours, theirs),
+                "p_value": predictive_p_value(of_data, of_replicates),
             }
     table = pd.DataFrame.from_dict(rows, orient="index")
     if table["p_value"].isna().all():
@@ -133,10 +139,10 @@ def _compare(
     passed: bool | None
     if len(failed):
         passed = False
-        verdict = f"{what.capitalize()} of {name!r} do not reproduce its {listing(failed)}."
+        verdict = f"{what.capitalize()} of {name!r} do not reproduce its {joined(failed)}."
     elif shortage := too_few_rows(observed, repr(name)):
         passed, verdict = None, shortage
-    elif all((ours == theirs).all() for ours, theirs in shown.values()):
+    elif all((of_data == of_replicates).all() for of_data, of_replicates in shown.values()):
         passed = None
         verdict = f"Every replicate of {name!r} has the data's own statistic, so it tests nothing."
     else:
@@ -150,26 +156,26 @@ def _compare(
                 axes(ax), shown[worst][0], shown[worst][1], f"{worst} of {name}"
             )
         whole = (
-            not (made % 1).any()
-            and np.quantile(np.r_[seen[0], made[0]], 0.99) - seen.min() < _MAX_BARS
+            not (replicated % 1).any()
+            and np.quantile(np.r_[seen[0], replicated[0]], 0.99) - seen.min() < _MAX_BARS
         )
-        return (_bars if whole else _outlines)(axes(ax), seen, made, target, name)
+        return (_bars if whole else _outlines)(axes(ax), seen, replicated, target, name)
 
     return report(table, passed, [verdict], draw)
 
 
-def _statistic_picture(ax: Axes, seen: np.ndarray, made: np.ndarray, label: str) -> Axes:
-    ax.hist(made[np.isfinite(made)], 30, color=colour(0), alpha=0.6, label="replicates")
+def _statistic_picture(ax: Axes, seen: np.ndarray, replicated: np.ndarray, label: str) -> Axes:
+    ax.hist(replicated[np.isfinite(replicated)], 30, color=colour(0), alpha=0.6, label="replicates")
     ax.axvline(seen.mean(), color="k", lw=2, label="data")
     ax.set(xlabel=text(label), ylabel="replicates")
     ax.legend(frameon=False)
     return ax
 
 
-def _bars(ax: Axes, seen: np.ndarray, made: np.ndarray, target: Target, name: str) -> Axes:
-    top = max(np.quantile(np.r_[seen[0], made[0]], 0.99), (target.variable.classes or 1) - 1)
-    levels = np.arange(min(seen.min(), made[0].min()), int(top) + 1).astype(int)
-    shares = np.stack([(made == k).mean(1) for k in levels], 1)
+def _bars(ax: Axes, seen: np.ndarray, replicated: np.ndarray, target: Target, name: str) -> Axes:
+    top = max(np.quantile(np.r_[seen[0], replicated[0]], 0.99), (target.variable.classes or 1) - 1)
+    levels = np.arange(min(seen.min(), replicated[0].min()), int(top) + 1).astype(int)
+    shares = np.stack([(replicated == k).mean(1) for k in levels], 1)
     ax.bar(levels, [(seen == k).mean() for k in levels], color="0.8", label="data")
     ax.vlines(levels, *band(shares, 0.9), color=colour(0), lw=2)
     ax.plot(levels, shares.mean(0), "o", color=colour(0), label="replicates, 90%")
@@ -182,14 +188,16 @@ def _bars(ax: Axes, seen: np.ndarray, made: np.ndarray, target: Target, name: st
     return ax
 
 
-def _outlines(ax: Axes, seen: np.ndarray, made: np.ndarray, target: Target, name: str) -> Axes:
-    ends = np.quantile(seen[0], [0.002, 0.998]), np.quantile(made[:50], [0.01, 0.99])
+def _outlines(
+    ax: Axes, seen: np.ndarray, replicated: np.ndarray, target: Target, name: str
+) -> Axes:
+    ends = np.quantile(seen[0], [0.002, 0.998]), np.quantile(replicated[:50], [0.01, 0.99])
     edges = np.linspace(np.min(ends), np.max(ends), int(np.clip(seen.shape[1] ** 0.5, 10, 40)))
 
     def density(y: np.ndarray) -> np.ndarray:
         return np.histogram(y, edges)[0] / (len(y) * np.diff(edges))
 
-    low, high = band(np.array([density(y) for y in made[:500]]), 0.9)
+    low, high = band(np.array([density(y) for y in replicated[:500]]), 0.9)
     ax.stairs(
         high, edges, baseline=low, fill=True, color=colour(0), alpha=0.4, label="replicates, 90%"
     )
@@ -291,9 +299,9 @@ def predictive(
         )
     rows = _unmasked(abduction.program, abduction.evidence, variable)
     seen = _draws(world, variable)[:, rows]
-    made = _draws(fit._replicates() if whole else _with_fresh_noise(abduction, target), variable)[
-        :, rows
-    ]
+    replicated = _draws(
+        fit._replicates() if whole else _with_fresh_noise(abduction, target), variable
+    )[:, rows]
     groups = {"": np.ones(rows.sum(), dtype=bool)}
     for label, _, members in Population(abduction, by=by, target="sample").subgroups():
         if members[rows].any():
@@ -301,7 +309,7 @@ def predictive(
     what = "replicates of the whole model" if whole else "replicates"
     return _compare(
         seen[:1] if (seen == seen[0]).all() else seen,
-        made,
+        replicated,
         target,
         variable,
         statistic,

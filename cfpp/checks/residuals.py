@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from cfpp.checks.remedies import remedies
 from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, report, too_few_rows
 from cfpp.checks.sample import Sample
 from cfpp.checks.serial import Ordering, Steps, orderings, serial_test
-from cfpp.errors import QueryError, counted, listing
+from cfpp.errors import QueryError, counted, joined, listing, nearest
 from cfpp.fit import Fit
 from cfpp.plots.style import axes, colour, panels, text
 from cfpp.worlds import arrays
@@ -28,23 +28,39 @@ from cfpp.worlds.world import World
 _DRAWS = 9
 _MAX_ELEMENTS = 6  # of one site's noise
 _MAX_COLUMNS = 100  # of one variable
+_MAX_FINDINGS = 4  # sentences of a verdict
 _MEANINGS = {
     "distribution": "does not follow its family",
     "mean": "shifts with {}, which suggests a missing edge or term",
     "spread": "has a spread that changes with {}",
     "noise": "is correlated with that of {}, which suggests a missing edge or a hidden cause",
-    "serial": "is serially correlated along {}, so the rows are not independent and intervals "
-    "cannot be trusted: give its mechanism a shared effect for each period, or make each series "
-    "one unit with a site for each step",
-    "clustering": "is alike within each level of {}, which the model ignores, so intervals may be "
-    "too narrow. If rows were sampled or assigned together by it, fit with `cluster=` or use "
-    "`cfpp.groups`. If it is a cause, add it to the model",
+    "serial": "is serially correlated along {}",
+    "clustering": "is alike within each level of {}, which the model ignores",
+}
+_ADVICE = {
+    "serial": "The rows are then not independent, and intervals cannot be trusted. If they are "
+    "periods, pass `time=` to `SCM`, and let the mechanism read its own lag.",
+    "clustering": "If rows were sampled or assigned together by those levels, intervals are too "
+    "narrow, so fit with `cluster=` or use `cfpp.groups`. If the column is a cause, add it to the "
+    "model. If it is only an effect, nothing is wrong, and you can drop it from the table.",
 }
 
 
-def _alarm_in_words(name: str, test: str, against: str) -> str:
-    meaning = _MEANINGS[test].format(against if test in ("serial", "clustering") else repr(against))
-    return f"The noise of {name!r} {meaning}."
+def _alarms_in_words(alarms: Sequence[tuple[str, str, str]]) -> list[str]:
+    """A sentence for each noise and kind of test, and then any advice, once."""
+    against = defaultdict(list)
+    for name, test, other in alarms:
+        # The names of orderings and groupings are phrases already.
+        against[name, test].append(other if test in ("serial", "clustering") else repr(other))
+    shown = list(against)[:_MAX_FINDINGS]
+    sentences = [
+        f"The noise of {name!r} {_MEANINGS[test].format(joined(against[name, test]))}."
+        for name, test in shown
+    ]
+    if others := len(alarms) - sum(len(against[key]) for key in shown):
+        sentences.append(f"The table shows {counted(others, 'more alarm')}.")
+    tests = {test for _, test in shown}
+    return sentences + [advice for test, advice in _ADVICE.items() if test in tests]
 
 
 def _one_draw(
@@ -164,9 +180,7 @@ def _verdict(
 ) -> tuple[bool | None, list[str]]:
     """Whether the noise of the `chosen` sites passes the tests in `table`, and why."""
     failed = table.index[table["alarm"]]
-    notes = [_alarm_in_words(*key) for key in failed[:4]]
-    if len(failed) > 4:
-        notes.append(f"There are alarms in {counted(len(failed) - 4, 'more test')}.")
+    notes = _alarms_in_words(list(failed))
     rows = {name: _rows_informing(abduction, name) for name in chosen}
     unchecked = [name for name in chosen if too_few_rows(rows[name], name)]
     passed: bool | None = not len(failed)
@@ -222,8 +236,8 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
     chosen = sites if variable is None else [abduction.program.target(variable).variable.name]
     if not chosen or not set(chosen) <= set(sites):
         raise QueryError(
-            f"{variable or 'The model'!r} has no known noise of a unit's own. The sites that have "
-            f"are {listing(sites)}."
+            f"{repr(variable) if variable else 'The model'} has no noise of a unit's own that cfpp "
+            f"can recover. {nearest(variable, sites)}"
         )
     sample, chosen = _as_sampled(abduction, chosen)
     if abduction.is_selected:
@@ -232,11 +246,9 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
     p_values = defaultdict(list)
     usable, sorting_notes = _orderings_to_test(abduction, chosen)
     # A missing cell's noise is a draw from its prior, which would hide a correlation in the rest.
-    missing, none = (
-        missing_cells(abduction.program, abduction.evidence),
-        np.zeros((len(abduction.units), 1)),
-    )
-    informed = {name: np.asarray(~missing.get(name, none).all(1)) for name in chosen}
+    missing = missing_cells(abduction.program, abduction.evidence)
+    none_missing = np.zeros((len(abduction.units), 1))
+    informed = {name: np.asarray(~missing.get(name, none_missing).all(1)) for name in chosen}
     for at in np.linspace(0, abduction.size[0] - 1, _DRAWS).astype(int).tolist():
         noises, values = _one_draw(world, sites, at)
         for key, p in _tests(world, chosen, noises, values, sample):
@@ -249,10 +261,12 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
             for name, levels in groupings.get(site, {}).items():
                 p = clustering_test(z, levels, informed[site], sample.clusters)
                 p_values[label, "clustering", name].append(p)
-        for site, name, z, p in tests_of_groups(world, at) if variable is None else ():
-            noises[site, site] = z
-            p_values[site, "clustering", name].append(p)
+        if variable is None:
+            for site, name, z, p in tests_of_groups(world, at):
+                noises[site, site] = z
+                p_values[site, "clustering", name].append(p)
     index = pd.MultiIndex.from_tuples(list(p_values), names=["noise", "test", "against"])
+    # Twice the median of dependent p-values is itself a valid one.
     table = pd.DataFrame({"p_value": [min(2 * np.median(p), 1) for p in p_values.values()]}, index)
     table = table.dropna().sort_values("p_value", kind="stable")
     table["alarm"] = alarms(table["p_value"], level)
@@ -305,10 +319,8 @@ def _picture(
     jitter = np.random.default_rng(0).uniform(-0.15, 0.15, len(z)) * few
     right.plot(against + jitter, z, ".", ms=3, color=colour(0), alpha=0.35)
     bins = against if few else pd.qcut(against, 8, duplicates="drop")
-    middle, binned = (
-        against.groupby(bins, observed=True).mean(),
-        pd.Series(z).groupby(bins, observed=True),
-    )
+    middle = against.groupby(bins, observed=True).mean()
+    binned = pd.Series(z).groupby(bins, observed=True)
     right.errorbar(
         middle,
         binned.mean(),

@@ -1,6 +1,6 @@
 """The audit's comparison of the model's estimate with those that do without the outcome model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -14,10 +14,17 @@ from cfpp.checks.question import Question
 from cfpp.checks.report import too_few_rows
 from cfpp.checks.sample import is_evenly_sampled
 from cfpp.checks.study import Study
-from cfpp.errors import CfppError, counted, listing
+from cfpp.errors import CfppError, joined, listing
 from cfpp.estimands.potential import ignorability
 from cfpp.estimands.summary import summary
 from cfpp.plots.style import png, pooled
+
+_METHODS = {
+    "ipw": "inverse probability weighting",
+    "doubly robust": "a doubly robust method",
+    "matched": "matching",
+    "stratified": "stratification",
+}
 
 
 def _allowed_estimators(question: Question, study: Study) -> dict[str, Callable[[], xr.DataArray]]:
@@ -54,6 +61,10 @@ def _comparable_estimate(question: Question, study: Study) -> xr.DataArray:
     return question.estimate(**changes)
 
 
+def _in_words(methods: Iterable[str]) -> list[str]:
+    return [_METHODS.get(name, f"the {name}") for name in methods]
+
+
 def _verdict(
     study: Study, model: xr.DataArray, others: dict[str, xr.DataArray]
 ) -> tuple[bool | None, str]:
@@ -64,16 +75,23 @@ def _verdict(
         if abs(a.mean() - model.mean()) > 2.5 * max(a.std(), model.std())
     ]
     if not apart:
-        return True, f"The model agrees with {counted(len(others), 'second opinion')}."
+        return True, f"The model agrees with the estimates by {joined(_in_words(others))}."
     if set(study.incomplete) - {study.outcome}:
         # Missing at random allows a missing cause to depend on the outcome; complete cases do not.
-        return None, f"The model differs from {listing(apart)}, which missing cells may bias."
+        return (
+            None,
+            f"The model differs from the estimates by {joined(_in_words(apart))}, which missing "
+            "cells may bias.",
+        )
     if groupings := groups_with_both_arms(study.abduction, study.treatment):
         return None, (
-            f"The model differs from {listing(apart)}, which do not adjust for "
-            f"{listing(groupings)}."
+            f"The model differs from the estimates by {joined(_in_words(apart))}, which do not "
+            f"adjust for {listing(groupings)}."
         )
-    return False, f"The model disagrees with {listing(apart)}: check its form, and the overlap."
+    return False, (
+        f"The model disagrees with the estimates by {joined(_in_words(apart))}. Check its form, "
+        "and the overlap."
+    )
 
 
 def second_opinions(question: Question) -> Section:
@@ -97,10 +115,10 @@ def second_opinions(question: Question) -> Section:
         try:
             opinion = estimator()
         except CfppError as error:
-            failures.append(f"No {name}: {error}")
+            failures.append(f"There is no estimate by {joined(_in_words([name]))}. {error}")
             continue
         if opinion.attrs.get("strength", np.inf) < instruments.WEAK:
-            failures.append(f"No {name}: the instrument is weak.")
+            failures.append(f"The {name} is left out, as the instrument is weak.")
         else:
             others[name] = opinion
     if not others:

@@ -50,7 +50,6 @@ def p_value_of_constraint(
     values = constraint.evaluate(xr.DataArray(joints.reshape(-1, *shape), dims=[REPLICATE, *names]))
     gaps = values - values.mean(constraint.variable)
     scores = abs(gaps.mean(REPLICATE)) / gaps.std(REPLICATE)
-    tests = scores.size / (
-        2 if gaps.sizes[constraint.variable] == 2 else 1
-    )  # two mirror each other
+    # With two levels, the two gaps mirror each other and are one test.
+    tests = scores.size / 2 if gaps.sizes[constraint.variable] == 2 else scores.size
     return min(2 * stats.norm.sf(float(scores.max())) * tests, 1.0)

@@ -23,7 +23,8 @@ from cfpp.estimands.sensitivity import coupling_sweep
 from cfpp.estimands.strata import principal_strata
 from cfpp.estimands.time import blip, restricted_mean, survival, trajectory
 from cfpp.estimands.why.actual_causation import actual_causes
-from cfpp.estimands.why.shapley_shares import attribute, change, influence
+from cfpp.estimands.why.mean_change import change
+from cfpp.estimands.why.shapley_shares import attribute, influence
 from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.population import Population
 from cfpp.worlds.results import finish

@@ -112,14 +112,12 @@ def _causes(world: World, outcome: str) -> list[str]:
         seen = v.name in abduction.evidence.values or (
             abduction.fitted and v.name in abduction.fitted.values
         )
-        if v.per_unit and (seen or abduction.simulated):
-            causes += (
-                [v.name]
-                if not v.shape
-                else v.columns
-                if len(v.columns) == v.example.numel()
-                else []
-            )
+        if not (v.per_unit and (seen or abduction.simulated)):
+            continue
+        if not v.shape:
+            causes.append(v.name)
+        elif len(v.columns) == v.example.numel():
+            causes += v.columns
     return list(dict.fromkeys(causes))
 
 
@@ -183,7 +181,7 @@ def what_if(
         return outcomes.drop_vars("unit", errors="ignore").transpose(..., "change")
 
     every = list(worlds.values())
-    notes = [f"{listing(refused)} cannot be set alone, and is left out."] if refused else []
+    notes = [f"This leaves out {listing(refused)}, which cannot be set alone."] if refused else []
     result = of_one_unit(every, row)
     return finish(result, every, outcome, notes=notes, event=event, question=of_one_unit, row=row)
 

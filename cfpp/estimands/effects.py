@@ -26,7 +26,8 @@ def compare(a: xr.DataArray, b: xr.DataArray, scale: str, outcome: str) -> xr.Da
         a, b = xr.align(a, b, join="exact")
     except ValueError:
         raise QueryError(
-            "The two worlds have a dimension in common with different labels."
+            "The two worlds have a dimension in common, with different labels. Give both the same "
+            "grid of values, or rename one of the dimensions."
         ) from None
     if scale == "difference":
         return a - b

@@ -29,10 +29,9 @@ class _Members:
     ) -> None:
         self.world, self.treatments, self.outcomes, self.event = world, treatments, outcomes, event
         self.program = program = world.state.program
-        self.sizes, sizes = (
-            [program.target(k).shape for k in names] for names in (treatments, outcomes)
-        )
-        if self.sizes != sizes or any(len(shape) > 1 for shape in sizes):
+        self.sizes = sizes = [program.target(name).shape for name in treatments]
+        of_outcomes = [program.target(name).shape for name in outcomes]
+        if sizes != of_outcomes or any(len(shape) > 1 for shape in sizes):
             raise QueryError("Each member needs one treatment and one outcome, in the same order.")
         self.count = sum(shape[0] if shape else 1 for shape in sizes)
         self.levels = [levels_of(world, name, values) for name in treatments]
@@ -135,10 +134,8 @@ def spillover(
     world.state.refuse_grid()
     if len(coverage) != 2 or not 0 <= coverage[0] < coverage[1] <= 1:
         raise QueryError("`coverage` is two probabilities, the lower first.")
-    abduction, members = (
-        world.state.abduction,
-        _Members(world, names_in(treatment), names_in(outcome), values, event),
-    )
+    abduction = world.state.abduction
+    members = _Members(world, names_in(treatment), names_in(outcome), values, event)
     total, n = abduction.size
     if members.count == 1 and not abduction.program.rows.interfere:
         raise QueryError(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, joined, listing
 from cfpp.estimands.effects import compare
 from cfpp.estimands.outcomes import averaged_world, outcome_means
 from cfpp.estimands.period_means import without_ends
@@ -19,7 +19,7 @@ from cfpp.worlds.world import World
 
 
 def with_mediators(world: World, source: World, mediators: Sequence[str]) -> World:
-    """`world`, with the mediators as they are in `source`: which owe nothing to the outcome."""
+    """`world`, with the mediators set to the values that they have in `source`."""
     abduction, nested = world.state.abduction, world.do(dict.fromkeys(mediators, Factual()))
 
     # Whoever ends in `source` may live on in `world`, and needs the mediators that they would have.
@@ -56,6 +56,21 @@ def _controlled_values(world: World, mediators: Sequence[str], at: Any) -> dict[
         discrete = target.variable.discrete or world.state.abduction.levels(target) is not None
         values_by_name[name] = doses(world, name)[0] if discrete else _factual_mean(world, name)
     return values_by_name
+
+
+def _notes(treatment: str, controlled: Mapping[str, Any], confounders: set[str]) -> list[str]:
+    shown = joined(
+        f"{name} = {value:.4g}" if getattr(value, "shape", None) == () else f"{name} = {value}"
+        for name, value in controlled.items()
+    )
+    notes = [f"The controlled effect is at {shown}."]
+    if confounders:
+        notes.append(
+            f"The mediator and the outcome are confounded by {listing(sorted(confounders))}, which "
+            f"{treatment!r} causes, so the natural effects rest on a coupling. The controlled and "
+            "interventional effects do not."
+        )
+    return notes
 
 
 def mediation(
@@ -140,6 +155,7 @@ def mediation(
     nested = [(on, off), (off, on), (off, random_off), (on, random_off), (on, random_on)]
     compared = [off, on, off.do(fixed), on.do(fixed)]
     compared += [with_mediators(arm, source, mediators) for arm, source in nested]
+    # yab is Y(a, M(b)), gab has a random draw in place of M(b), and ca has the mediator fixed.
     y00, y11, c0, c1, y10, y01, g00, g10, g11 = outcome_means(
         compared, [outcome], population, event
     )
@@ -159,24 +175,13 @@ def mediation(
     }
     # Caused by the treatment, causing the mediator, and reaching the outcome around it.
     confounders = (between - set(ms)) & program.ancestors([y], cut=ms)
-    shown = ", ".join(
-        f"{name} = {value:.4g}" if getattr(value, "shape", None) == () else f"{name} = {value}"
-        for name, value in fixed.items()
-    )
-    notes = [f"The controlled effect is at {shown}."]
-    if confounders:
-        notes.append(
-            f"{treatment!r} causes {listing(sorted(confounders))}, which confounds the mediator "
-            "and the outcome, so the natural effects rest on its coupling. The controlled and "
-            "interventional effects do not."
-        )
     return finish(
         dataset(parts),
         [off, on, on.do(fixed)],
         outcome,
         population,
         also_coupled=confounders,
-        notes=notes,
+        notes=_notes(treatment, fixed, confounders),
         event=event,
         treatment=treatment,
         outcome=outcome,

@@ -171,17 +171,13 @@ def means_over_noise(
     versions = [_among_copies(worlds, row, count)] if method == "copies" else _reruns(worlds, count)
     means = []
     for version in versions:
-        population, tiled_arrays = (
-            Population(version[0].state.abduction, target="sample"),
-            quantities(version),
-        )
+        population = Population(version[0].state.abduction, target="sample")
+        tiled_arrays = quantities(version)
         if method != "copies":
             population.weigh((torch.arange(len(abduction.units)) == row)[None])
         means.append(population.averages(*tiled_arrays))
-    everyone, note = (
-        Population(abduction, target="sample"),
-        _explanation(abduction, row, method, count),
-    )
+    everyone = Population(abduction, target="sample")
+    note = _explanation(abduction, row, method, count)
     return [
         add_note(everyone.label(torch.stack(parts).mean(0), tiled), note)
         for parts, tiled in zip(zip(*means, strict=True), tiled_arrays, strict=True)

@@ -83,9 +83,11 @@ def differs(a: Tensor, b: Tensor, margin: float = 0.0) -> Tensor:
 
 
 def _mean_in_each_world(
-    worlds: Sequence[World], streams_of: Callable[[World], list[TiledArray]], population: Population
+    worlds: Sequence[World],
+    quantities_of: Callable[[World], list[TiledArray]],
+    population: Population,
 ) -> list[xr.DataArray]:
-    quantities = [tiled for world in worlds for tiled in streams_of(world)]
+    quantities = [tiled for world in worlds for tiled in quantities_of(world)]
     return list(map(population.label, population.averages(*quantities), quantities))
 
 

@@ -48,8 +48,10 @@ class PathWorlds:
 
     def to(self, name: str) -> list[Path]:
         """The paths from the treatment to a variable, shortest first."""
-        if name == self._source or name not in self._graph:
-            return [(name,)] if name == self._source else []
+        if name == self._source:
+            return [(name,)]
+        if name not in self._graph:
+            return []
         paths = nx.all_simple_paths(self._graph, self._source, name)
         some = list(map(tuple, itertools.islice(paths, _MAX_PATHS + 1)))
         if len(some) > _MAX_PATHS:

@@ -8,7 +8,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError
 from cfpp.estimands.expectations import expectation_of, noise_averages_out
 from cfpp.structure.variables import padded
 from cfpp.worlds.abduction import Abduction
@@ -160,8 +160,8 @@ def _on_competing_ends(worlds: Sequence[World], end: str) -> list[str]:
     if not others:
         return []
     return [
-        f"A unit that first has {listing(others)} counts as never having {end!r}. To remove an "
-        "end, as is usual for drop-out, set it to 0 with `do`."
+        f"A unit that first has {' or '.join(map(repr, others))} counts as never having {end!r}. "
+        "To remove an end, as is usual for drop-out, set it to 0 with `do`."
     ]
 
 
@@ -192,10 +192,13 @@ def means_over_time(
         quantities = _of_survivors(worlds, outcome, population, event)
         if program.ends:
             where = "" if len(worlds) == 1 else " in any of the worlds compared"
+            ends = " or ".join(map(repr, program.ends))
             notes.append(
-                f"Each period is of the units that have not had {listing(program.ends)}{where}."
+                f"Each period's mean is over the units that have not yet had {ends}{where}."
             )
         if (panel.spans[0] != panel.spans[0][0]).any():
-            notes.append("Units start at different times. Each period is of those that have begun.")
+            notes.append(
+                "Units start at different times. Each period's mean is over those that have begun."
+            )
     means = map(population.label, population.averages(*quantities), quantities)
     return [add_note(mean.assign_attrs(about), *notes) for mean in means]

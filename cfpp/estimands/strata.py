@@ -144,9 +144,11 @@ def _among_survivors(
 ) -> list[xr.DataArray]:
     """Each arm's means over the strata that survive in it. The dead have no outcome."""
     means = []
-    for world, other in zip(worlds, (3, 0), strict=True):
+    protected, always_survivor, _, harmed = range(4)
+    for world, in_this_arm_only in zip(worlds, (harmed, protected), strict=True):
+        surviving = torch.tensor([always_survivor, in_this_arm_only])
         alive = within.copy()
-        alive.weigh(codes.map(partial(torch.isin, test_elements=torch.tensor([1, other]))))
+        alive.weigh(codes.map(partial(torch.isin, test_elements=surviving)))
         means += outcome_means([world], [outcome], alive, event)
     return means
 

@@ -17,6 +17,7 @@ from cfpp.runtime.tiles import check_size
 from cfpp.worlds.lazy import chunks
 from cfpp.worlds.results import under_independent_noise
 
+_DIAGNOSTICS = ["mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat"]
 _IN_CACHE = 2**16
 _MAX_DIAGNOSED = 5000  # quantities; ArviZ takes some milliseconds over each
 
@@ -53,13 +54,23 @@ class Summary(pd.DataFrame):
             part.notes = self.notes
         return part
 
+    def _as_shown(self) -> pd.DataFrame:
+        """Without the diagnostics that SVI lacks, and with whole effective sample sizes."""
+        shown = pd.DataFrame(self)
+        for name in shown.columns.intersection(_DIAGNOSTICS):
+            if shown[name].isna().all() and shown.shape[1] > 1:
+                shown = shown.drop(columns=name)
+            elif name.startswith("ess_") and shown[name].dtype.kind == "f":
+                shown = shown.assign(**{name: shown[name].map("{:.0f}".format)})
+        return shown
+
     def __repr__(self) -> str:
-        # By default a narrow terminal hides the middle columns, and the interval is there.
-        with pd.option_context("display.max_columns", None):
-            return "\n".join([super().__repr__(), *self.notes])
+        # By default a narrow terminal hides or wraps the middle columns, where the interval is.
+        with pd.option_context("display.max_columns", None, "display.expand_frame_repr", False):
+            return "\n".join([repr(self._as_shown()), *self.notes])
 
     def _repr_html_(self) -> str | None:
-        table = super()._repr_html_()
+        table = self._as_shown()._repr_html_()
         return table and table + "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
 
 
@@ -68,7 +79,11 @@ def notes_of(results: Sequence[Any]) -> tuple[str, ...]:
     couplings = dict.fromkeys(result.attrs.get("couplings") for result in results)
     said = dict.fromkeys(result.attrs["note"] for result in results if result.attrs.get("note"))
     return (
-        *(f"Rests on a coupling that data cannot identify, for: {c}." for c in couplings if c),
+        *(
+            f"Rests on a coupling between worlds, which no data can test: {c}."
+            for c in couplings
+            if c
+        ),
         *(note for note in said if not any(note in longer and note != longer for longer in said)),
     )
 
@@ -101,9 +116,8 @@ def flattened(x: xr.DataArray | xr.Dataset) -> tuple[list[str], np.ndarray]:
     draws = np.concatenate(
         [v.values.reshape(*v.shape[:2], -1) for v in arrays_by_name.values()], -1
     )
-    return [row for name, v in arrays_by_name.items() for row in _rows(name, v)], draws.astype(
-        float
-    )
+    names = [row for name, v in arrays_by_name.items() for row in _rows(name, v)]
+    return names, draws.astype(float)
 
 
 def _described(

@@ -125,19 +125,21 @@ def blip(
         raise QueryError(f"`step` is one of the treatments, {listing(treatments)}, not {step!r}.")
     values, program = levels_of(world, step, values), world.state.program
 
-    def is_later(name: str) -> bool:
-        of_outcome, now = (program.target(k) for k in (name, step))
-        return (program.order[of_outcome.variable.name], of_outcome.column or 0) > (
-            program.order[now.variable.name],
-            now.column or 0,
-        )
+    def position(name: str) -> tuple[int, int]:
+        target = program.target(name)
+        return program.order[target.variable.name], target.column or 0
 
-    for name in filter(is_later, history if isinstance(history, Mapping) else ()):
-        if program.target(name).variable.name in program.descendants(
-            program.target(k).variable.name for k in treatments if k == step or is_later(k)
-        ):
-            raise QueryError(f"{name!r} comes after {step!r}, so it is not part of its history.")
+    def is_later(name: str) -> bool:
+        return position(name) > position(step)
+
     later = dict.fromkeys(filter(is_later, treatments), values[0])
+    if isinstance(history, Mapping):
+        responding = program.descendants(program.target(k).variable.name for k in (step, *later))
+        for name in filter(is_later, history):
+            if program.target(name).variable.name in responding:
+                raise QueryError(
+                    f"{name!r} comes after {step!r}, so it is not part of its history."
+                )
     return effect(world.do(later), step, outcome, values, among=history, **options).rename("blip")
 
 
@@ -152,10 +154,8 @@ def _of_time(
     world = averaged_world(world, group)
     if world.state.program.is_long:
         raise QueryError("For a long table, add up `estimands.survival` over its `time` dimension.")
-    target, points = (
-        world.state.target(time),
-        torch.tensor(np.atleast_1d(at), dtype=torch.float64),
-    )
+    target = world.state.target(time)
+    points = torch.tensor(np.atleast_1d(at), dtype=torch.float64)
     if (
         (target.labels and not target.labels.numbers)
         or points.dim() != 1

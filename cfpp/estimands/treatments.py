@@ -153,7 +153,7 @@ def treatment_group(
             )
         )
     elif among in ("treated", "untreated"):
-        population.restrict({treatment: values[among == "treated"]})
+        population.restrict({treatment: values[1] if among == "treated" else values[0]})
     else:
         raise QueryError(
             f"`among` is a mask, a dict, 'treated', 'untreated' or 'overlap', not {among!r}."

@@ -103,10 +103,8 @@ def _redrawn_cells(
         places = incomplete[chunk]
         repeated = places.repeat_interleave(_CANDIDATES)
         given, tried = table.take(repeated), dict(current.take(repeated).cells)
-        is_new, log_weights = (
-            torch.arange(len(repeated)) % _CANDIDATES > 0,
-            torch.zeros(len(repeated)),
-        )
+        is_new = torch.arange(len(repeated)) % _CANDIDATES > 0
+        log_weights = torch.zeros(len(repeated))
         for mechanism, predictors in zip(mechanisms, functions, strict=True):
             name, family = mechanism.outcome, mechanism.family
             values = [
@@ -180,13 +178,10 @@ def draws(
         for name, _ in completion.cells:
             columns.setdefault(name, []).append(completed.cells[name].expand(len(numbers), -1))
         for approximation in completion.approximations:
-            rows, curvatures = (
-                MechanismRows(model.sites[approximation.outcome], completed),
-                approximation.curvatures,
-            )
+            rows = MechanismRows(model.sites[approximation.outcome], completed)
+            curvatures = approximation.curvatures
             precision = rows.given(curvatures, 0 * curvatures[:, 0]).precision
             for name, values in rows.draws(approximation.mean, precision, numbers, seed).items():
                 sites.setdefault(name, []).append(values)
-    return {k: torch.cat(parts) for k, parts in sites.items()}, {
-        k: torch.cat(parts) for k, parts in columns.items()
-    }
+    shared = {name: torch.cat(parts) for name, parts in sites.items()}
+    return shared, {name: torch.cat(parts) for name, parts in columns.items()}

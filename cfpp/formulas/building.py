@@ -59,11 +59,12 @@ class _ChosenPriors:
         return next((self.given[k] for k in names if k in self.given), default)
 
     def refuse_unused(self) -> None:
-        for name in (name for name in self.given if name not in self.asked):
-            raise ModelError(
-                f"`priors` names {name!r}, which is no parameter of the model. "
-                f"{nearest(name, list(dict.fromkeys(self.asked)))}"
-            )
+        for name in self.given:
+            if name not in self.asked:
+                raise ModelError(
+                    f"`priors` names {name!r}, which is not a parameter of the model. "
+                    f"{nearest(name, list(dict.fromkeys(self.asked)))}"
+                )
 
 
 def _causal_order(formulas: Sequence[Formula], past: Sequence[PastTerm]) -> list[str]:
@@ -73,12 +74,13 @@ def _causal_order(formulas: Sequence[Formula], past: Sequence[PastTerm]) -> list
             left = f"{parameter}({outcome})" if parameter else outcome
             raise ModelError(f"There are {count} formulas for {left!r}. Join them into one.")
     outcomes = [formula.outcome for formula in formulas if not formula.parameter]
-    for formula in (f for f in formulas if f.outcome not in outcomes):
-        raise ModelError(
-            f"{formula.text!r} is for a parameter of {formula.outcome!r}, which has no formula of "
-            f"its own. Add one. To model a logarithm, write `{quoted(formula.outcome)} ~ ...` with "
-            f"`families={{{formula.outcome!r}: 'lognormal'}}`."
-        )
+    for formula in formulas:
+        if formula.outcome not in outcomes:
+            raise ModelError(
+                f"{formula.text!r} is for a parameter of {formula.outcome!r}, which has no formula "
+                f"of its own. Add one. To model a logarithm, write `{quoted(formula.outcome)} ~ "
+                f"...` with `families={{{formula.outcome!r}: 'lognormal'}}`."
+            )
     graph = nx.DiGraph((cause, f.outcome) for f in formulas for cause in f.columns)
     graph.add_edges_from((cause, term.name) for term in past for cause in term.needs)
     graph.add_nodes_from(outcomes)
@@ -205,11 +207,12 @@ def _imputations(
 
 def _check_groupings(groupings: Collection[str], formulas: Sequence[Formula]) -> None:
     for formula in formulas:
-        for name in (name for name in (formula.outcome, *formula.columns) if name in groupings):
-            raise ModelError(
-                f"{name!r} names groups, so {formula.text!r} cannot also use it as a variable. For "
-                "its values, copy the column under another name."
-            )
+        for name in (formula.outcome, *formula.columns):
+            if name in groupings:
+                raise ModelError(
+                    f"{name!r} names groups, so {formula.text!r} cannot also use it as a variable. "
+                    "For its values, copy the column under another name."
+                )
 
 
 def build(
@@ -229,8 +232,11 @@ def build(
             "`unit=` and `time=`, with the names of those two columns."
         )
     outcomes = _causal_order(formulas, past)
-    for end in (end for end in (timing.ends if timing else ()) if end not in outcomes):
-        raise ModelError(f"`ends` names {end!r}, which has no formula. {nearest(end, outcomes)}")
+    for end in timing.ends if timing else ():
+        if end not in outcomes:
+            raise ModelError(
+                f"`ends` names {end!r}, which has no formula. {nearest(end, outcomes)}"
+            )
     groupings = list(dict.fromkeys(group.grouping for f in formulas for group in f.groups))
     _check_groupings(groupings, formulas)
     read = [*(name for f in formulas for name in f.columns), *(term.source for term in past)]
@@ -238,13 +244,16 @@ def build(
     covariates = [name for name in dict.fromkeys(read) if name not in computed]
     names = [*covariates, *groupings, *outcomes]
     families = {name: Family(str(family).casefold()).name for name, family in families.items()}
-    in_c = {
+    called_factors = {
         column_named(c.args[0]) or "" for f in formulas for c in f.calls("C", "factor") if c.args
     }
     compared = {name for formula in formulas for name in formula.compared}
-    for used in (in_c, compared):  # a lag is read as its source is
+    for used in (called_factors, compared):  # a lag is read as its source is
         used |= {term.source for term in past if term.is_lag and term.name in used}
-    choose, uses = _ChosenPriors(priors), Uses(outcomes, families, groupings, in_c, compared)
+    choose, uses = (
+        _ChosenPriors(priors),
+        Uses(outcomes, families, groupings, called_factors, compared),
+    )
     with isolated():
         given = table_with(data, names, timing)
         table = (
@@ -253,10 +262,11 @@ def build(
             else read_columns(given, names, uses)
         )
         modelled = [*outcomes, *(name for name in covariates if table.inexact[name].any())]
-        for name in (name for name in families if name not in modelled):
-            raise ModelError(
-                f"`families` names {name!r}, which is no outcome. {nearest(name, modelled)}"
-            )
+        for name in families:
+            if name not in modelled:
+                raise ModelError(
+                    f"`families` names {name!r}, which has no formula. {nearest(name, modelled)}"
+                )
         mechanisms = list(_imputations(covariates, formulas, families, table, choose))
         for name in outcomes:
             family = checked_family(table, name, families.get(name) or default_family(table, name))

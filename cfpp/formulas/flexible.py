@@ -67,10 +67,8 @@ def tuned(mechanism: Mechanism, rows: ColumnValues, is_alone: bool) -> TunedMech
     for k, predictor in enumerate(mechanism.predictors):
         terms, information = [], float(precisions[:, k].mean()) * len(rows.cells[outcome])
         for term, kernel in zip(predictor.processes, kernels[k], strict=True):
-            inputs, budget = (
-                design_matrix(term.inputs, chosen),
-                _budget(mechanism, k, term, rows, is_alone),
-            )
+            inputs = design_matrix(term.inputs, chosen)
+            budget = _budget(mechanism, k, term, rows, is_alone)
             name, labels = term.process.name, term.process.labels
             process = GaussianProcess.of(name, labels, kernel, inputs, information, budget)
             if not is_alone:

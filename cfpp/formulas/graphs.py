@@ -35,18 +35,27 @@ class _Cause(NamedTuple):
 
 
 def _parents(graph: Graph, initial: Mapping[str, Any]) -> dict[str, list[_Cause]]:
-    for name in (n for n in graph.nodes if not isinstance(n, str) or "`" in n):
-        raise ModelError(f"The variable {name!r} must be named by text, with no backtick in it.")
+    for name in graph.nodes:
+        if not isinstance(name, str) or "`" in name:
+            raise ModelError(
+                f"The variable {name!r} must be named by text, with no backtick in it."
+            )
     parents = {n: [_Cause(a, quoted(a)) for a, b in graph.edges if b == n] for n in graph.nodes}
     for cause, effect, steps in graph.lagged:
         start = f", initial={np.asarray(initial[cause]).item()!r}" if cause in initial else ""
         parents[effect].append(_Cause(cause, f"lag({quoted(cause)}, {steps}{start})"))
     lagged = [cause for cause, _, _ in graph.lagged]
-    for name in (name for name in initial if name not in lagged):
-        raise ModelError(f"`initial` names {name!r}, which no edge lags. {nearest(name, lagged)}")
+    for name in initial:
+        if name not in lagged:
+            raise ModelError(
+                f"`initial` names {name!r}, which no edge lags. {nearest(name, lagged)}"
+            )
     # Variables without parents are taken as given, and so may be related in any way.
-    for a, b in (pair for pair in graph.confounded if parents[pair[0]] or parents[pair[1]]):
-        raise ModelError(f"In the graph, {a!r} and {b!r} have a hidden common cause. {_BY_HAND}")
+    for a, b in graph.confounded:
+        if parents[a] or parents[b]:
+            raise ModelError(
+                f"In the graph, {a!r} and {b!r} have a hidden common cause. {_BY_HAND}"
+            )
     if not (graph.edges or graph.lagged):
         raise ModelError("The graph has no edges. Give them as pairs: `[('x', 'y'), ('t', 'y')]`.")
     return {node: causes for node, causes in parents.items() if causes}
@@ -65,7 +74,9 @@ def _right_sides(
         return [causes[0].term] * 2
     by = [term for name, term in causes if name in treatments]
     others = [term for name, term in causes if name not in treatments] or by
-    keyword = f", by={by[0]}" if len(by) == 1 else f", by=[{', '.join(by)}]" if by else ""
+    keyword = ""
+    if by:
+        keyword = f", by={by[0]}" if len(by) == 1 else f", by=[{', '.join(by)}]"
     spread = [
         term for k in treatments for name, term in causes if name == k and _is_discrete(table, k)
     ]
@@ -85,10 +96,12 @@ def formulas_of(
     parents = _parents(graph, initial)
     treatments = [treatments] if isinstance(treatments, str) else list(treatments)
     causes = list(dict.fromkeys(edge[0] for edge in (*graph.edges, *graph.lagged)))
-    for name in (name for name in treatments if name not in causes):
-        raise ModelError(
-            f"`treatments` names {name!r}, which is no cause in the graph. {nearest(name, causes)}"
-        )
+    for name in treatments:
+        if name not in causes:
+            raise ModelError(
+                f"`treatments` names {name!r}, which causes nothing in the graph. "
+                f"{nearest(name, causes)}"
+            )
     names = list(dict.fromkeys([*causes, *parents]))
     table = table_with(data, names, timing, f" Is it hidden? {_BY_HAND}")
     table = with_time_as_number(table, Panel.of(table, timing)) if timing else table

@@ -154,7 +154,8 @@ class FormulaModel(FixesLabels):
         kept = tuple(m for m in self.mechanisms if m.outcome not in outcomes)
         names = {name for m in kept for name in (m.outcome, *m.parents)}
         for term in reversed(self.past):
-            names |= {term.source, *term.needs} if term.name in names else set()
+            if term.name in names:
+                names |= {term.source, *term.needs}
         columns = tuple(column for column in self.columns if column.name in names)
         past = tuple(term for term in self.past if term.name in names)
         return replace(self, columns=columns, mechanisms=kept, past=past)

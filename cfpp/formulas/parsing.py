@@ -81,7 +81,7 @@ def _refuse_arithmetic(tokens: list[Any]) -> None:
             raise ModelError("`.` does not stand for the other columns here, so list them")
         is_exponent = place and words[place - 1] in _POWERS
         if tokens[place].kind.value == "value" and word not in ("0", "1") and not is_exponent:
-            raise ModelError(f"`{word}` is no term. Put arithmetic inside `I(...)`")
+            raise ModelError(f"`{word}` is not a term. Put arithmetic inside `I(...)`")
         if word not in _POWERS or not place:
             continue
         start = place - 1

@@ -140,10 +140,10 @@ def with_past_as_columns(formulas: Sequence[Formula]) -> tuple[list[Formula], tu
     return formulas, tuple(rewriter.terms.values())
 
 
-def _column_of(term: PastTerm, source: Column, cells: Tensor, is_in_c: bool) -> Column:
-    if term.is_lag and (source.labels or not is_in_c):
+def _column_of(term: PastTerm, source: Column, cells: Tensor, is_called_factor: bool) -> Column:
+    if term.is_lag and (source.labels or not is_called_factor):
         return replace(source, name=term.name)
-    if not is_in_c:
+    if not is_called_factor:
         return Column(term.name)
     levels = cells[cells.isfinite()].unique()
     if not torch.equal(levels, torch.arange(len(levels)).double()):
@@ -152,7 +152,11 @@ def _column_of(term: PastTerm, source: Column, cells: Tensor, is_in_c: bool) -> 
 
 
 def in_table(
-    rows: ColumnValues, terms: Sequence[PastTerm], panel: Panel, places: Any, in_c: Sequence[str]
+    rows: ColumnValues,
+    terms: Sequence[PastTerm],
+    panel: Panel,
+    places: Any,
+    called_factors: Sequence[str],
 ) -> ColumnValues:
     """The rows, which stand at these `places` of the panel, with a column for each term."""
     columns, cells = dict(rows.columns), dict(rows.cells)
@@ -184,7 +188,7 @@ def in_table(
             cells[term.name] = (totals / (so_far + 1) if term.function == "cummean" else totals)[
                 places
             ]
-        columns[term.name] = _column_of(term, column, cells[term.name], term.name in in_c)
+        columns[term.name] = _column_of(term, column, cells[term.name], term.name in called_factors)
     return ColumnValues(columns, cells)
 
 

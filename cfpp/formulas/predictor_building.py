@@ -150,7 +150,7 @@ class PredictorBuilder:
 
     def _smooths(self, call: ast.Call) -> Iterator[SmoothTerm]:
         (x, values), knots = self._expression(call, "by", "k"), _options(call, "by", "k").get("k")
-        count = knots.value if isinstance(knots, ast.Constant) else KNOTS if knots is None else 0
+        count = KNOTS if knots is None else getattr(knots, "value", None)
         if not (isinstance(count, int) and 3 <= count <= 200) or len(_by(call)) > 1:
             raise ModelError(f"In `{written(call)}`, `k` is from 3 to 200, and `by` is one column.")
         for level, gate in self._levels(_by(call)[0]) if _by(call) else [("", None)]:
@@ -174,7 +174,7 @@ class PredictorBuilder:
             name,
             group.grouping,
             codes,
-            [INTERCEPT] * group.has_intercept + labels,
+            [INTERCEPT, *labels] if group.has_intercept else labels,
             matrix,
             self.parameter.scale,
             information,

@@ -65,7 +65,7 @@ class GroupTerm:
 
     def penalised(self, rows: ColumnValues) -> list[Penalised]:
         codes, slopes = rows.cells[self.effects.grouping], design_matrix(self.slopes, rows)
-        columns = [torch.ones_like(codes)] * self.effects.has_intercept
+        columns = [torch.ones_like(codes)] if self.effects.has_intercept else []
         columns += (slopes - self.effects.anchors).unbind(1)
         return [Penalised((x / x.square().mean().sqrt())[:, None], codes) for x in columns]
 
@@ -119,7 +119,7 @@ class Predictor:
         return of_rows
 
     def draw(self, sites: Collection[str]) -> OfRows:
-        """Sample its shared sites. `sites` are the columns that are no arguments of the model."""
+        """Sample its shared sites. `sites` are the columns that are not arguments of the model."""
         parts: list[OfRows] = [self._draw_linear(self.linear, sites)] if self.linear else []
         parts += self.offsets
         for terms in (self.smooths, self.groups, self.processes):

@@ -112,10 +112,8 @@ def _powers(call: ast.Call, rows: ColumnValues) -> Amounts:
 def factor_of(node: ast.expr, rows: ColumnValues, has_reference: bool) -> Amounts | Indicators:
     """With `has_reference`, a factor's first level gets no column."""
     if column := factor_named(node, rows):
-        labels, first = (
-            rows.columns[column].labels,
-            rows.first_levels.get(column, 0) + has_reference,
-        )
+        labels = rows.columns[column].labels
+        first = rows.first_levels.get(column, 0) + has_reference
         assert labels
         return Indicators(tuple(f"{column}[{k}]" for k in labels.levels[first:]), column, first)
     if isinstance(node, ast.Call) and function_named(node) == "poly":

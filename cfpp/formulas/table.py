@@ -79,17 +79,21 @@ class Uses:
     outcomes: Collection[str]
     families: Mapping[str, str]
     groupings: Collection[str] = ()
-    in_c: Collection[str] = ()  # taken as factors by `C()`
+    called_factors: Collection[str] = ()  # taken as factors by `C()`
     compared: Collection[str] = ()  # tested for equality
 
 
 def _column(table: Table, name: str, uses: Uses) -> Column:
-    family, is_in_c = uses.families.get(name), name in uses.in_c
+    family, is_called_factor = uses.families.get(name), name in uses.called_factors
     cells = cells_of(table, name)
     labels = factor_labels(cells, name)
     if family and family not in OF_CLASSES:
-        if is_in_c or (labels and not labels.numbers):
-            how = "a formula puts it in `C()`" if is_in_c else f"it holds {listing(labels.levels)}"  # type: ignore[union-attr]
+        if is_called_factor or (labels and not labels.numbers):
+            how = (
+                "a formula puts it in `C()`"
+                if is_called_factor
+                else f"it holds {listing(labels.levels)}"
+            )  # type: ignore[union-attr]
             raise DataError(
                 f"The family {family!r} does not fit {name!r}, as it gives amounts and {how}. Use "
                 f"one of {listing(OF_CLASSES)}, or make it a column of numbers."
@@ -98,14 +102,14 @@ def _column(table: Table, name: str, uses: Uses) -> Column:
     if labels:
         return Column(name, labels, is_factor=True)
     numbers = to_numbers(cells, None, f"Column {name!r}", table.units)
-    if numbers.bounds is not None and not (family or is_in_c):
+    if numbers.bounds is not None and not (family or is_called_factor):
         return Column(name)
     values = torch.tensor(numbers.values)
     labels = _labels_of_numbers(values)
     # A site with normal noise would leave its two values, and would never pass a test of equality.
     is_site = name in uses.outcomes or bool(values.isnan().any())
     has_classes = family or (is_site and (len(labels.levels) == 2 or name in uses.compared))
-    if is_in_c or (has_classes and labels.levels != (0, 1)):
+    if is_called_factor or (has_classes and labels.levels != (0, 1)):
         return Column(name, labels, is_factor=family == "categorical")
     return Column(name)
 
@@ -164,7 +168,7 @@ def read_long_columns(
                 "would be wrong. Fill it in from the unit's other rows, as with `groupby(...)"
                 ".transform('first')`, and drop or impute the units that have none."
             )
-    with_past = in_table(columns.rows, past, panel, places, list(uses.in_c))
+    with_past = in_table(columns.rows, past, panel, places, list(uses.called_factors))
     return replace(columns, rows=with_past, time=timing.time)
 
 

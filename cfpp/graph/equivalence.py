@@ -109,8 +109,9 @@ class EquivalenceClass:
         """All the edges, as `(cause, effect)`. It is an error while any is undirected."""
         if self.undirected:
             raise QueryError(
-                f"The data do not say which way {listing(map(' -- '.join, self.undirected))} "
-                f"points. Say so with `.orient([(cause, effect), ...])`, or pass `tiers`."
+                "The data do not give the direction of "
+                f"{listing(map(' -- '.join, self.undirected))}. Give it with `.orient([(cause, "
+                "effect), ...])`, or pass `tiers`."
             )
         return list(self.directed)
 

@@ -183,11 +183,12 @@ class Graph:
                 for name in ([part] if isinstance(part, str) else part)
                 for n in ([name] if name in self.nodes else self._groups.get(name, [name]))
             ]
-            for name in (name for name in names if name not in self.nodes):
-                raise unknown_name(name, self.nodes)
+            for name in names:
+                if name not in self.nodes:
+                    raise unknown_name(name, self.nodes)
             node_sets.append(frozenset(names))
         if twice := [n for a, b in itertools.combinations(node_sets, 2) for n in a & b]:
-            raise QueryError(f"{listing(twice)} is given twice. The sets must not overlap.")
+            raise QueryError(f"{twice[0]!r} is given twice. The sets must not overlap.")
         return node_sets
 
     def _pair(self, treatment: str, outcome: str) -> tuple[str, str]:
@@ -403,7 +404,7 @@ class Graph:
                     "can make up an effect."
                 )
             else:
-                problems.append(f"{name!r} is caused by {t!r}, so it is no confounder.")
+                problems.append(f"{name!r} is caused by {t!r}, so it is not a confounder.")
         if not back.separated([t], [y], before):
             opening = [n for n in self._listed(before) if back.separated([t], [y], before - {n})]
             opening = opening or [n for n in self._listed(before) if back.separated([t], [y], ())]
@@ -447,9 +448,9 @@ class Graph:
         # All the covariates together may open a path that a few of them do not.
         choices = [(), *itertools.islice(_subsets(covariates), 255), covariates]
         doors: list[tuple[set[str], set[str]]] = []
-        for mediators in (
-            m for m in _subsets(between) if not any(set(m) >= known for known, _ in doors)
-        ):
+        for mediators in _subsets(between):
+            if any(set(mediators) >= smaller for smaller, _ in doors):
+                continue
             cut = graph.without_edges(out_of=mediators)
             if y in cut.descendants([t]):
                 continue
@@ -720,7 +721,9 @@ class Graph:
             If the graph has lagged edges. Ask this of `unrolled` instead.
         """
         graph = nx.DiGraph(self._mixed.dag)
-        for cause in self._mixed.hidden if hidden else ():
+        if not hidden:
+            return graph
+        for cause in self._mixed.hidden:
             graph.add_node(name := f"U({', '.join(self._listed(cause))})", hidden=True)
             graph.add_edges_from((name, child) for child in cause)
         return graph
@@ -768,7 +771,8 @@ class Graph:
             if (parents := self._listed(self._in_a_period.dag.pred[n]))
         ]
         for node in self.nodes:
-            if lags := [f"lag({a}{f', {k}' * (k > 1)})" for a, b, k in self.lagged if b == node]:
+            causes = [(cause, steps) for cause, effect, steps in self.lagged if effect == node]
+            if lags := [f"lag({a})" if k == 1 else f"lag({a}, {k})" for a, k in causes]:
                 lines.append(f"{', '.join(lags)} -> {node}")
         lines += [f"{a} <-> {b}" for a, b in self.confounded]
         if self.given:

@@ -79,7 +79,7 @@ class Identification:
         query = f"P({', '.join(self.outcome)} | do({', '.join(self.treatment)}))"
         if not self:
             return f"{query} is not identified: {self.method}."
-        return f"{query} = {self.formula}  ({self.method}) {self.assumption}".rstrip()
+        return f"{query} = {self.formula}  ({self.method})\n{self.assumption}".rstrip()
 
 
 class Hedge(Exception):
@@ -109,6 +109,7 @@ def factor_of(district: Nodes, p: Formula, g: Mixed, graph: Mixed, order: Sequen
 
 
 def derive(graph: Mixed, order: Sequence[str], treatment: Nodes, outcome: Nodes) -> Formula:
+    """The formula for an effect, or a `Hedge`. The short names are those of the paper."""
     listed = partial(in_order, order=order)
 
     def identify(y: Nodes, x: Nodes, p: Formula, g: Mixed) -> Formula:

@@ -74,8 +74,10 @@ def _constraint(graph: Mixed, order: Sequence[str], earlier: str, later: str) ->
 
 def constraints(graph: Mixed, order: Sequence[str]) -> list[VermaConstraint]:
     """One for each pair that has such a constraint, and that no set separates."""
+    if not graph.hidden:
+        return []
     result = []
-    for a, b in itertools.combinations(order, 2) if graph.hidden else ():
+    for a, b in itertools.combinations(order, 2):
         is_tied = graph.dag.has_edge(a, b) or any({a, b} <= cause for cause in graph.hidden)
         if is_tied or graph.separator([a], [b], graph.nodes) is not None:
             continue

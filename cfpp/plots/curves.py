@@ -26,10 +26,10 @@ _MAX_LINES = 12
 
 
 def _lines(x: Any, along: str | None) -> tuple[str, dict[str, xr.DataArray]]:
-    named = (
-        {"": x} if isinstance(x, xr.DataArray) else x.data_vars if isinstance(x, xr.Dataset) else x
-    )
-    named = {k: a for k, a in named.items() if not isinstance(x, xr.Dataset) or "draw" in a.dims}
+    if isinstance(x, xr.Dataset):
+        named = {name: array for name, array in x.data_vars.items() if "draw" in array.dims}
+    else:
+        named = {"": x} if isinstance(x, xr.DataArray) else dict(x)
     other_dims = [
         str(d) for a in named.values() for d in getattr(a, "dims", ()) if d not in ("chain", "draw")
     ]
@@ -43,9 +43,8 @@ def _lines(x: Any, along: str | None) -> tuple[str, dict[str, xr.DataArray]]:
         others = [d for d in array.dims if d not in ("chain", "draw", along)]
         for place in np.ndindex(*(array.sizes[d] for d in others)):
             part = array.isel(dict(zip(others, place, strict=True)))
-            lines[
-                ", ".join(filter(None, [str(name), *(f"{d} = {part[d].item()}" for d in others)]))
-            ] = part
+            labels = [str(name), *(f"{d} = {part[d].item()}" for d in others)]
+            lines[", ".join(filter(None, labels))] = part
             if len(lines) > _MAX_LINES:
                 raise QueryError(f"That is more than {_MAX_LINES} curves. Select some with `.sel`.")
     return along, lines

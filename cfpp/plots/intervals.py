@@ -113,18 +113,13 @@ def strata(x: xr.Dataset, prob: float = 0.9, ax: Sequence[Axes] | None = None) -
     effects(x["effect"], prob, right)
     if x["share"].ndim == 3:
         names = x["stratum"].values.tolist()
-        empty, unknown = (
-            (x["share"] == 0).all(["chain", "draw"]),
-            x["effect"].isnull().all(["chain", "draw"]),
-        )
         _renamed(left, names)
-        _renamed(
-            right,
-            [
-                name + (" (empty)" if e else (" (not defined)" if u else ""))
-                for name, e, u in zip(names, empty, unknown, strict=True)
-            ],
-        )
+        for i, name in enumerate(names):
+            if (x["share"].sel(stratum=name) == 0).all():
+                names[i] += " (empty)"
+            elif x["effect"].sel(stratum=name).isnull().all():
+                names[i] += " (not defined)"
+        _renamed(right, names)
     return left, right
 
 
@@ -152,8 +147,9 @@ def mediation(x: xr.Dataset, prob: float = 0.9, ax: Axes | None = None) -> Axes:
     ax = effects(x, prob, ax)
     if all(array.ndim == 2 for array in x.data_vars.values()):
         _renamed(ax, list(map(str, x.data_vars)))
-        for row in (0.5, 2.5, 4.5, 5.5)[: 4 * (len(x.data_vars) == 8)]:
-            ax.axhline(row, color="0.88", lw=0.8, zorder=0)
+        if len(x.data_vars) == 8:  # all of them, with a line between each way of splitting
+            for row in 0.5, 2.5, 4.5, 5.5:
+                ax.axhline(row, color="0.88", lw=0.8, zorder=0)
     return ax
 
 

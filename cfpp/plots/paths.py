@@ -87,10 +87,8 @@ def history(
         worlds = {"factual": worlds.factual, "counterfactual": worlds}
     paths = [_draws(world, outcome, unit) for world in worlds.values()]
     first, ax = next(iter(worlds.values())), axes(ax)
-    panel, is_binary = (
-        first.state.abduction.timeline.panel,
-        first.state.target(outcome).variable.classes == 2,
-    )
+    panel = first.state.abduction.timeline.panel
+    is_binary = first.state.target(outcome).variable.classes == 2
     at = positions(xr.DataArray(panel.times))
     lines = [
         _path(ax, at, draws, colour(i), None if is_binary else prob)
@@ -134,9 +132,10 @@ def synthetic_control(
     observed = levels.plot(at, result.observed, "o-", color=colour(0), ms=3)[0]
     synthetic = _path(levels, at, pooled(result.synthetic), colour(1), prob)
     levels.legend([observed, synthetic], [text(result.treated), "synthetic control"], frameon=False)
-    for donor, gap in placebos.attrs["gaps"].items() if placebos is not None else ():
-        if donor != result.treated:
-            gaps.plot(at, gap, color="0.8", lw=0.6, zorder=0)
+    if placebos is not None:
+        for donor, gap in placebos.attrs["gaps"].items():
+            if donor != result.treated:
+                gaps.plot(at, gap, color="0.8", lw=0.6, zorder=0)
     _path(gaps, at, pooled(result.observed - result.synthetic), colour(0), prob)
     gaps.axhline(0, color="0.5", lw=0.8)
     levels.set(xlabel=time, ylabel=text(result.observed.name))

@@ -26,10 +26,8 @@ def _shown(values: Any) -> list[str]:
 
 
 def _as_it_was(world: World, outcome: str, row: int) -> str:
-    values, labels = (
-        world.factual.state.values(outcome, row),
-        world.state.target(outcome).labels,
-    )
+    values = world.factual.state.values(outcome, row)
+    labels = world.state.target(outcome).labels
     if (values != values[0]).any():
         return "not known exactly"
     return str(labels.levels[int(values[0])]) if labels else f"{float(values[0]):.6g}"

@@ -92,7 +92,7 @@ class GaussianProcess:
         shortest = kernel.inverse_lengths.amax(0).argsort(descending=True).tolist()
         names = [self.labels[k] for k in shortest if kernel.inverse_lengths[:, k].any()]
         yield (
-            f"{about}, on {len(self.basis.inducing):,} inducing points; from the shortest length, "
+            f"{about}, on {len(self.basis.inducing):,} inducing points. Its inputs, by relevance: "
             f"{listing(names)}"
         )
 
@@ -178,10 +178,11 @@ def gaussian_process(
     labels, matrix = read_matrix(data)
     inputs = matrix[complete_rows(name, labels, matrix)]
     treatments = [by] if isinstance(by, str) else list(by)
-    for unknown in (column for column in treatments if column not in labels):
-        raise DataError(
-            f"`by` names no column of the data: {unknown!r}. {nearest(unknown, labels)}"
-        )
+    for unknown in treatments:
+        if unknown not in labels:
+            raise DataError(
+                f"`by` names no column of the data: {unknown!r}. {nearest(unknown, labels)}"
+            )
     if outcome is not None and scale is not None:
         raise ModelError("`scale` is fitted to the `outcome`. Give one of them.")
     check_scale(scale := 1.0 if scale is None else scale)

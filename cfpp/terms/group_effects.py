@@ -194,10 +194,8 @@ def group_effects(
     ('chain', 'draw', 'school')
     """
     check_scale(scale)
-    cells, slopes = (
-        pd.Series(as_cells(data[grouping])),
-        [slopes] if isinstance(slopes, str) else slopes,
-    )
+    cells = pd.Series(as_cells(data[grouping]))
+    slopes = [slopes] if isinstance(slopes, str) else slopes
     codes = to_numbers(cells, find_groups(cells, grouping), f"Column {grouping!r}", None).values
     labels, matrix = read_matrix({grouping: codes} | {k: as_cells(data[k]).copy() for k in slopes})
     matrix = matrix[complete_rows(name, labels, matrix)]

@@ -206,14 +206,12 @@ class Abduction:
 
         Beside those among `names`, they are the unobserved parents that serve only one of them.
         """
-        variables, seen = (
-            self.program.variables,
-            {
-                *self.evidence.values,
-                *self.evidence.bounds,
-                *(self.fitted.values if self.fitted else ()),
-            },
-        )
+        variables = self.program.variables
+        seen = {
+            *self.evidence.values,
+            *self.evidence.bounds,
+            *(self.fitted.values if self.fitted else ()),
+        }
         behind = {p for name in names for p in variables[name].parents} - seen
         private = {
             p for p in behind if variables[p].per_unit and len(self.program.children[p]) == 1

@@ -83,10 +83,8 @@ class Bootstrap:
         if has_large_counts(self.abduction):
             own = self._shares_of_rows(draws, rows)
         else:
-            positions, units = (
-                torch.arange(draws.start, draws.stop),
-                torch.arange(rows.start, rows.stop),
-            )
+            positions = torch.arange(draws.start, draws.stop)
+            units = torch.arange(rows.start, rows.stop)
             own = (
                 keyed.uniform(self._key, positions[:, None], units[None] // self._copies)
                 .log_()
@@ -145,10 +143,8 @@ class Bootstrap:
         """
         (firsts, counts), (row_of, shares) = self._filled_rows, self._fixed_shares
         table_rows, place = row_of[rows].unique_consecutive(return_inverse=True)
-        positions, key = (
-            torch.arange(draws.start, draws.stop),
-            self.abduction.key("bootstrap", "turn"),
-        )
+        positions = torch.arange(draws.start, draws.stop)
+        key = self.abduction.key("bootstrap", "turn")
         steps = (keyed.uniform(key, positions[:, None], table_rows) * counts[table_rows]).long()
         first, count = firsts[row_of[rows]], counts[row_of[rows]]
         shifted = first + (torch.arange(rows.start, rows.stop) + steps[:, place]) % count

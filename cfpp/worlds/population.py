@@ -305,10 +305,8 @@ class Population:
 
     def subgroups(self) -> Iterator[tuple[str, int, np.ndarray]]:
         """Each subgroup that has any units: its name, its place among them all, and its mask."""
-        everyone, some = (
-            slice(0, len(self.abduction.units)),
-            slice(0, min(self.abduction.size[0], 200)),
-        )
+        everyone = slice(0, len(self.abduction.units))
+        some = slice(0, min(self.abduction.size[0], 200))
         tiles = (codes.read(some, everyone) for _, _, codes in self._splits)
         if any((codes != codes[0]).any() for codes in tiles):
             raise QueryError("`by` must be observed for every unit here.")

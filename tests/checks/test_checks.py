@@ -88,7 +88,7 @@ def test_the_noise_check_names_the_fault(extra, words):
 
 def test_predictive_checks(right):
     skewed = fitted(extra=lambda d, e: np.exp(e))
-    assert "'skewness'" in checks.predictive(skewed, "y").verdict
+    assert "skewness" in checks.predictive(skewed, "y").verdict
     assert not checks.predictive(skewed, "y", np.max, whole=True).passed
     uneven = fitted(extra=lambda d, e: e * (1 + 2 * d["t"]))
     assert checks.predictive(uneven, "y", np.mean).passed
@@ -111,7 +111,7 @@ def test_an_equation_gets_fresh_noise():
         with cfpp.units():
             pyro.deterministic("y", mu + pyro.sample("u", dist.Normal(0, 1)))
 
-    assert "'sd'" in checks.predictive(cfpp.SCM(equation).fit(study(), **SVI), "y").verdict
+    assert "its sd" in checks.predictive(cfpp.SCM(equation).fit(study(), **SVI), "y").verdict
 
 
 def test_implied_independences(right):

@@ -56,7 +56,7 @@ def test_a_handful_of_rows_passes_no_check():
         "Second opinions",
     ):
         assert page.sections[name].passed is None and f"[Not checked] {name}" in repr(page)
-        assert name.lower() in page.abstract.partition("could not be checked")[2]
+        assert name.lower() in page.abstract.partition("could not check")[2]
 
 
 def test_independences_that_cannot_be_tested():

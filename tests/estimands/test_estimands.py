@@ -200,7 +200,7 @@ def test_a_confounder_that_the_treatment_causes(as_equation):
     assert_mean(found["natural_direct"], 1, within=0.05)
     assert_mean(found["interventional_direct"], 0, within=0.05)
     assert_mean(found["interventional_indirect"], 1, within=0.05)
-    assert "natural effects rest on its coupling" in repr(cfpp.summary(found))
+    assert "natural effects rest on a coupling" in repr(cfpp.summary(found))
     looser = world.recouple({"u" if as_equation else "l": 0.4}, across="t")
     assert_mean(cfpp.mediation(looser, "t", "m", "y")["natural_direct"], 0.4, within=0.05)
     assert_always(cfpp.mediation(world, "t", ["l", "m"], "y")["pure_indirect"], 0)

@@ -95,7 +95,7 @@ def test_what_is_too_large_or_not_discrete_is_refused():
     def model():
         coin("y", pyro.sample("x", dist.Normal(coin("a"), 1)).sigmoid())
 
-    with pytest.raises(QueryError, match="'x' is no single Bernoulli"):
+    with pytest.raises(QueryError, match="'x' is not a single Bernoulli"):
         causes(model, {"a": 1, "x": 0.3, "y": 1}, "y")
 
 
@@ -174,7 +174,7 @@ def test_an_argument_with_one_known_level_is_not_called_no_cause():
         with cfpp.units():
             pyro.deterministic("y", coin("a") * (dose >= 2))
 
-    assert "known levels: 'dose'" in causes(model, {"dose": [2], "a": [1]}, "y").attrs["note"]
+    assert "Not searched: 'dose'" in causes(model, {"dose": [2], "a": [1]}, "y").attrs["note"]
     with pytest.raises(QueryError, match="several levels"):
         causes(model, {"dose": [2], "a": [1]}, "y", candidates="dose")
     assert "dose" in causes(model, {"dose": [2, 0], "a": [1, 1]}, "y", unit=0).index

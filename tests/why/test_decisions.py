@@ -127,7 +127,7 @@ def test_without_recourse_it_gives_the_nearest_miss():
     assert "nearest miss" in plots.recourse(options).get_title()
     with pytest.raises(QueryError, match="no default cost"):
         estimands.recourse(world, "score", goal, {"income": (2, 4)})
-    with pytest.raises(QueryError, match="'score' is no cause"):
+    with pytest.raises(QueryError, match="Leave 'score' out"):
         estimands.recourse(world, "savings", goal, {"score": [7]}, cost={"score": 1})
 
 

@@ -103,7 +103,7 @@ def test_only_what_reaches_the_outcome_is_an_extrapolation(world):
 
 @pytest.mark.parametrize("name", ["a variable", "one unit", "a dataset", "unit_effects", "what_if"])
 def test_an_answer_about_units_names_its_couplings(world, name):
-    assert "for: m (same quantile), y (same quantile)." in shown(QUESTIONS[name](world, 0.5))
+    assert "test: m (same quantile), y (same quantile)." in shown(QUESTIONS[name](world, 0.5))
 
 
 def test_what_rests_on_no_coupling_names_none(world):
@@ -129,7 +129,8 @@ def test_a_part_of_a_summary_keeps_its_notes(world):
 def test_a_narrow_terminal_shows_every_column(world):
     table = cfpp.summary(1e-3 * cfpp.effect(world, "dose", "y", (0, 1)))
     with pd.option_context("display.width", 80, "display.max_columns", 0):
-        assert set(table.columns) <= set(repr(table).split())
+        header, _ = repr(table).splitlines()
+    assert header.split() == list(table.dropna(axis=1).columns) != []
 
 
 def test_every_dimension_has_a_coordinate():

@@ -22,7 +22,11 @@ from cfpp.plots.style import band, png, pooled
 from cfpp.worlds.soundness.assumptions import caveats
 from cfpp.worlds.world import World
 
-_SCALES = {"difference": "a difference", "ratio": "a ratio", "odds_ratio": "an odds ratio"}
+_CHANGES = {
+    "difference": "changes {} by {:.3g}",
+    "ratio": "multiplies {} by {:.3g}",
+    "odds_ratio": "multiplies the odds in {} by {:.3g}",
+}
 
 
 def _estimate(
@@ -35,13 +39,11 @@ def _estimate(
         if "risk_of" in estimate.attrs
         else outcome_in_words(outcome, event)
     )
-    headline = f"The table gives {compared} for {quantity}."
+    headline = f"The table of estimates shows how {compared} changes {quantity}."
     if estimate.ndim == 3 and (last := estimate.isel(time=-1)).notnull().any():
         low, high = band(pooled(last), 0.9)
-        headline = (
-            f"At time {time}, {compared} gives {_SCALES[estimate.attrs['scale']]} of "
-            f"{float(last.mean()):.3g} in {quantity} (90% interval: {low:.3g} to {high:.3g})."
-        )
+        change = _CHANGES[estimate.attrs["scale"]].format(quantity, float(last.mean()))
+        headline = f"At time {time}, {compared} {change} (90% interval: {low:.3g} to {high:.3g})."
     return Section(
         not (estimate.attrs["couplings"] or caveats(worlds, [outcome])),
         " ".join([headline, *table.notes]),
@@ -52,8 +54,8 @@ def _estimate(
 
 def _graph(fit: Fit) -> Section:
     verdict = (
-        "The answer assumes that each period's treatment has no cause, but for those in the graph, "
-        "that also affects the outcome. The data cannot check that."
+        "The answer assumes that the graph has every common cause of each period's treatment and "
+        "the outcome. The data cannot check that."
     )
     return Section(None, verdict, picture=png(fit.graph().plot()))
 
@@ -70,10 +72,8 @@ def audit_of_plan(
     world, event = fit.abduct(), options["event"]
     if plan is None:
         values = levels_of(world, treatment, values)
-        estimate, compared = (
-            effect(world, treatment, outcome, values, **options),
-            "the treatment against the reference",
-        )
+        estimate = effect(world, treatment, outcome, values, **options)
+        compared = f"always setting {treatment!r} to {values[1]} rather than {values[0]}"
         worlds = arms(world, treatment, outcome, values, options["hold"])
         plans = {
             " of the treatment": {treatment: values[1]},
@@ -89,13 +89,13 @@ def audit_of_plan(
         of_contrast = {name: value for name, value in options.items() if name != "hold"}
         worlds = [world.do(plans[""]), world]
         estimate = contrast(worlds[0], world, outcome, **of_contrast)
-        compared = "the plan against the natural course"
+        compared = "following the plan rather than the natural course"
     checks: dict[str, Callable[[], Report]] = {
         "Natural course": partial(natural_course, fit, outcome if event is None else None)
     }
-    for of, doses in plans.items():
-        checks[f"Positivity{of}"] = partial(plan_positivity, fit, doses)
-        checks[f"Second opinion{of}"] = partial(
+    for suffix, doses in plans.items():
+        checks[f"Positivity{suffix}"] = partial(plan_positivity, fit, doses)
+        checks[f"Second opinion{suffix}"] = partial(
             marginal_structural, fit, doses, outcome, event=event
         )
     checks["Noise over time"] = partial(noise_over_time, fit)

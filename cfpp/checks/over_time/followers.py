@@ -38,29 +38,32 @@ def _by_rule(world: World, name: str, rule: Rule, natural: int) -> Tensor:
     """The chances of each class that a rule gives on the factual histories, at a natural value."""
     period, panel = world.state.program.of_one_period, world.state.abduction.timeline.panel
     assert period
-    own, size = period.target(name).variable, world.state.abduction.size
+    treatment, size = period.target(name).variable, world.state.abduction.size
     reads = (read if isinstance(read, str) else read.name for read in rule.reads - {TIME})
     names = {period.target(name).variable.name for name in reads}
     if any(not period.variables[k].per_unit for k in names):
-        raise QueryError("The rule reads a shared variable, so its followers cannot be told.")
+        raise QueryError(
+            "The rule reads a parameter, so the data cannot show which units followed it. Put a "
+            "number in its place."
+        )
     histories = {k: world.state.values(k).flatten(0, 1).nan_to_num(0) for k in names}
     since_start = panel.since_start().repeat(size[0], 1)
     count = len(since_start)
-    classes, chances = torch.arange(own.classes or 0).double(), []
+    classes, chances = torch.arange(treatment.classes or 0).double(), []
     for t, time in enumerate(panel.grid.numbers_of(panel.periods)):
         cells = {k: history[:, t] for k, history in histories.items()}
-        cells |= {own.name: torch.full([count], float(natural)), TIME: torch.tensor(time)}
+        cells |= {treatment.name: torch.full([count], float(natural)), TIME: torch.tensor(time)}
         for lag in rule.lags:
             cells[lag.argument] = histories[period.target(lag.name).variable.name][
                 :, max(t - lag.steps, 0)
             ]
             cells[lag.has_past] = since_start[:, t] >= lag.steps
-        result = Readable(period, own.name, cells.__getitem__).give_to(rule)
+        result = Readable(period, treatment.name, cells.__getitem__).give_to(rule)
         if isinstance(result, torch.distributions.Distribution):
             masses = [validity.log_density(result, c.expand(count)).exp() for c in classes]
             chances.append(torch.stack(masses, -1))
         else:
-            code = own.labels[None].code(result) if isinstance(result, str) else result
+            code = treatment.labels[None].code(result) if isinstance(result, str) else result
             chances.append((torch.as_tensor(code).expand(count)[:, None] == classes).double())
     return torch.stack(chances, 1).unflatten(0, size)
 
@@ -122,10 +125,9 @@ class Followers:
         order = self.world.state.program.order
         of_periods = torch.stack(list(self.ratios.values())).prod(0).cumprod(2)
         weights = torch.cat([torch.ones_like(of_periods[..., :1]), of_periods[..., :-1]], 2)
-        for ratios in (
-            ratios for name, ratios in self.ratios.items() if order[name] < order[before]
-        ):
-            weights = weights * ratios
+        for name, ratios in self.ratios.items():
+            if order[name] < order[before]:
+                weights = weights * ratios
         return weights
 
     def unweighable(self) -> list[str]:

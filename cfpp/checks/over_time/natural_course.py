@@ -9,7 +9,7 @@ from scipy import stats
 
 from cfpp.checks.over_time.draws import axes_over_time, observed_sites, rows_of
 from cfpp.checks.report import LEVEL, Report, alarms, report
-from cfpp.errors import counted, listing
+from cfpp.errors import counted, joined
 from cfpp.estimands.period_means import is_end, means_over_time
 from cfpp.fit import Fit
 from cfpp.plots.style import colour
@@ -96,13 +96,13 @@ def natural_course(fit: Fit, variable: str | None = None, level: float = LEVEL) 
 
     if not np.isfinite(table["p"]).any():
         return report(table, None, ["No site has data in a period in which it is modelled."], draw)
-    verdict = f"The natural course of {listing(names)} matches the data in every period."
+    verdict = f"The natural course of {joined(map(repr, names))} matches the data in every period."
     if len(failed):
         site, time = table["p"].idxmin()
         worst = table.loc[site, time]
         verdict = (
-            f"The natural course of {listing(failed.unique('site'))} departs from the data in "
-            f"{counted(len(failed.unique('time')), 'period')}. At time {time}, {site!r} is "
+            f"The natural course of {joined(map(repr, failed.unique('site')))} departs from the "
+            f"data in {counted(len(failed.unique('time')), 'period')}. At time {time}, {site!r} is "
             f"{worst['observed']:.3g} and the model gives {worst['model']:.3g}. Let the first such "
             "mechanism change with time, or read more of the past."
         )

@@ -8,7 +8,7 @@ from scipy import stats
 
 from cfpp.checks.over_time.draws import observed_sites, rows_of
 from cfpp.checks.report import LEVEL, MIN_ROWS, Report, alarms, report
-from cfpp.errors import listing
+from cfpp.errors import joined
 from cfpp.fit import Fit
 from cfpp.plots.style import axes, colour, text
 from cfpp.worlds.world import World
@@ -80,11 +80,12 @@ def noise_over_time(fit: Fit, level: float = LEVEL) -> Report:
 
     if table.empty:
         return report(table, None, [f"No site has {MIN_ROWS} pairs of observed periods."], draw)
-    verdict = f"The noise of {listing(table.index.unique('site'))} shows no correlation over time."
+    sites = joined(map(repr, (failed if len(failed) else table).index.unique("site")))
+    verdict = f"The noise of {sites} shows no correlation over time."
     if len(failed):
         site, steps = failed["p"].idxmin()
         verdict = (
-            f"The noise of {listing(failed.index.unique('site'))} is correlated over time: for "
+            f"The noise of {sites} is correlated over time: for "
             f"{site!r} by {failed['correlation'][site, steps]:.2f} at lag {steps}. Let its "
             f"mechanism read `lag({site}, {steps})`, or give each unit a lasting effect with "
             "`cfpp.groups`, or in a formula `(1 | unit)`."

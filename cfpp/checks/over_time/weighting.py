@@ -13,7 +13,7 @@ from cfpp.checks.over_time.draws import axes_over_time, rows_of
 from cfpp.checks.over_time.followers import Followers
 from cfpp.checks.report import LEVEL, MIN_ROWS, Report, alarms, report
 from cfpp.checks.study import EXTREME, TOLERATED
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError
 from cfpp.estimands.period_means import history_scores, is_end, means_over_time
 from cfpp.fit import Fit
 from cfpp.plots.style import colour
@@ -86,7 +86,10 @@ def plan_positivity(fit: Fit, plan: Mapping[str, Any]) -> Report:
         )
     if (is_thin := table["effective"] < MIN_ROWS).any():
         time = table.index[is_thin].get_level_values("time").min()
-        notes.append(f"By time {time}, the plan's followers are worth fewer than {MIN_ROWS} units.")
+        notes.append(
+            f"By time {time}, the effective number of units that follow the plan is under "
+            f"{MIN_ROWS}."
+        )
 
     def draw(ax: Any) -> Any:
         ax, at = axes_over_time(ax, followers.world, "units that follow the plan")
@@ -100,13 +103,30 @@ def plan_positivity(fit: Fit, plan: Mapping[str, Any]) -> Report:
     if notes:
         advice = "From there the answer rests on the model's form. Try a plan nearer to practice."
         return report(table, False, [*notes, advice], draw)
-    fewest = table["effective"].min()
-    return report(
-        table,
-        True,
-        [f"The plan is followed in every period, by {fewest:.0f} effective units at the least."],
-        draw,
+    verdict = (
+        "Enough units follow the plan in every period. After weighting, their effective number is "
+        f"never below {table['effective'].min():.0f}."
     )
+    return report(table, True, [verdict], draw)
+
+
+def _agreement(table: pd.DataFrame, level: float) -> tuple[bool | None, list[str]]:
+    """Whether the model and the weighted means agree in every period, and the verdict."""
+    tested = table.dropna(subset="p")
+    if tested.empty:
+        return None, ["Too few units follow the plan to weight them."]
+    agrees = not alarms(tested["p"], level).any()
+    time = tested.index[-1] if agrees else tested["p"].idxmin()
+    row = tested.loc[time]
+    notes = [
+        f"Weighting {'agrees' if agrees else 'disagrees'} with the model. At time {time} it gives "
+        f"{row['weighted']:.3g} (sd {row['sd']:.2g}), where the model gives {row['model']:.3g}."
+    ]
+    if not agrees:
+        notes.append("One of the mechanisms is wrong, so add interactions or lags.")
+    if thin := int((table["effective"] < MIN_ROWS).sum()):
+        notes.append(f"Too few units follow the plan in {thin} of the periods.")
+    return agrees, notes
 
 
 def marginal_structural(
@@ -145,8 +165,8 @@ def marginal_structural(
     followers = _followers(fit, plan)
     if unweighable := followers.unweighable():
         raise QueryError(
-            f"{listing(unweighable)} is taken as given in the first period, so it has no chance to "
-            "weight by. Give its lags an `initial=`, or start the plan in the second period."
+            f"{unweighable[0]!r} is taken as given in the first period, so it has no probability "
+            "to weight by. Give its lags an `initial=`, or start the plan in the second period."
         )
     world = followers.world
     abduction, population = world.state.abduction, world.state.population()
@@ -160,9 +180,8 @@ def marginal_structural(
         for part in (weights * scores.nan_to_num(0), weights)
     )
     weighted = pd.DataFrame(torch.div(*population.averages(*parts)).cpu().numpy())
-    model = means_over_time([world.do(plan)], outcome, population, event, any_starts=True)[0][
-        0
-    ].values
+    (by_model,) = means_over_time([world.do(plan)], outcome, population, event, any_starts=True)
+    model = by_model.values[0]
     table = pd.DataFrame(
         {"model": np.nanmean(model, 0), "weighted": weighted.mean(), "sd": weighted.std()}
     )
@@ -189,17 +208,4 @@ def marginal_structural(
         ax.legend(frameon=False)
         return ax
 
-    tested = table.dropna(subset="p")
-    if tested.empty:
-        return report(table, None, ["Too few units follow the plan to weight them."], draw)
-    agrees = not alarms(tested["p"], level).any()
-    time = tested.index[-1] if agrees else tested["p"].idxmin()
-    row = tested.loc[time]
-    verdict = (
-        f"Weighting {'agrees' if agrees else 'disagrees'} with the model: at time {time} it gives "
-        f"{row['weighted']:.3g} (sd {row['sd']:.2g}), and the model {row['model']:.3g}."
-    )
-    advice = "" if agrees else "One of the mechanisms is wrong: add interactions or lags."
-    thin = int((table["effective"] < MIN_ROWS).sum())
-    untested = f"Too few units follow the plan in {thin} of the periods." if thin else ""
-    return report(table, agrees, [verdict, advice, untested], draw)
+    return report(table, *_agreement(table, level), draw)

@@ -17,6 +17,15 @@ from cfpp.worlds.world import World
 _FEW = 12  # whole numbers in a range, which are then all tried
 
 
+def _round_steps(low: float, high: float, count: int) -> np.ndarray:
+    """Nearly even steps between two ends, with no more digits than their spacing calls for."""
+    steps = np.linspace(low, high, count)
+    if high > low:
+        decimals = 1 - math.floor(math.log10((high - low) / count))
+        steps[1:-1] = steps[1:-1].round(decimals)
+    return steps
+
+
 @dataclass(frozen=True)
 class Action:
     """A variable that may be set: to one of some `codes`, or else anywhere between two `ends`.
@@ -40,7 +49,7 @@ class Action:
         values = self.codes
         if values is None:
             low, high = np.clip(within or self.ends, *self.ends)
-            values = np.union1d(np.linspace(low, high, count), np.clip(self.now, low, high))
+            values = np.union1d(_round_steps(low, high, count), np.clip(self.now, low, high))
             values = np.unique(values.round()) if self.is_whole else values
         return values[values != self.now] if self.target.variable.is_given else values
 
@@ -96,7 +105,9 @@ def _default_price(world: World, name: str) -> float:
 def _action(world: World, row: int, name: str, allowed: Any, price: float) -> Action:
     target = world.state.target(name)
     if target.shape or not target.variable.per_unit:
-        raise QueryError(f"{name!r} does not have one value for each unit, so it is no action.")
+        raise QueryError(
+            f"{name!r} does not have one value for each unit, so it cannot be an action."
+        )
     values = world.state.values(name, row)
     if (values != values.flatten()[0]).any():
         raise QueryError(
@@ -139,9 +150,11 @@ def actions_of(
     if isinstance(cost, Mapping):
         if unknown := [name for name in cost if name not in actions]:
             hint = nearest(unknown[0], list(actions))
-            raise QueryError(f"`cost` names {unknown[0]!r}, which is no action. {hint}")
+            raise QueryError(
+                f"`cost` names {unknown[0]!r}, which is not among the `actions`. {hint}"
+            )
         if unpriced := [k for k in actions if not (isinstance(cost.get(k), Real) and cost[k] >= 0)]:
-            raise QueryError(f"`cost` needs a number from 0 for {listing(unpriced)} too.")
+            raise QueryError(f"`cost` needs a number, of 0 or more, for {listing(unpriced)} too.")
         prices = dict(cost)
     else:
         prices = {name: 0 if cost else _default_price(world, name) for name in actions}

@@ -80,8 +80,8 @@ class Policy:
 
     def __call__(self, v: Mapping[str, Tensor]) -> Tensor:
         """Each unit's treatment, from the variables `v` that `do` gives to a rule."""
-        for name, levels in self._levels.items() if isinstance(v, Readable) else ():
-            if v.levels(name)[: len(levels) or None] != levels:  # type: ignore[attr-defined]
+        for name, levels in self._levels.items():
+            if isinstance(v, Readable) and v.levels(name)[: len(levels) or None] != levels:
                 raise QueryError(
                     f"This policy was chosen where {name!r} had other labels. Use it on worlds "
                     "of the same fit, such as `fit.abduct(new_units)`."
@@ -120,11 +120,13 @@ class Policy:
     def __repr__(self) -> str:
         def in_words(draws: xr.DataArray) -> str:
             low, high = np.quantile(draws, [0.05, 0.95])
-            return f"{float(draws.mean()):.3g} (90%: {low:.3g} to {high:.3g})"
+            return f"{float(draws.mean()):.3g} (90% interval: {low:.3g} to {high:.3g})"
 
         sentences = [
-            f"It treats {self.share:.0%}, and gains {in_words(self.gain)} over treating no one.",
-            f"Targeting accounts for {in_words(self.gain_from_targeting)} of that.",
+            f"It treats {self.share:.0%} of the units. The mean gain over treating no one is "
+            f"{in_words(self.gain)}.",
+            "The gain over the best policy that does not target is "
+            f"{in_words(self.gain_from_targeting)}.",
             self.gain.attrs.get("note", ""),
         ]
         return "\n".join([*self.lines(), *filter(None, sentences)])

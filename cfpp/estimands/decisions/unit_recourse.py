@@ -120,7 +120,7 @@ class _Search:
         costs = np.array([self._cost(now | self.changes(codes)) for codes in candidates], float)
         if not (costs >= 0).all():
             raise QueryError(
-                "`cost` must give a number from 0, or infinity for what is not allowed."
+                "`cost` must give a number of 0 or more, or infinity for what is not allowed."
             )
         return costs
 
@@ -152,7 +152,9 @@ class _Search:
         """Search a grid around the best so far, and make it finer whenever it has none better."""
         steps = {i: np.ptp(a.ends) / (count - 1) for i, a in actions.items() if a.codes is None}
         count = max(count, 5)
-        for _ in range(_REFINEMENTS if steps else 0):
+        if not steps:
+            return best
+        for _ in range(_REFINEMENTS):
             near = {i: best.codes[[i]] for i in actions}
             for i, step in steps.items():
                 near[i] = actions[i].tried(count, (best.codes[i] - step, best.codes[i] + step))
@@ -164,17 +166,16 @@ class _Search:
 
 
 def _points(actions: Sequence[Action]) -> int:
-    """On each range, when these actions change together."""
+    """How many values are tried in each range, when these actions change together."""
     ranges = sum(action.codes is None for action in actions)
     return int(np.clip(round(_GRID ** (1 / max(ranges, 1))), 3, _BATCH))
 
 
 def _subsets(actions: Sequence[Action]) -> list[tuple[int, ...]]:
-    """Of the actions' places, smallest first."""
+    """Every set of the actions, by their positions, from the smallest."""
     places, subsets, total = range(len(actions)), [], 0
-    for subset in (
-        s for size in range(len(places) + 1) for s in itertools.combinations(places, size)
-    ):
+    by_size = (itertools.combinations(places, size) for size in range(len(places) + 1))
+    for subset in itertools.chain.from_iterable(by_size):
         chosen = [actions[i] for i in subset]
         total += max(math.prod(len(action.tried(_points(chosen))) for action in chosen), _BATCH)
         if total > _MAX_CANDIDATES:
@@ -261,7 +262,9 @@ def recourse(
     causes = checked_causes(world.state, outcome, "recourse")
     movers = causes - {target.variable.name}
     if idle := [action.name for action in allowed if action.target.variable.name not in movers]:
-        raise QueryError(f"{listing(idle)} is no cause of {outcome!r}. Leave it out of `actions`.")
+        raise QueryError(
+            f"Leave {listing(idle)} out of `actions`, which may hold only causes of {outcome!r}."
+        )
     subsets = _subsets(allowed)
     versions = _UnitVersions(world.state, row, target, scoring, causes, allowed)
     search = _Search(versions, allowed, cost, confidence)

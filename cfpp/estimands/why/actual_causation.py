@@ -157,7 +157,8 @@ def actual_causes(
     tables = TabulatedUnit(state, row, y)
     if not tables.nodes or tables.nodes[-1].variable is not y or y.is_given:
         raise QueryError(
-            f"{outcome!r} must be a discrete site, for which see `pyro.deterministic`."
+            f"{outcome!r} must be a discrete site. Add one for the event, with "
+            "`pyro.deterministic`."
         )
     discrete = {node.variable.name: node for node in tables.nodes[:-1]}
     named = discrete if candidates is None else names_in(candidates)
@@ -165,27 +166,30 @@ def actual_causes(
     for name in chosen:
         if name not in discrete:
             raise QueryError(
-                f"The candidate {name!r} is no discrete cause of {outcome!r}. An argument counts "
-                "only if the table shows several levels of it, or a `pd.Categorical` lists them."
+                f"The candidate {name!r} is not a discrete cause of {outcome!r}. An argument "
+                "counts only if the table shows several levels of it, or a `pd.Categorical` lists "
+                "them."
             )
         labels = state.target(name).labels
         level = labels.levels[0] if labels else discrete[name].levels[0].item()
         world.do({name: level})  # which refuses to leave a derived column as it was
     search, contexts = _Search(tables.nodes, chosen), tables.contexts()
     if search.size * len(contexts) > _MAX_WORK:
-        raise too_large(f"{search.size:,} settings would be tried with {len(contexts):,} noises")
+        raise too_large(
+            f"{search.size:,} settings would be tried with each of {len(contexts):,} values of the "
+            "noise"
+        )
     is_event = _event(world, tables.nodes[-1], event, {context.values[-1] for context in contexts})
     chances: dict[Names, dict[Names, float]] = defaultdict(lambda: defaultdict(float))
     for context, chance in contexts.items():
-        for cause, witness in (
-            search.causes(context, is_event) if is_event[context.values[-1]] else ()
-        ):
-            chances[cause][witness] += chance
+        if is_event[context.values[-1]]:
+            for cause, witness in search.causes(context, is_event):
+                chances[cause][witness] += chance
     table = _table(chances)
     notes = [] if len(table) else ["Nothing among the candidates is a cause of that outcome."]
     others = [k for k, v in state.program.variables.items() if k in causes and v.per_unit]
     if candidates is None and (left_out := [k for k in others if k not in (*discrete, y.name)]):
-        notes.append(f"Not searched, for want of a few known levels: {listing(left_out)}.")
+        notes.append(f"Not searched: {listing(left_out)}. A cause must have a few known levels.")
     if sampled := [node.variable.name for node in tables.nodes if not node.is_exact]:
         notes.append(
             f"The noise of {', '.join(sampled)} is sampled, so the last digits may be off."

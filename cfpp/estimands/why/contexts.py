@@ -75,7 +75,9 @@ def _seen_values(state: WorldState, row: int) -> dict[str, Tensor]:
     evidence, variables = state.abduction.evidence, state.program.variables
     bounds = {k: ends[row] for k, ends in evidence.bounds.items() if variables[k].per_unit}
     if bounded := [name for name, ends in bounds.items() if not ends.isnan().all()]:
-        raise QueryError(f"For actual causes, {listing(bounded)} must be a value, not an interval.")
+        raise QueryError(
+            f"Actual causes need exact values, so give no interval for {listing(bounded)}."
+        )
     cells = {k: values[row] for k, values in evidence.values.items() if variables[k].per_unit}
     return {name: value for name, value in cells.items() if not value.isnan().any()}
 
@@ -169,9 +171,9 @@ class TabulatedUnit:
             self._nodes[v.name] = Node(v, levels, parents, self._densities(v, parents, levels))
         elif v.name not in self._seen or (parents and is_cause):
             raise QueryError(
-                f"Actual causes are searched among discrete variables, and {v.name!r} is no single "
-                "Bernoulli or categorical site. Such a variable must be observed, and have no "
-                "discrete cause. Otherwise ask `attribute` or `what_if`."
+                f"Actual causes are searched among discrete variables, and {v.name!r} is not a "
+                "single Bernoulli or categorical site. Such a variable must be observed, and have "
+                "no discrete cause. Otherwise ask `attribute` or `what_if`."
             )
         elif parents:
             value = self._seen[v.name][None]
@@ -269,7 +271,7 @@ def _agreeing(
     agrees = responses[:, node.setting(actual)] == actual[node.variable.name]
     if not agrees.any():
         raise QueryError(
-            f"The value of {listing([node.variable.name])} is so unlikely that no sampled noise "
+            f"The value of {node.variable.name!r} is so unlikely that no sampled noise "
             "gives it. Give that site `cfpp.noise.Quantile()`, for which the search is exact."
         )
     shares = chances[agrees] / chances[agrees].sum()

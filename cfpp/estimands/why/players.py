@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError
 from cfpp.estimands.treatments import names_in
 from cfpp.structure.variables import Program, Target, Variable
 from cfpp.worlds.intervention import Intervention, set_outright
@@ -58,7 +58,9 @@ def _grouped(
                 if is_meant and group_of.setdefault(name, group) != group:
                     raise QueryError(f"{name!r} is in two of the `groups`. Keep it in one.")
     if taken := [group for group in groups if group in parts and group not in group_of]:
-        raise QueryError(f"The group {listing(taken)} has the name of a variable outside it.")
+        raise QueryError(
+            f"The group {taken[0]!r} has the name of a variable outside it. Rename it."
+        )
     members: dict[str, list[Target]] = {}
     for name, part in parts.items():
         members.setdefault(group_of.get(name, name), []).append(part)

@@ -53,17 +53,18 @@ class PopulationSample:
         arguments = [v.name for v in variables if v.is_given]
         if arguments and len(table.units) < 2:
             raise QueryError(
-                f"One row does not show how {listing(arguments)} varies in the population. Abduct "
-                "a whole table, or give it a `pyro.sample` site."
+                f"One row does not show the population's values of {listing(arguments)}. Abduct a "
+                "whole table, or use a `pyro.sample` site for each such column."
             )
         if arguments and table.design.selected:
             raise QueryError(
-                f"The units were selected, so they do not show how {listing(arguments)} varies in "
-                "the population. Give it a `pyro.sample` site."
+                "The units were selected, so they do not show the population's values of "
+                f"{listing(arguments)}. Use a `pyro.sample` site for each such column."
             )
         given = (v for v in state.program.variables.values() if v.is_given and v.per_unit)
         self._cells = {v.name: table.values[v.name] for v in given if v.name in table.values}
-        self._cells = self._cells if arguments else {}
+        if not arguments:  # then no row need be drawn
+            self._cells = {}
         # Rows in the order of their outcomes are covered evenly by even points.
         outcomes = table.values.get(state.target(outcome).variable.name)
         is_sortable = outcomes is not None and outcomes.dim() == 1

@@ -182,10 +182,8 @@ class _RecordedRun:
         if not isinstance(result, Tensor):
             return True
         axes = self.axes | ({Source("site", ""): 0} if result.dim() else {})
-        graph, nodes = (
-            OperatorGraph(self.tracer.recorder.nodes, {}),
-            SiteNodes(self.tracer.node(result), None),
-        )
+        graph = OperatorGraph(self.tracer.recorder.nodes, {})
+        nodes = SiteNodes(self.tracer.node(result), None)
         found = analyse_rows(graph, {"": nodes}, axes, _ROWS, through_zeros=False)
         return not (found.mixing or found.pooled or found.unproven or found.positional)
 

@@ -113,11 +113,12 @@ def check_sound(program: Program, interventions: Sequence[Intervention]) -> None
     of_arguments = [s for s in interventions if s.target.variable.argument]
     for site in (v for v in observed if v.name not in names) if of_arguments else ():
         holders = copies(program, site)
-        for intervention in (s for s in of_arguments if holders & _sources(s.target)):
-            raise QueryError(
-                f"The argument {intervention.name!r} only supplies the observations of site "
-                f"{site.name!r}. Intervene on that site, on its own scale."
-            )
+        for intervention in of_arguments:
+            if holders & _sources(intervention.target):
+                raise QueryError(
+                    f"The argument {intervention.name!r} only supplies the observations of site "
+                    f"{site.name!r}. Intervene on that site, on its own scale."
+                )
 
 
 def check_readable(
