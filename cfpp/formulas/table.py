@@ -89,11 +89,9 @@ def _column(table: Table, name: str, uses: Uses) -> Column:
     labels = factor_labels(cells, name)
     if family and family not in OF_CLASSES:
         if is_called_factor or (labels and not labels.numbers):
-            how = (
-                "a formula puts it in `C()`"
-                if is_called_factor
-                else f"it holds {listing(labels.levels)}"
-            )  # type: ignore[union-attr]
+            how = "a formula puts it in `C()`"
+            if labels and not is_called_factor:
+                how = f"it holds {listing(labels.levels)}"
             raise DataError(
                 f"The family {family!r} does not fit {name!r}, as it gives amounts and {how}. Use "
                 f"one of {listing(OF_CLASSES)}, or make it a column of numbers."
