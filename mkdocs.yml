@@ -1,6 +1,6 @@
 site_name: cfpp
 site_description: Counterfactuals from an ordinary Pyro model
-theme: { name: readthedocs, highlightjs: false, navigation_depth: 2 }
+theme: { name: readthedocs, highlightjs: false, navigation_depth: 3 }
 extra_css: [style.css]
 use_directory_urls: false  # so that the pages open from a folder, with no server
 hooks: [site_hooks/pages.py]
@@ -19,6 +19,7 @@ plugins:
         python:
           options:
             docstring_style: numpy
+            extensions: [site_hooks/shared_descriptions.py]
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             show_root_heading: true
             show_source: false
