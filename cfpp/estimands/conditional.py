@@ -35,7 +35,7 @@ def _given_covariates(abduction: Abduction, others: set[str], held: set[str]) ->
 
     Those of them that are `held` still keep their values.
     """
-    evidence, fitted = abduction.evidence, abduction.fitted or abduction.evidence
+    evidence, fitted = abduction.evidence, abduction.reference_table
     covariates = _without(evidence, others)
     given = replace(abduction, evidence=covariates, fitted=fitted, hidden=None, routes=None)
     if abduction.hidden:

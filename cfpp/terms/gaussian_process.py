@@ -181,11 +181,13 @@ def gaussian_process(
     for unknown in treatments:
         if unknown not in labels:
             raise DataError(
-                f"`by` names no column of the data: {unknown!r}. {nearest(unknown, labels)}"
+                f"`by` names {unknown!r}, which is not a column of the data. "
+                f"{nearest(unknown, labels)}"
             )
     if outcome is not None and scale is not None:
         raise ModelError("`scale` is fitted to the `outcome`. Give one of them.")
-    check_scale(scale := 1.0 if scale is None else scale)
+    scale = 1.0 if scale is None else scale
+    check_scale(scale)
     if family in ("ordered", "categorical"):
         raise ModelError(f"For the family {family!r}, use `gp(...)` in `SCM.from_formulas`.")
 

@@ -132,7 +132,7 @@ class GroupEffects:
         effects = self._sample_effects()
 
         def of_rows(codes: Tensor, blocks: Blocks) -> Tensor:
-            columns: list[Tensor | float] = [1.0] * self.has_intercept
+            columns: list[Tensor | float] = [1.0] if self.has_intercept else []
             columns += (joined(blocks) - self.anchors).unbind(-1) if blocks else ()
             parts = [u[codes.long()] * column for u, column in zip(effects, columns, strict=True)]
             return sum(parts[1:], parts[0])
@@ -141,7 +141,8 @@ class GroupEffects:
 
     def sample(self) -> Callable[..., Tensor]:
         """Draw the effects, and return a function of the group and of the slopes' columns."""
-        of_rows, slopes = self.draw(), self.labels[self.has_intercept :]
+        of_rows = self.draw()
+        slopes = self.labels[1:] if self.has_intercept else self.labels
         return lambda codes, *columns: of_rows(codes, as_blocks(self.name, slopes, columns))
 
     def describe(self) -> Iterator[str]:

@@ -36,7 +36,8 @@ def partial_sizes(about: str, labels: Sequence[str], matrix: Tensor) -> Tensor:
         )
     sizes = matrix.square().mean(0).sqrt()
     triangle = torch.linalg.qr(matrix / sizes.clamp(min=1e-300) / rows**0.5, mode="r")[1]
-    for place in (triangle.diagonal().abs() < _DEPENDENT).nonzero()[:1, 0].tolist():
+    if (is_dependent := triangle.diagonal().abs() < _DEPENDENT).any():
+        place = int(is_dependent.nonzero()[0])
         earlier, column = triangle[:place, :place], triangle[:place, place : place + 1]
         shares = torch.linalg.solve_triangular(earlier, column, upper=True)[:, 0]
         others = [label for label, share in zip(labels, shares, strict=False) if abs(share) > 1e-4]
@@ -147,7 +148,7 @@ class Linear:
     def sample(self) -> Callable[..., Tensor]:
         """Draw the coefficients, and return the function of the columns that they make."""
         intercept, slopes = self.sample_coefficients()
-        columns = self.labels[self.has_intercept :]
+        columns = self.labels[1:] if self.has_intercept else self.labels
         return of_columns(self.name, columns, lambda blocks: intercept + joined(blocks) @ slopes)
 
     def describe(self) -> Iterator[str]:

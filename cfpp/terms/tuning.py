@@ -125,8 +125,9 @@ def tune(family: Family, y: Tensor, predictors: Sequence[LatentPredictor]) -> Tu
             if not optimiser.leaves or (is_shifted and k and step < _SPREAD_WAITS * steps):
                 shifts, spreads = hyperparameters.linear_posterior(seen)
             else:
-                for kernel in () if optimiser.steps else hyperparameters.kernels:
-                    kernel.point_uphill(seen, scale)
+                if optimiser.steps == 0:
+                    for kernel in hyperparameters.kernels:
+                        kernel.point_uphill(seen, scale)
                 shifts, spreads = hyperparameters.posterior(seen)
                 log_prior = hyperparameters.log_prior(precisions[:, k] / dispersion[k])
                 (log_prior / len(batches)).backward()

@@ -108,6 +108,11 @@ class Abduction:
         return self.evidence.units
 
     @property
+    def reference_table(self) -> Evidence:
+        """The table that the model was fitted to, or without a fit, that of these units."""
+        return self.fitted or self.evidence
+
+    @property
     def is_selected(self) -> bool:
         """Whether these units are in the table because of their own values."""
         return bool(self.evidence.design.selected) and not self.simulated
@@ -207,11 +212,7 @@ class Abduction:
         Beside those among `names`, they are the unobserved parents that serve only one of them.
         """
         variables = self.program.variables
-        seen = {
-            *self.evidence.values,
-            *self.evidence.bounds,
-            *(self.fitted.values if self.fitted else ()),
-        }
+        seen = {*self.evidence.values, *self.evidence.bounds, *self.reference_table.values}
         behind = {p for name in names for p in variables[name].parents} - seen
         private = {
             p for p in behind if variables[p].per_unit and len(self.program.children[p]) == 1

@@ -125,7 +125,7 @@ def codes_of_amounts(values: Tensor, labels: Labels, what: str) -> Tensor:
     if (unknown := codes.isnan() & ~values.isnan()).any():
         value = float(values[unknown][0])
         raise QueryError(
-            f"{what} has the level {value:g}, which is none of {listing(labels.levels, 12)}."
+            f"{what} has the level {value:g}, which is not among {listing(labels.levels, 12)}."
         )
     return codes
 
@@ -193,11 +193,8 @@ def _from_xarray(
             f"{abduction.chains} of {abduction.draws}. Use all the draws of a world of the same "
             "units, or none."
         )
-    if (
-        by_draw
-        and source != abduction.identity
-        and "unit" in array.dims + (("unit",) if abduction.units.single else ())
-    ):
+    is_of_units = "unit" in array.dims or abduction.units.single
+    if by_draw and is_of_units and source != abduction.identity:
         raise QueryError(
             f"{what} comes from another abduction, whose noise is not this world's. "
             "Derive both worlds from one call of `abduct` or `simulate`."

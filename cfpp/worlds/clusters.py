@@ -57,7 +57,7 @@ def note_on_parameters(abduction: Abduction, asked: Clustering | None) -> str:
     it did not, that is an error. For other units it cannot be told, so the result is a note.
     """
     evidence = abduction.evidence
-    fitted = evidence if abduction.stand_ins else abduction.fitted or evidence
+    fitted = evidence if abduction.stand_ins else abduction.reference_table
     codes = evidence.clusters if asked is None else _first_draw(abduction, asked.codes)
     if codes is None or not (abduction.shared or abduction.params):
         return ""

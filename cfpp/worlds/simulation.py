@@ -53,6 +53,6 @@ def for_other_units(abduction: Abduction, evidence: Evidence) -> Abduction:
         shared=shared,
         hidden=None,
         routes=None,
-        fitted=abduction.fitted or abduction.evidence,
+        fitted=abduction.reference_table,
         fitted_units=False,
     )

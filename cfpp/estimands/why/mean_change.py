@@ -47,9 +47,7 @@ def _refuse_other_model(before: World, after: World, causes: Collection[str], ou
             f"The two worlds differ in {listing(odd)}, or in their labels. Fit one `SCM` to both "
             "tables, and keep only the labels and groups that both have."
         )
-    fitted = [
-        world.state.abduction.fitted or world.state.abduction.evidence for world in (before, after)
-    ]
+    fitted = [world.state.abduction.reference_table for world in (before, after)]
     for name in first.keys() & before.state.program.spec.groups:
         if not torch.equal(*(table.values[name].unique() for table in fitted)):
             raise QueryError(

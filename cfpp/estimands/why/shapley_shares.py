@@ -129,7 +129,7 @@ def attribute(
     ['age', 't', 'm', 'y']
     """
     same_units(world)
-    table = world.state.abduction.fitted or world.state.abduction.evidence
+    table = world.state.abduction.reference_table
     options: dict[str, Any] = {"event": event, "groups": groups, "samples": samples}
     mixer = _MixedUnits(world, table, outcome, "attribute", default_samples=256, **options)
     game, population, generator = mixer.game, mixer.population, generator_for(world, "attribute")

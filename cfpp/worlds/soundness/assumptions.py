@@ -73,7 +73,7 @@ def couplings_in_words(abduction: Abduction, sites: Collection[str]) -> dict[str
 def fitted_values(abduction: Abduction, intervention: Intervention) -> Tensor | None:
     """The data of a variable that is set, if anything was learned from it."""
     v = intervention.target.variable
-    data = (abduction.fitted or abduction.evidence).values.get(v.name)
+    data = abduction.reference_table.values.get(v.name)
     if data is None or not v.per_unit or not (abduction.shared or abduction.params):
         return None
     data = intervention.target.select(data)
@@ -151,7 +151,7 @@ def _identification_problem(
 
 
 def _is_data_of_groups(abduction: Abduction, v: Variable) -> bool:
-    return bool(v.grouping) and v.name in (abduction.fitted or abduction.evidence).values
+    return bool(v.grouping) and v.name in abduction.reference_table.values
 
 
 def caveats(worlds: Sequence["World"], outcomes: Collection[str]) -> list[str]:
@@ -176,7 +176,7 @@ def caveats(worlds: Sequence["World"], outcomes: Collection[str]) -> list[str]:
     affected = _variables(program, outcomes) & program.descendants(treatments)
     question = treatments, frozenset(affected - treatments)
     if all(question):
-        evidence = abduction.fitted or abduction.evidence
+        evidence = abduction.reference_table
         if question not in evidence.findings:
             evidence.findings[question] = _identification_problem(program, evidence, *question)
         notes += filter(None, [evidence.findings[question]])
