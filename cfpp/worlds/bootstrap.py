@@ -85,14 +85,11 @@ class Bootstrap:
         else:
             positions = torch.arange(draws.start, draws.stop)
             units = torch.arange(rows.start, rows.stop)
-            own = (
-                keyed.uniform(self._key, positions[:, None], units[None] // self._copies)
-                .log_()
-                .neg_()
-            )
-        return (
-            torch.where(clustered, self._of_clusters(draws, rows), own) if clustered.any() else own
-        )
+            uniforms = keyed.uniform(self._key, positions[:, None], units[None] // self._copies)
+            own = uniforms.log_().neg_()
+        if not clustered.any():
+            return own
+        return torch.where(clustered, self._of_clusters(draws, rows), own)
 
     def of_row(self, draws: slice, row: int) -> Tensor:
         """The total weight of the units in one of the filled rows of counts, over (draws, 1)."""

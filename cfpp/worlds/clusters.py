@@ -83,9 +83,8 @@ def as_sampled(
 
     An average within one cluster is about that cluster, so there its units are resampled instead.
     """
-    pairs = (subgroups * clustering.size + _first_draw(abduction, clustering.codes))[
-        members
-    ].unique()
+    codes = _first_draw(abduction, clustering.codes)
+    pairs = (subgroups * clustering.size + codes)[members].unique()
     numbers = (pairs // clustering.size).bincount(minlength=int(subgroups.max()) + 1)
     fewest, note = min(numbers[numbers > 1].tolist(), default=FEWEST_CLUSTERS), ""
     if fewest < FEWEST_CLUSTERS:

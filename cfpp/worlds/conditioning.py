@@ -97,10 +97,10 @@ def abduct(abduction: Abduction, method: str, progress: bool, encoder: object = 
         guesses(program, evidence) | few(abduction.shared),
         abduction.params,
     )
-    if unknowns.free and (unknowns.roles.are_coupled):
+    if unknowns.free and unknowns.roles.are_coupled:
         raise ModelError(
-            f"{listing(unknowns.free)} is unobserved in units that affect each other, so they "
-            "cannot be abducted one at a time. Fit the model to these units, and use "
+            f"These units affect each other and have no value for {listing(unknowns.free)}, so "
+            "they cannot be abducted one at a time. Fit the model to these units, and use "
             "`fit.abduct()`."
         )
     behind = program.ancestors(k for k, rows in unknowns.roles.relevant.items() if rows.any())
@@ -111,14 +111,14 @@ def abduct(abduction: Abduction, method: str, progress: bool, encoder: object = 
     ]
     if undrawn := sorted(set(shared) - abduction.known):
         raise ModelError(
-            f"This evidence bears on {listing(undrawn)}, which is shared and which the fit had no "
-            "data about. Refit with these units."
+            f"This evidence bears on {listing(undrawn)}, which all units share and which the fit "
+            "had no data about. Refit with these units."
         )
     if unknowns.free and method != "svi" and not row_modes.obstacle(unknowns):
         check_size(
             unknowns.free_size * abduction.size[0],
             f"{abduction.size[0]:,} draws of {listing(unknowns.free)} in these units",
-            "Pass `method='svi'` to `abduct`, which then draws them a tile at a time; "
+            "Pass `method='svi'` to `abduct`, which then draws them a block at a time, "
             "or take the units a part at a time.",
         )
     free: Mapping[str, CellDraws]

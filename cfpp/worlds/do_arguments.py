@@ -116,7 +116,9 @@ def _check_one_row_at_a_time(abduction: Abduction, intervention: Intervention) -
         def read(name: str) -> Tensor:
             v = program.variables[name]
             steps = padded(rows % 2 if v.discrete else rows, 1 + len(v.shape))
-            return v.filler(len(rows)) * (not v.discrete) + (steps if v.per_unit else 0)
+            start = v.filler(len(rows))
+            start = torch.zeros_like(start) if v.discrete else start
+            return start + steps if v.per_unit else start
 
         so_far = Readable(program, intervention.target.variable.name, read)
         with isolated(), Arithmetic(None):

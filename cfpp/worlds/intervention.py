@@ -50,9 +50,8 @@ class Intervention:
     # a rule, or Factual.
     value: Any
     grid: tuple[str, ...] = ()
-    of_unknown_origin: bool = (
-        False  # it differs between units, and may have been computed from any variable
-    )
+    # It differs between units, and may have been computed from any variable.
+    of_unknown_origin: bool = False
     is_partial: bool = False  # where its array is NaN, the variable is left as it would be
     reads: frozenset[str] | None = None  # the only variables that a rule reads, if they are known
 
@@ -84,9 +83,8 @@ class Intervention:
         if not self.is_random:
             return cut(self.value[at], draws, rows)
         n = len(abduction.units) if self.target.variable.per_unit else 1
-        is_by_unit = (
-            len(self.value.shape()) > len(self.target.shape) and n > 1
-        )  # parameters by unit
+        # The distribution may have other parameters for each unit.
+        is_by_unit = len(self.value.shape()) > len(self.target.shape) and n > 1
         positions = torch.arange(n) if is_by_unit or n == 1 else torch.arange(rows.start, rows.stop)
         with isolated(), torch.no_grad():
             down = torch.arange(draws.start, draws.stop)[:, None]

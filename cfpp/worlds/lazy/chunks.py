@@ -114,7 +114,8 @@ class Blocks:
             asked = {"draw": asked.get("draw", max(room // n, 1)), "unit": n}
         draws = min(asked.get("draw", abduction.draws), abduction.draws)
         chains = abduction.chains if draws == abduction.draws and "draw" not in asked else 1
-        rows = asked.get("unit", 2 ** (room // (chains * draws) >> 1).bit_length())
+        rows_that_fit = max(room // (chains * draws), 1)
+        rows = asked.get("unit", 2 ** (rows_that_fit.bit_length() - 1))  # a power of two
         self.abduction, shape = abduction, (abduction.chains, abduction.draws, n)
         self.chunks = da.core.normalize_chunks((chains, draws, rows), shape)
         for array in (i.array for i in inputs):

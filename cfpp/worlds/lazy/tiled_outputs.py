@@ -90,7 +90,8 @@ def gather(
     abduction, names = plan.abduction, [output.variable for output in plan.outputs]
     by_unit = [abduction.program.variables[name].per_unit for name in names]
     start, stop, _ = (draws or slice(None)).indices(abduction.size[0])
-    row, everyone = row if any(by_unit) else 0, slice(0, abduction.size[1])
+    row = row if any(by_unit) else 0  # any one row gives what is shared
+    everyone = slice(0, abduction.size[1])
     rows = everyone if row is None else slice(row, row + 1)
     run = everyone if plan.whole_table else rows
     read = _reader(plan, grid or {}, (stop - start) * (run.stop - run.start))
@@ -99,8 +100,8 @@ def gather(
         wanted_rows = slice(rows.start - run.start, rows.stop - run.start)
         return [cut(part, slice(None), wanted_rows) for part in read(down, across)]
 
-    of_tile, some = read if run == rows else picked, slice(start, stop)
-    results = _filled(abduction.program, of_tile, some, run, plan.whole_table, names)
+    of_tile = read if run == rows else picked
+    results = _filled(abduction.program, of_tile, slice(start, stop), run, plan.whole_table, names)
     return [
         (results[i] if by_unit[i] else results[i][:, 0], plan.grid_of(output))
         for i, output in enumerate(plan.outputs)
