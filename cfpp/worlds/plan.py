@@ -256,10 +256,11 @@ class Plan:
 
     def grid_of(self, output: Output) -> list[str]:
         """The dimensions of the interventions that reach an answer."""
-        if not self.grid:
+        if not self.grid or output.what == "noise":
             return []
-        reaching = closure([output.variable], self._inputs_of) if output.what != "noise" else set()
-        reaching -= {output.variable} if output.what == "natural" else set()
+        reaching = closure([output.variable], self._inputs_of)
+        if output.what == "natural":
+            reaching -= {output.variable}
         dims = {
             d
             for k in reaching & self.interventions.keys()

@@ -76,9 +76,9 @@ class Population:
             self.weigh(self._further_weights(weights))
         if isinstance(by, Mapping):
             self._splits += [self._bins(name, bins) for name, bins in by.items()]
-            by = None
-        for key in by if isinstance(by, list | tuple) else ([by] if by is not None else []):
-            self._splits.append(self._levels(key, "`by`", _MAX_LEVELS))
+        elif by is not None:
+            for key in by if isinstance(by, list | tuple) else [by]:
+                self._splits.append(self._levels(key, "`by`", _MAX_LEVELS))
         asked = None
         if cluster is not None and not _is_name(cluster, abduction.evidence.design.cluster):
             # Clusters do not say who is in the group, so they are read on a copy.

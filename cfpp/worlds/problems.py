@@ -21,7 +21,10 @@ _INVALID = (
     "a probability above one. Keep to the range that the model was written for, or constrain "
     "the parameter."
 )
-OVERFLOW = "{name} is not finite {where}. Check the model for overflow at these values."
+OVERFLOW = (
+    "{name} is not finite {where}. Check the model for overflow at these values, or for a "
+    "logarithm, a root or a division that they take out of range."
+)
 
 
 class _Problem(NamedTuple):

@@ -24,9 +24,9 @@ from cfpp.worlds.prediction import CounterfactualDraw
 from cfpp.worlds.problems import Problems
 
 _GIVEN = (
-    "The intervention would change {name} {where}, where it is taken as given for want of a lag. "
-    "Give that lag an `initial=`; or set it too; or start the intervention later, with NaN for the "
-    "first periods."
+    "The intervention would change {name} {where}, where it is taken as given, as its mechanism "
+    "reads a lag from before the first row. Give that lag an `initial=`, or set this variable too, "
+    "or start the intervention later, with NaN for the first periods."
 )
 _HELD = (
     "{name} is held at its factual values, but has none {where}, after the unit's factual end. Set "
@@ -74,7 +74,7 @@ class _ChangedPeriod(CounterfactualDraw):
             if one.is_partial:
                 rows = rows & self.draw.arrays[one].isnan().reshape(self.draw.n, -1).any(1)
             elif one.target.column is None and v.name not in (one.reads or ()):
-                rows = rows & False
+                rows = torch.zeros_like(rows)
         return rows & self.draw.arrays[Mask("given", v.name)]
 
 
@@ -106,9 +106,8 @@ def _alive(
 
 def _has_answer(plan: HistoryPlan, draw: Draw, output: Output, alive: Tensor) -> Tensor:
     """A given site has no mechanism or noise, and an equation that lacks a lag has no value."""
-    given, known = (
-        draw.arrays.get(key) for key in (Mask("given", output.variable), output.variable)
-    )
+    given = draw.arrays.get(Mask("given", output.variable))
+    known = draw.arrays.get(output.variable)
     if given is None or (output.what == "value" and output.variable in plan.of_one_period.preset):
         return alive
     if known is None or callable(output.what) or output.what == "noise":
@@ -159,9 +158,8 @@ def one_period(plan: HistoryPlan, draw: Draw) -> Results:
                 "given",
                 changed.reaches_given(variables[name]) & alive[name],
             )
-    for held in (
-        i.target.variable for i in steps.all_interventions if isinstance(i.value, Factual)
-    ):
-        if held.per_unit and not held.is_given:
-            refusals.flag_rows(held, _HELD, "held", alive[held.name] & ~alive_in_fact[held.name])
+    for intervention in steps.all_interventions:
+        v = intervention.target.variable
+        if isinstance(intervention.value, Factual) and v.per_unit and not v.is_given:
+            refusals.flag_rows(v, _HELD, "held", alive[v.name] & ~alive_in_fact[v.name])
     return results

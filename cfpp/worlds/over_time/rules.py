@@ -184,8 +184,8 @@ class _RecordedRun:
         axes = self.axes | ({Source("site", ""): 0} if result.dim() else {})
         graph = OperatorGraph(self.tracer.recorder.nodes, {})
         nodes = SiteNodes(self.tracer.node(result), None)
-        found = analyse_rows(graph, {"": nodes}, axes, _ROWS, through_zeros=False)
-        return not (found.mixing or found.pooled or found.unproven or found.positional)
+        rows = analyse_rows(graph, {"": nodes}, axes, _ROWS, through_zeros=False)
+        return not (rows.mixing or rows.pooled or rows.unproven or rows.positional)
 
 
 def rule_of(
