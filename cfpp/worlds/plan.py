@@ -39,7 +39,8 @@ def no_noise(variable: Variable) -> NoiseError:
             f"The intervention reaches {variable.name!r}, a {variable.family}, which sums out its "
             "states and so has no noise for each step. Write the steps as sites: in a loop, "
             '`z = pyro.sample(f"z_{t}", dist.Normal(a * z, s))` and then '
-            '`pyro.sample(f"y_{t}", dist.Normal(z + b * x[:, t], r))`.'
+            '`pyro.sample(f"y_{t}", dist.Normal(z + b * x[:, t], r))`. Or give the table a '
+            "row for each step, and read the last state with `cfpp.lag`."
         )
     return NoiseError(
         f"The intervention reaches {variable.name!r}, whose noise is unknown: "

@@ -51,11 +51,8 @@ def by_bins(abduction: Abduction, name: str, values: Tensor, bins: Any, weights:
             f"{values.max():g}. Use infinite edges, or leave units out with `among`."
         )
     labels = [f"{low:.4g} to {high:.4g}" for low, high in itertools.pairwise(edges)]
-    labels = (
-        labels
-        if len(set(labels)) == len(labels)
-        else [f"{a!r} to {b!r}" for a, b in itertools.pairwise(edges.tolist())]
-    )
+    if len(set(labels)) < len(labels):  # four digits do not tell the edges apart
+        labels = [f"{low!r} to {high!r}" for low, high in itertools.pairwise(edges.tolist())]
     codes = torch.bucketize(values.contiguous(), torch.tensor(edges[1:-1]))
     return Split(name, np.array(labels), TiledArray.of(codes, units=abduction.units))
 

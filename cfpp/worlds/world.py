@@ -9,7 +9,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, counted, listing
 from cfpp.worlds import arrays
 from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.do_arguments import intervene, recouple
@@ -283,8 +283,10 @@ class World:
         if v.noise_shape == v.shape:
             dims, values = target.dims, part_of(target, values)
         else:
-            kept = len(v.noise_shape) - (v.noise_shape != v.shape[: len(v.noise_shape)])
-            dims = (*v.dims[:kept], f"{v.name}_noise")[: len(v.noise_shape)]
+            axes = len(v.noise_shape)
+            dims = v.dims[:axes]
+            if v.noise_shape != v.shape[:axes]:  # the last axis is the noise's own
+                dims = (*v.dims[: axes - 1], f"{v.name}_noise")
         coords = {"time": self.state.program.coords["time"]} if v.over_time else {}
         dims = (("unit",) if v.per_unit else ()) + dims
         return arrays.labelled(self.state.abduction, values, name, dims, coords)
@@ -465,13 +467,13 @@ class World:
 
     def __repr__(self) -> str:
         abduction = self.state.abduction
-        units = "1 unit" if len(abduction.units) == 1 else f"{len(abduction.units):,} units"
+        units = counted(len(abduction.units), "unit")
         units += f" over {abduction.timeline.panel}" if abduction.by_row else ""
         how = "simulated" if abduction.simulated else "abducted"
         done = ", ".join(dict.fromkeys(map(_describe, self.state.interventions)))
         under = f" under do({done})" if done else ""
         return (
-            f"World of {units}, {how}{under if self.state.interventions else ''}\n"
+            f"World of {units}, {how}{under}\n"
             f"  draws: {abduction.chains} x {abduction.draws}, seed {abduction.seed}\n"
             f"  variables: {listing(self.names, 12)}"
         )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from cfpp.errors import joined
 from cfpp.structure.causal_graph import graph_of, hidden_causes_of_groups, observed_in
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program, Variable, padded
@@ -157,16 +158,16 @@ def _is_data_of_groups(abduction: Abduction, v: Variable) -> bool:
 def caveats(worlds: Sequence["World"], outcomes: Collection[str]) -> list[str]:
     """Sentences on what only the model's form supports in an answer."""
     abduction, program = worlds[0].state.abduction, worlds[0].state.program
-    if not (
-        abduction.shared or abduction.params
-    ):  # nothing was learned, so nothing rests on the data
+    learned_from_data = abduction.shared or abduction.params
+    if not learned_from_data:
         return []
+    notes = []
     far = dict.fromkeys(name for world in worlds for name in _extrapolated(world, outcomes))
-    notes = [
-        f"Extrapolation: {name!r} is set outside the range of the data, where only the model's "
-        "form speaks."
-        for name in far
-    ]
+    if far:
+        notes.append(
+            f"Extrapolation: {joined(map(repr, far))} {'is' if len(far) == 1 else 'are'} set "
+            "outside the range of the data, where only the model's form speaks."
+        )
     interventions = (s for world in worlds for s in _interventions_reaching(world, outcomes))
     treatments = frozenset(
         s.target.variable.name

@@ -109,9 +109,12 @@ def check_sound(program: Program, interventions: Sequence[Intervention]) -> None
     names = {s.target.variable.name for s in interventions}
     if not names.isdisjoint(_behind_factual_reads(program)):
         check_reached(program, program.descendants(names), interventions)
-    observed = (v for v in program.variables.values() if v.observed_from and v.is_site)
     of_arguments = [s for s in interventions if s.target.variable.argument]
-    for site in (v for v in observed if v.name not in names) if of_arguments else ():
+    if not of_arguments:
+        return
+    for site in program.variables.values():
+        if not (site.is_site and site.observed_from) or site.name in names:
+            continue
         holders = copies(program, site)
         for intervention in of_arguments:
             if holders & _sources(intervention.target):
@@ -127,8 +130,11 @@ def check_readable(
     reached: Collection[str],
     interventions: Sequence[Intervention],
 ) -> None:
-    outdated = stale(program, reached, interventions) if target.variable.kind == "argument" else {}
-    for source in outdated.keys() & _sources(target):
+    if target.variable.kind != "argument":
+        return
+    outdated = stale(program, reached, interventions)
+    source = next((source for source in _sources(target) if source in outdated), None)
+    if source is not None:
         raise QueryError(
             f"The argument {source.name!r} holds the factual data of site {outdated[source]!r}, "
             f"which differs in this world. Read {outdated[source]!r} instead."
