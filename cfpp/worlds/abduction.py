@@ -190,9 +190,10 @@ class Abduction:
         """What every interval from this abduction leaves out."""
         sentences = []
         if self.params and self.method == "svi":
+            # Pyro names a module's weight "module$$$weight". The module's name says enough.
+            learned = dict.fromkeys(name.split("$$$")[0] for name in self.params)
             sentences.append(
-                "Intervals omit the uncertainty of what SVI learned as points: "
-                f"{listing(self.params)}."
+                f"Intervals omit the uncertainty of what SVI learned as points: {listing(learned)}."
             )
         if tuned := [name for v in self.program.variables.values() if (name := v.hints.tuned)]:
             sentences.append(
