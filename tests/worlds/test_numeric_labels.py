@@ -48,7 +48,7 @@ def test_arrays_hold_the_numbers_and_go_back_into_do(fit, chunks):
     assert_always(world.mean(treated - untreated, target="sample"), sample_effect)
     assert (world.do(pills=treated)["pills"] == treated).all()
     assert world.mean("t", by=world["pills"])["pills"].values.tolist() == [0, 5, 50]
-    with pytest.raises(QueryError, match="level 1, which is none of 0, 5, 50"):
+    with pytest.raises(QueryError, match="level 1, which is not among 0, 5, 50"):
         world.do(pills=world["pills"] + 1)["pills"].compute()
 
 
