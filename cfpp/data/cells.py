@@ -57,8 +57,8 @@ def to_numbers(cells: Cells, labels: Labels | None, what: str, units: Units | No
         where = f" {units.where(codes == i)}" if units else ""
         if labels:
             return DataError(
-                f"{what} has the level {cell!r}{where}, which was not seen when the labels were "
-                f"fixed. {labels.hint(cell)}"
+                f"{what} has the level {cell!r}{where}, which was not seen when the model was "
+                f"built or fitted. {labels.hint(cell)}"
             )
         return DataError(f"{what} must be a number, but is {cell!r}{where}.")
 

@@ -112,8 +112,9 @@ def find_labels(cells: pd.Series, name: str) -> Labels | None:
         return None
     if len(words) < len(values) or any(_NUMBER_LIKE.fullmatch(w.strip()) for w in words):
         rows = cells.index[cells.isin(words)].tolist()
+        noun = "row" if len(rows) == 1 else "rows"
         raise DataError(
-            f"Column {name!r} holds numbers, but also the text {listing(words)} (rows "
+            f"Column {name!r} holds numbers, but also the text {listing(words)} ({noun} "
             f"{listing(rows)}). Read it as numbers, with `decimal=`, `thousands=` or `na_values=` "
             "in `pandas.read_csv`. If these are categories, say so with `.astype('category')`."
         )

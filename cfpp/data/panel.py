@@ -14,7 +14,7 @@ from cfpp.data.table import Table, readings
 from cfpp.data.time_grid import TimeGrid, read_times
 from cfpp.data.timing import Timing
 from cfpp.data.units import Units
-from cfpp.errors import DataError, QueryError, listing, nearest
+from cfpp.errors import DataError, QueryError, counted, listing, nearest
 
 MAX_CELLS = 50_000_000  # units times periods
 
@@ -23,8 +23,9 @@ def with_unit_and_time(table: Table, timing: Timing) -> Table:
     """The table with those two as columns, even if they were in its index, and no blank row."""
     if table.units.single or (not table.entries and not any(table.units.index.names)):
         raise DataError(
-            f"The model is for a long table, which needs the column {listing(timing.columns)} and "
-            "a row for each period. To make one for new units, use `pd.MultiIndex.from_product`."
+            "The model is for a long table, which needs a row for each period, identified by "
+            f"{listing(timing.columns)}. To make one for new units, use "
+            "`pd.MultiIndex.from_product`."
         )
     table, index = table.respelled([[name] for name in timing.columns]), table.units.index
     for name in (name for name in timing.columns if name not in table):
@@ -62,7 +63,7 @@ class Panel:
         times = read_times(table.column(timing.time), what)
         if (is_empty := np.asarray(times.isna())).any():
             raise DataError(
-                f"{what} is empty {table.units.where(is_empty)}. Fill in or drop those."
+                f"{what} is empty {table.units.where(is_empty)}. Fill in or drop those rows."
             )
         grid = fitted.grid if fitted else TimeGrid.of(times, row_units, timing.step)
         numbers = grid.periods_of(times)
@@ -121,7 +122,9 @@ class Panel:
     def table_for(self, count: int) -> Table:
         """A row for each period of this many new units, with nothing else."""
         if self.timing.unit is None and count > 1:
-            raise DataError("The model is of one series. Each draw is a new one, so ask for 1.")
+            raise DataError(
+                "The model is of one series, and each draw is a new series. Ask for 1 unit."
+            )
         levels = [range(count), self.times][-len(self.timing.columns) :]
         index = pd.MultiIndex.from_product(levels, names=self.timing.columns)
         return readings(index.to_frame(index=False))[0]
@@ -178,8 +181,8 @@ class Panel:
 
     def __str__(self) -> str:
         return (
-            f"{len(self.periods):,} periods, from {self.times[0]} to {self.times[-1]} in steps of "
-            f"{self.grid.step_in_words}"
+            f"{counted(len(self.periods), 'period')}, from {self.times[0]} to {self.times[-1]} in "
+            f"steps of {self.grid.step_in_words}"
         )
 
 
@@ -191,7 +194,7 @@ def _units(table: Table, name: str | None) -> tuple[Units, np.ndarray]:
     labels = find_groups(cells, name)
     codes = to_numbers(cells, labels, f"Column {name!r}", table.units).values
     if (is_empty := np.isnan(codes)).any():
-        raise DataError(f"The unit {name!r} is empty {table.units.where(is_empty)}. Fill those in.")
+        raise DataError(f"The unit {name!r} is empty {table.units.where(is_empty)}. Fill it in.")
     used, row_units = np.unique(codes.astype(int), return_inverse=True)
     index = pd.Index(labels.levels, name=name, tupleize_cols=False)[used]
     return Units(index, noun="unit"), row_units

@@ -15,7 +15,7 @@ import torch
 from cfpp.data.derived.unread import UnreadColumns
 from cfpp.data.labels import Labels, is_blank, tidy, with_tidy_categories
 from cfpp.data.units import Units
-from cfpp.errors import DataError, loosely
+from cfpp.errors import DataError, counted, loosely
 
 Cells: TypeAlias = "pd.Series | np.ndarray"
 _MAX_KEYS = 10
@@ -213,8 +213,8 @@ class Table:
             return np.repeat(np.asarray(cells)[None], n, axis=0)
         if len(cells) != n:
             raise DataError(
-                f"{name!r} has {len(cells)} values, but there are {n} units. "
-                "Give one value for each unit."
+                f"{name!r} has {counted(len(cells), 'value')}, but the data has "
+                f"{counted(n, 'unit')}. Give one value for each unit."
             )
         if isinstance(entry, pd.Series | pd.DataFrame):
             return cells.take(self.units.positions(entry.index, repr(name)), axis=0)

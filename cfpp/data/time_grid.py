@@ -44,8 +44,9 @@ def _from_objects(cells: list[Any], what: str) -> pd.Index:
     with suppress(ValueError, TypeError):
         return pd.to_datetime(cells, format="ISO8601")
     raise DataError(
-        f"{what} holds {listing(known, 3)}, which are not all numbers, nor dates written as in "
-        "2024-03-31. Convert it to numbers, or to dates with `pd.to_datetime(column, format=...)`."
+        f"{what} holds {listing(known, 3)}, but times must be all numbers, or all dates written as "
+        "in 2024-03-31. Convert it to numbers, or to dates with `pd.to_datetime(column, "
+        "format=...)`."
     )
 
 
@@ -127,7 +128,9 @@ class TimeGrid:
             try:
                 return TimeGrid(times.min(), to_offset(step) if is_dated else step)
             except ValueError:
-                raise DataError(f"`step={step!r}` is no frequency of pandas, as '7D' is.") from None
+                raise DataError(
+                    f"`step={step!r}` is not a frequency that pandas knows. Give one such as '7D'."
+                ) from None
         _refuse_calendar_gaps(times)
         size: Any
         if is_dated:

@@ -93,12 +93,12 @@ def _way_round_size(unknowns: Unknowns, options: SamplerOptions) -> str:
     was_tried = many_latents.is_wanted(unknowns, options)
     if why := many_latents.obstacle(unknowns) or (was_tried and many_latents.NOT_COMPILED):
         return (
-            f"The units' unknowns cannot be drawn a tile at a time, because {why}. Use fewer "
-            "draws; or fit a sample of the rows, and abduct the others a part at a time."
+            f"The units' unknowns cannot be drawn on demand, because {why}. Use fewer draws; or "
+            "fit a sample of the rows, and abduct the others a part at a time."
         )
     return (
-        "Use fewer draws; or pass `method='svi'` and no `guide`, which draws the units' unknowns a "
-        "tile at a time."
+        "Use fewer draws; or pass `method='svi'` and no `guide`, which draws the units' unknowns "
+        "on demand and does not store them."
     )
 
 

@@ -18,7 +18,7 @@ import math
 import numpy as np
 from scipy import linalg, stats
 
-from cfpp.errors import FitError, listing
+from cfpp.errors import FitError, counted, listing
 from cfpp.inference.cluster_scores import ClusterLikelihoods, Curvatures, Scores
 from cfpp.inference.density.log_density import LogDensity
 
@@ -39,16 +39,16 @@ def check_adjustable(log_density: LogDensity, draws: int) -> None:
     what, count = f"With {log_density.unknowns.evidence.design},", log_density.sizes[0]
     if log_density.choices:
         raise FitError(
-            f"{what} the width of the posterior comes from its slopes, and the shared discrete "
-            f"{listing(log_density.choices)} has none. Give it a continuous prior, or fix it."
+            f"{what} the width of the posterior comes from its gradient, and there is none in the "
+            f"shared discrete {listing(log_density.choices)}. Use a continuous prior, or a fixed "
+            "value."
         )
     program, shared = log_density.program, log_density.unknowns.roles.shared
-    if pooled := [
-        v.name for v in shared if v.kind != "deterministic" and v.name in program.rows.pooled
-    ]:
+    pooled = [v.name for v in shared if v.kind != "deterministic" and v.name in program.rows.pooled]
+    if pooled:
         raise FitError(
-            f"{what} each row must have a likelihood of its own, but {listing(pooled)} has one "
-            "term for many rows. Put it inside `with cfpp.units():`, with a term for each row."
+            f"{what} each row must have a likelihood of its own, but {pooled[0]!r} has one term "
+            "for many rows. Put it inside `with cfpp.units():`, with a term for each row."
         )
     if count > MAX_PARAMETERS:
         raise FitError(
@@ -58,8 +58,8 @@ def check_adjustable(log_density: LogDensity, draws: int) -> None:
         )
     if draws < 4 * count:
         raise FitError(
-            f"{what} {count} shared parameters need at least {4 * count:,} draws in all. Raise "
-            "`draws`."
+            f"{what} a model with {counted(count, 'shared parameter')} needs at least "
+            f"{4 * count:,} draws in all. Raise `draws`."
         )
     if count and log_density.route == "numeric":
         raise FitError(
@@ -108,8 +108,8 @@ def _too_few_clusters(
         return []
     return [
         f"Too few clusters of {name!r} inform {listing(doubtful)}, as when only one or two are "
-        "treated. Its interval cannot allow for their dependence, and may be too narrow. Model "
-        "that dependence, as with an effect for each cluster and period."
+        "treated. Intervals cannot then allow for the dependence within clusters, and may be too "
+        "narrow. Model that dependence, as with an effect for each cluster and period."
     ]
 
 

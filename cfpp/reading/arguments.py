@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cfpp.data.labels import Labels
 from cfpp.data.table import Table
-from cfpp.errors import CfppError, DataError, ModelError, listing, nearest
+from cfpp.errors import CfppError, DataError, ModelError, counted, listing, nearest
 from cfpp.handlers import sites
 from cfpp.reading.capture import Capture, Params, mixed_kinds
 from cfpp.runtime.execution import ModelFailure, attempt
@@ -192,9 +192,9 @@ def _explain(call: CallArguments, capture: Capture, error: Exception) -> Excepti
         for name in (k for k in tripped if None in call.labels.get(k, {})):
             levels = call.labels[name][None].levels
             return DataError(
-                f"Column {name!r} has {len(levels)} labels, {listing(levels, 10)}, which is more "
-                f"than the model has room for ({error}). Look for a misspelt one, or enlarge the "
-                "model."
+                f"Column {name!r} has {counted(len(levels), 'label')}, {listing(levels, 10)}, "
+                f"which is more than the model has room for ({error}). Look for a misspelt one, or "
+                "enlarge the model."
             )
         explained = DataError(
             f"The model uses {listing(dict.fromkeys(tripped))} as an index, and failed: {error}. "
@@ -210,7 +210,7 @@ def _explain(call: CallArguments, capture: Capture, error: Exception) -> Excepti
         return missing_argument(call.spec, call.table, required[0])
     if call.spec.dicts and (isinstance(error, AttributeError) or "builtin_function" in str(error)):
         return ModelError(
-            f"The model failed with {error!r}. Its argument {listing(call.spec.dicts)} is a dict "
+            f"The model failed with {error!r}. For {listing(call.spec.dicts)} it gets a dict "
             'of tensors, not a DataFrame: write `data["x"]` for `torch.tensor(data["x"].values)`.'
         )
     if isinstance(error, KeyError) and any(

@@ -217,8 +217,9 @@ def _site(
         derived = analyses[0].observed_from(name)
         if latent := sorted(s.name for s in derived if s.origin != "argument"):
             raise ModelError(
-                f"The `obs=` of site {name!r} is computed from {listing(latent)}, which is not "
-                "data. Move that part into the distribution, and observe the column itself: for "
+                f"The `obs=` of site {name!r} is computed from {listing(latent)}, and not from "
+                "data alone. Move that part into the distribution, and observe the column itself: "
+                "for "
                 '`pyro.sample("e", dist.Normal(0, s), obs=y - m)`, write '
                 '`pyro.sample("y", dist.Normal(m, s), obs=y)`.'
             )

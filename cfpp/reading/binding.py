@@ -48,8 +48,8 @@ def _shaped(v: Variable, numbers: Numbers, columns: Columns, n: int | None) -> N
             )
         )
         raise DataError(
-            f"{listing(each(columns))} has shape {(*lead, *have)}, but {v.name!r} needs "
-            f"{(*lead, *v.shape)}. {fix}"
+            f"The data in {listing(each(columns))} has shape {(*lead, *have)}, but {v.name!r} "
+            f"needs {(*lead, *v.shape)}. {fix}"
         )
     shape = (*lead, *v.shape)
     bounds = None if numbers.bounds is None else numbers.bounds.reshape(*shape, 2)
@@ -73,7 +73,9 @@ def _read(v: Variable, table: Table, columns: Columns) -> Numbers:
     wide = isinstance(columns, tuple) and (v.support is None or not v.support.event_dim)
     for i, column in enumerate(each(columns) if wide else [columns]):
         target = Target(v, i if wide else None)
-        column_values, what = target.select(values), f"Column {listing(each(column))}"
+        column_values = target.select(values)
+        noun = "Column" if len(each(column)) == 1 else "The vector of columns"
+        what = f"{noun} {listing(each(column))}"
         check_values(target, column_values, what, units if v.per_unit else None, DataError)
         if v.kind == "argument" and column_values.isnan().any():
             raise DataError(
@@ -91,8 +93,8 @@ def _read_of_groups(
     """The data of a site of groups, from a column. `values` has that of the arguments."""
     if not v.grouping:
         raise DataError(
-            f"The table has a column {columns!r}, but site {v.name!r} is inside more than the one "
-            "plate of `cfpp.groups`, so the column cannot be its data. Drop or rename the column."
+            f"The table has a column {columns!r}, but site {v.name!r} is inside another plate as "
+            "well as `cfpp.groups`, so the column cannot be its data. Drop or rename the column."
         )
     codes = values.get(program.carried[v.grouping].name)
     if codes is None:
@@ -213,7 +215,7 @@ def _cells_of(
     n, spec = len(table.units), program.spec
     if program.rows.size not in (None, n):
         raise DataError(
-            f"The model is written for {program.rows.size} rows, but there are {n}. Use `with "
+            f"The model is written for {program.rows.size} rows, but the table has {n}. Use `with "
             "cfpp.units():` for its plate, and pass every column as an argument."
         )
     values, bounds, used, absent = dict[str, Tensor](), {}, set[str](), []

@@ -10,7 +10,7 @@ from torch import Tensor
 from cfpp.data.cells import Numbers
 from cfpp.data.labels import GroupLabels, find_groups
 from cfpp.data.table import Table
-from cfpp.errors import DataError, ModelError, listing, loosely, nearest
+from cfpp.errors import DataError, ModelError, counted, listing, loosely, nearest
 from cfpp.reading.probe import mechanisms
 from cfpp.runtime.execution import ModelFailure, attempt
 from cfpp.runtime.isolation import isolated
@@ -122,9 +122,9 @@ def with_new_groups(program: Program, table: Table) -> Program:
         )
         if grouping in program.closed_groups or not _runs_on_last_group(program, grouping):
             raise DataError(
-                f"{grouping!r} has the new level {listing(unseen)}, but the model ties its groups "
-                "together, as by `u - u.mean()` or by a tensor of their number, so that none can "
-                f"be added. Use a group's sites only as in `u[{grouping}]`, or fit again with "
-                "these rows too."
+                f"{grouping!r} has {counted(len(unseen), 'new level')}, {listing(unseen)}, but the "
+                "model ties its groups together, as by `u - u.mean()` or by a tensor of their "
+                "number, so that none can be added. Use a group's sites only as in "
+                f"`u[{grouping}]`, or fit again with these rows too."
             )
     return program

@@ -121,9 +121,10 @@ def check_periods(program: Program) -> None:
         )
     if weighted := [v.name for v in sites if v.per_unit and (v.masked or v.scaled)]:
         raise ModelError(
-            f"{listing(weighted)} has a mask or a scale, which a model of a long table cannot use. "
-            "Leave unobserved cells empty, pass `weights=` or `counts=` to `fit`, and where a site "
-            "is settled by the past, give it a probability of 0 or 1 with `torch.where`."
+            f"There is a mask or a scale on {listing(weighted)}, which a model of a long table "
+            "cannot use. Leave unobserved cells empty, pass `weights=` or `counts=` to `fit`, and "
+            "where a site is settled by the past, give it a probability of 0 or 1 with "
+            "`torch.where`."
         )
     if program.branched or program.rows.kind in (RowKind.UNPROVEN, RowKind.BRANCHING):
         raise ModelError(

@@ -46,7 +46,9 @@ def read(spec: Spec, table: Table, *, for_fit: bool) -> Program:
     if (shaped := long_models.with_lags_shaped(program)) is not program.spec:
         program = _read_rows(replace(shaped, groups={}), table, for_fit)
     if long_models.with_lags_shaped(program) is not program.spec:
-        raise ModelError("A site has another shape than its own lag. Give `initial=` its shape.")
+        raise ModelError(
+            "A site and its own lag differ in shape. Give `initial=` in the site's shape."
+        )
     long_models.check_periods(program)
     return program
 
@@ -301,7 +303,8 @@ def _wrong_size(error: Exception, n: int) -> Exception | None:
 
 def _squared(call: CallArguments, name: str) -> ModelError:
     tall = [k for k, v in call.arrays.items() if v.shape[1:] == (1,)]
-    cause = f"{listing(tall)} has shape (n, 1), which broadcasts against (n,). " if tall else ""
+    verb = "has" if len(tall) == 1 else "have"
+    cause = f"{listing(tall)} {verb} shape (n, 1), which broadcasts against (n,). " if tall else ""
     return ModelError(
         f"Site {name!r} has shape (n, n) for n units. {cause}"
         "Flatten the (n, 1) array, with `.ravel()` in the data or `.squeeze(-1)` in the model."

@@ -52,9 +52,9 @@ def refuse_unseen_path(
             if not numbers:
                 return  # it fails again when it is asked for, with the rows named
             raise QueryError(
-                f"The model fails with {listing(numbers)} set ({capture.error}). `do` passes it as "
-                "a float tensor, so it cannot be a size or a plain index. To use it as an index, "
-                "write `torch.as_tensor(k).long()` and make it a column."
+                f"The model fails with {listing(numbers)} set ({capture.error}). `do` passes a "
+                "numeric argument as a float tensor, so it cannot be a size or a plain index. To "
+                "use one as an index, write `torch.as_tensor(k).long()` and make it a column."
             ) from capture.error
         if capture.sites.keys() != {k for k, v in program.variables.items() if v.is_site}:
             return  # which every run of the model refuses

@@ -59,7 +59,7 @@ def _checked_amounts(amounts: np.ndarray, table: Table, what: str) -> np.ndarray
             "not negative. Correct or drop those rows."
         )
     if not amounts.any():
-        raise DataError(f"{what} is 0 in every row, which leaves no units.")
+        raise DataError(f"{what} is 0 in every row, which leaves no units. Check that column.")
     return amounts
 
 
@@ -164,7 +164,7 @@ def _selection_site(program: Program, name: str) -> Variable:
         )
     if masked := [cause.name for cause in causes if cause.masked]:
         raise ModelError(
-            f"{what} depends on {listing(masked)}, which has a mask, so the chance of selection is "
+            f"{what} depends on a mask, that of {listing(masked)}, so the chance of selection is "
             "not known. Remove the mask: leave missing cells empty, and give censored ones as a "
             "`pandas.Interval`."
         )

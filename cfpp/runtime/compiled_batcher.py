@@ -122,7 +122,7 @@ class CompiledBatcher:
         try:
             compiled = Compiled(lambda *a: self._eager(copy.copy(batcher), tile, *a), first)
             if not is_right(compiled):
-                return "its trace gives other numbers than the model does"
+                return "the compiled code gives other numbers than the model does"
         except NoCompiler as error:
             return str(error)
         except RuntimeError as error:

@@ -167,8 +167,9 @@ def check(
     shapes = [{k: tuple(a.shape) for k, a in p.items()} for p in (params, program.initial_params())]
     before, now = comparable(saved["sites"]) | shapes[0], comparable(_outline(program)) | shapes[1]
     if differing := [name for name in before | now if before.get(name) != now.get(name)]:
+        verb = "has" if len(differing) == 1 else "have"
         raise changed(
-            f"{listing(differing)} has been added, removed, reshaped or observed otherwise"
+            f"{listing(differing)} {verb} been added, removed, reshaped or observed differently"
         )
     _compare(saved["obs"], _computed_evidence(program, evidence), "the `obs=` of site")
     for values, marks in saved["probes"]:

@@ -218,8 +218,8 @@ class Binding:
         hidden = HiddenCells(self.unknowns, state.free)
         if self.unknowns.tops and replanned(self.unknowns, shared, state.params, state.free):
             raise QueryError(
-                "An unobserved count is larger than its sum allows for. Use `SCM.fit`, which "
-                "adapts."
+                "An unobserved count may be larger than the values that are summed over. Use "
+                "`SCM.fit`, which widens that range as it needs to."
             )
         abduction = Abduction(
             self.program, self.evidence, 1, len(x), seed, state.params, shared, hidden

@@ -126,7 +126,7 @@ def test_an_index_may_have_the_name_of_a_variable():
         (CLEAN.iloc[:0], r"no rows"),
         (pd.concat([CLEAN, CLEAN[["y"]]], axis=1), r"several columns named 'y'"),
         (CLEAN.to_dict("list") | {"yy": [1, 2, 3, 4]}, r"no variable 'yy'. Did you mean 'y'"),
-        (CLEAN.to_dict("list") | {"y": [1, 2, 3]}, r"'y' has 3 values, but there are 4"),
+        (CLEAN.to_dict("list") | {"y": [1, 2, 3]}, r"'y' has 3 values, but the data has 4"),
         (CLEAN.to_dict("list") | {"y": np.ones((4, 1))}, r"'y' has shape \(4, 1\).*ravel"),
         (CLEAN.to_dict("list") | {"age": np.ones((4, 1))}, r"'age' has shape \(n, 1\)"),
         (CLEAN.to_numpy(), r"Pass a DataFrame"),

@@ -134,7 +134,7 @@ def lay_out(unknowns: Unknowns, rows: Tensor) -> list[Block]:
                 f"The unobserved {listing(names)} "
                 f"{unknowns.evidence.units.where(torch.arange(roles.n) == row)} must be summed "
                 f"over together, in {wide.size:,} combinations; the limit is {MAX_TABLE:,}. "
-                "Observe more of them, or let them act through sites of their own."
+                "Observe more of those values, or let them act through sites of their own."
             ) from None
         values = assign(unknowns, cells, scheme.configurations.unbind(1))
         blocks.append(

@@ -30,9 +30,9 @@ def _cannot_integrate(unknowns: Unknowns, why: str) -> ModelError:
     if not unknowns.plan.is_selection:
         return ModelError(
             f"Each row's likelihood is needed here, with its unobserved {names} integrated out, "
-            f"but {why}. Observe more of them, or sum them into fewer sites. For clusters you can "
-            "instead use `cfpp.groups`, and for weights you can put the columns that decided them "
-            "in the model, and pass `weights=` only to the question."
+            f"but {why}. Observe more of those values, or sum them into fewer sites. For clusters "
+            "you can instead use `cfpp.groups`, and for weights you can put the columns that "
+            "decided them in the model, and pass `weights=` only to the question."
         )
     return ModelError(
         f"The chance of selection is an integral over {names}, but {why}. Pass covariates as "
@@ -105,7 +105,7 @@ class RowIntegrals:
         """Each row once for every node, and the nodes' scores in its free `cells`."""
         counts, fineness = cells.sum(1), self.unknowns.plan.fineness
         if counts.max() > MAX_CELLS:
-            why = f"a row has {int(counts.max())} such cells, and the limit is {MAX_CELLS}"
+            why = f"a row has {int(counts.max())} such values, and the limit is {MAX_CELLS}"
             raise _cannot_integrate(self.unknowns, why)
         node_rows, scores, total = [], [], 0
         for count in counts.unique().tolist():

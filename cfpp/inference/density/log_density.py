@@ -92,7 +92,7 @@ class LogDensity:
             )
         except TooWide:
             raise ModelError(
-                f"The shared discrete {listing(v.name for v in variables)} must be summed over, in "
+                f"Summing over the shared discrete {listing(v.name for v in variables)} would take "
                 f"more than {MAX_TABLE:,} combinations. Use a continuous prior, or a smaller range."
             ) from None
         parts = zip(variables, domains, table.split(counts, 1) if counts else (), strict=True)
@@ -289,7 +289,7 @@ class LogDensity:
         elif isinstance(graph, str):
             route, reason = "eager", graph
         elif not all(self._agrees(self._compiled(graph, _nowhere), *probe) for probe in probes):
-            route, reason = "eager", "its trace gives other numbers than the model does"
+            route, reason = "eager", "the compiled code gives other numbers than the model does"
         if reason:
             slow_path(f"The model is fitted without compiling it, because {reason}.")
         return route

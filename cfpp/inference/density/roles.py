@@ -91,8 +91,8 @@ class Roles:
             levels = np.array(self.program.coords[v.grouping], dtype=object)
             raise DataError(
                 f"Site {v.name!r} has no value for the {v.grouping!r} "
-                f"{listing(levels[in_rows(value.isnan()).cpu().numpy()])}. Fill it in, or drop "
-                "those rows. If the level has no rows, call `.cat.remove_unused_categories()`."
+                f"{listing(levels[in_rows(value.isnan()).cpu().numpy()])}. Fill in or drop those "
+                "rows. If a level has no rows, call `.cat.remove_unused_categories()`."
             )
         if v.name in self.evidence.bounds or (
             value is not None and (v.kind != "sample" or value.isnan().any())

@@ -362,9 +362,9 @@ class Unknowns:
     def _check_combinations(self) -> None:
         if self.summed and self.roles.are_coupled:
             raise ModelError(
-                f"{listing(self.summed)} is discrete and unobserved, and units affect each other "
-                "or a pooled site, so it cannot be summed out one unit at a time. Observe it, or "
-                "make the cluster the unit."
+                f"The discrete and unobserved {listing(self.summed)} cannot be summed out one unit "
+                "at a time, because units affect each other or a shared site. Fill in the missing "
+                "values, or make the cluster the unit."
             )
         spilling = [k for k in self.links if self._probe.spills(k.u, k.sites)]
         if spilling:

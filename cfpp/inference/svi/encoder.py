@@ -84,8 +84,8 @@ class Encoder(nn.Module):
     def cells(self, unknowns: Unknowns, rows: Tensor) -> Tensor:
         if unseen := [name for name in unknowns.free if name not in self.shapes]:
             raise FitError(
-                f"The encoder was never trained on units with {listing(unseen)} unobserved. "
-                "Abduct them with `method='auto'`."
+                f"The amortised guide was never trained on units with {listing(unseen)} "
+                "unobserved. Abduct them with `method='auto'`."
             )
         masks = (
             unknowns.free[name][rows]

@@ -115,7 +115,7 @@ class Amortised(Correlated):
         unknowns = model.unknowns
         if model.program.rows.interfere or not unknowns.free:
             raise FitError(
-                "The amortised guide is for independent units with continuous unknowns of their "
+                "The amortised guide needs independent units with continuous unknowns of their "
                 "own, and this model has none. Use the default guide."
             )
         rows = torch.linspace(0, model.n - 1, min(model.n, _PILOT_ROWS)).long()

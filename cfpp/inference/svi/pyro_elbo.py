@@ -262,11 +262,13 @@ def params_from_minibatches(unknowns: Unknowns, options: SamplerOptions) -> dict
 def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, Diagnostics, Any]:
     """Vectors from the trained guide, how it went, and the guide if it is an encoder."""
     count, amortised = options.chains * options.draws, isinstance(options.guide, str)
-    if (amortised and options.guide not in AMORTISED) or (options.batch_size and not amortised):
+    if amortised and options.guide not in AMORTISED:
         raise FitError(
-            "The only guide with a name is 'amortised', and a guide of your own takes no "
-            "`batch_size`."
+            f"The only guide with a name is 'amortised', and not {options.guide!r}. For the "
+            "default guide, leave `guide` out."
         )
+    if options.batch_size and not amortised:
+        raise FitError("A guide of your own takes no `batch_size`. Leave one of the two out.")
     model = Collapsed(
         log_density.unknowns, (options.batch_size or _BATCH_SIZE) if amortised else None
     )

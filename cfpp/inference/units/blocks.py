@@ -67,7 +67,7 @@ def draws_from(
         )
     if len(failed):
         raise FitError(
-            f"The sampler for {what} did not settle {where(failed)}. Abduct fewer of them at a "
-            "time, or fit again with these rows too."
+            f"The sampler for {what} did not settle {where(failed)}. Abduct fewer units at a time, "
+            "or fit again with these rows too."
         )
     return torch.where(done[:, None], x, tempered.x)

@@ -198,8 +198,8 @@ def draw(
         return {}
     if unknown := [k for k in layout.noise_blocks if program.variables[k].noise_problem]:
         raise DataError(
-            f"The table has new groups, but the noise of {listing(unknown)} is not known, so it "
-            "cannot be drawn for them. Give it a coupling with `SCM(model, noise=...)`."
+            f"The table has new groups, but the noise of {listing(unknown)} is not known, so "
+            "values cannot be drawn for them. Choose a coupling with `SCM(model, noise=...)`."
         )
     blocks = torch.cat([of_site[of_site >= 0] for of_site in layout.noise_blocks.values()])
     used, places = slots_of(blocks, layout.count)

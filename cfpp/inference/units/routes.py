@@ -37,8 +37,9 @@ def log_marginals(
         yield rows, values
     if rough.any():
         warnings.warn(
-            f"The log likelihood is imprecise {unknowns.evidence.units.where(rough)}, whose "
-            "latents are far from Gaussian. Do not rest `loo` on it.",
+            f"The log likelihood is imprecise {unknowns.evidence.units.where(rough)}, where the "
+            "posterior of the unobserved variables is far from Gaussian. Do not rely on it for "
+            "`loo`.",
             FitWarning,
             stacklevel=6,
         )
@@ -117,14 +118,14 @@ class _Run:
                 raise DataError(
                     f"The evidence is impossible {self._where(target, ~tempered.possible)}, or too "
                     f"rare to find: no values of {listing(self.unknowns.free)} were found that "
-                    f"give {listing(self.unknowns.tested) or 'the observed sites'} their values. "
-                    "Check the data."
+                    f"agree with {listing(self.unknowns.tested) or 'the observed sites'}. Check "
+                    "the data."
                 )
             if not tempered.passed.all():
                 raise FitError(
                     f"The sampler for {listing(self.unknowns.free)} did not settle "
-                    f"{self._where(target, ~tempered.passed)}: the evidence confines them to "
-                    "narrow or separate regions. Give the observed sites more noise, write a "
+                    f"{self._where(target, ~tempered.passed)}: the evidence confines the posterior "
+                    "to narrow or separate regions. Give the observed sites more noise, write a "
                     "sharp observation as a deterministic site so that it is solved exactly, or "
                     "leave these units out."
                 )
@@ -141,8 +142,8 @@ class _Run:
         starts, single = self._single_modes()
         if (self.left & ~single).any():
             raise FitError(
-                f"The posterior of {listing(self.unknowns.free)} has several modes or a wall "
-                f"{self.unknowns.evidence.units.where(self.left & ~single)}, which "
+                f"The posterior of {listing(self.unknowns.free)} has several modes or a hard "
+                f"boundary {self.unknowns.evidence.units.where(self.left & ~single)}, which "
                 f"`method={method!r}` would miss. Use `method='auto'`."
             )
         for target in self._batches(single, self.draws):

@@ -29,7 +29,7 @@ def obstacle(unknowns: Unknowns) -> str:
     if unknowns.evidence.has_hidden_lags:
         return "some rows read unknowns of earlier rows"
     if unknowns.rough:
-        return f"{listing(unknowns.rough)} jumps as they change"
+        return f"the evidence on {listing(unknowns.rough)} jumps as a unit's unknowns change"
     if (most := int(unknowns.free_counts.max())) > MAX_CELLS:
         return f"a row has {most} continuous unknowns, and the limit is {MAX_CELLS}"
     return ""

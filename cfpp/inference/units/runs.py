@@ -68,7 +68,10 @@ def sample(
     if not unknowns.free:
         return {}, pd.DataFrame()
     if method != "auto":
-        raise FitError("Unknowns that reach later periods are drawn only by `method='auto'`.")
+        raise FitError(
+            f"`method={method!r}` cannot draw unknowns that affect later periods. Use "
+            "`method='auto'`."
+        )
     refuse_rough(unknowns)
     free = {
         name: allocate((given.draws, *mask.shape), f"The draws of {name!r}").zero_()
