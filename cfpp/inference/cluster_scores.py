@@ -73,10 +73,8 @@ class ClusterLikelihoods:
         n, distinct = len(evidence.units), log_density.sample.kind.cpu().numpy()
         weights = np.ones(n) if evidence.weights is None else evidence.weights.cpu().numpy()
         clusters = np.arange(n) if evidence.clusters is None else evidence.clusters.cpu().numpy()
-        self.count, self.width = (
-            len(np.unique(clusters[weights > 0])),
-            max(log_density.sample.width, n),
-        )
+        self.count = len(np.unique(clusters[weights > 0]))
+        self.width = max(log_density.sample.width, n)
         self.declared, shared = slice(int(clusters.max()) + 1), log_density.unknowns.roles.shared
         self._group_sites = [v for v in shared if evidence.lookups_of(program, v) is not None]
         by_grouping, unused = dict[object, np.ndarray](), self.declared.stop
@@ -121,10 +119,8 @@ class ClusterLikelihoods:
 
     def _gradients(self, points: np.ndarray) -> np.ndarray:
         """Of the three totals of `Curvatures`, over (3, points, parameters)."""
-        weights, parts = (
-            torch.from_numpy(np.stack([self._sums.sum(0), self._squared_weights], 1)),
-            [],
-        )
+        weights = torch.from_numpy(np.stack([self._sums.sum(0), self._squared_weights], 1))
+        parts = []
         for part in spans(slice(0, len(points)), self.width):
             with isolated(), torch.enable_grad():
                 x = torch.from_numpy(points[part]).requires_grad_()

@@ -167,12 +167,10 @@ class Capture(Execution):
         """`scale` is the size of the made-up values. See `Recorder` for `closed` and `familiar`."""
         self.tracer = Tracer(rows, familiar, closed)
         super().__init__(self.tracer, rows, {})
-        self.params_met, self.noise, self.with_column, self.scale = (
-            params,
-            noise,
-            with_column,
-            scale,
-        )
+        self.params_met = params
+        self.noise = noise
+        self.with_column = with_column
+        self.scale = scale
         self.sites: dict[str, SiteRecord] = {}
         self.arguments: dict[str, Tensor] = {}
         self.returns_more = False  # the model returns a value that is none of its variables

@@ -351,10 +351,8 @@ def evidence_over_time(
     if by_row.clusters is not None:
         codes = _of_units(panel, rows, by_row.clusters.numpy(), f"`cluster={design.cluster!r}`")
         clusters = torch.from_numpy(np.unique(codes[order], return_inverse=True)[1])[timeline.units]
-    row_units, first_copies = (
-        panel.row_units[rows],
-        np.searchsorted(order, np.arange(len(panel.units))),
-    )
+    row_units = panel.row_units[rows]
+    first_copies = np.searchsorted(order, np.arange(len(panel.units)))
     places = timeline.first_rows.numpy()[first_copies[row_units]]
     places = places + panel.row_periods[rows] - panel.spans[0][row_units]
     shared = {k: cells for k, cells in by_row.values.items() if not program.variables[k].per_unit}

@@ -169,10 +169,8 @@ def _common_curve(column: Column, source: Column) -> float:
 
 def _fitted(terms: list[np.ndarray], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The standardised terms as columns, and by how much their least squares miss each value."""
-    design, centred = (
-        np.column_stack([(t - t.mean()) / (t.std() or 1) for t in terms]),
-        values - values.mean(),
-    )
+    design = np.column_stack([(t - t.mean()) / (t.std() or 1) for t in terms])
+    centred = values - values.mean()
     return design, centred - design @ np.linalg.lstsq(design, centred)[0]
 
 

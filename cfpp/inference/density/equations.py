@@ -128,13 +128,11 @@ class Equations:
         unit: dict[Hashable, Tensor],
         shared: Mapping[Hashable, Tensor],
     ) -> None:
-        self.links, self.passes, self.request, self.unit, self.shared = (
-            links,
-            passes,
-            request,
-            unit,
-            shared,
-        )
+        self.links = links
+        self.passes = passes
+        self.request = request
+        self.unit = unit
+        self.shared = shared
         self.cells = {link: link.cells[passes.source] for link in links}
         self.draws = max(len(a) for a in (*unit.values(), *shared.values()))
         self.jacobians: dict[str, Tensor] = {}

@@ -282,10 +282,8 @@ class LogDensity:
         probes = [(x, *self.eager(x)) for x in (self.nearby(rng) for _ in range(3))]
         route, reason = "traced", ""
         if sum(not self._slope_holds(*probe, rng) for probe in probes) > 1:
-            route, reason = (
-                "numeric",
-                "its gradient is lost, as by `.item()`, `.numpy()` or `.detach()`",
-            )
+            route = "numeric"
+            reason = "its gradient is lost, as by `.item()`, `.numpy()` or `.detach()`"
         elif isinstance(graph, str):
             route, reason = "eager", graph
         elif not all(self._agrees(self._compiled(graph, _nowhere), *probe) for probe in probes):

@@ -252,10 +252,8 @@ class Unknowns:
             if not users:
                 continue
             # An interval on the unknown can be narrowed by cuts, but leaves no room for a root.
-            unseen, bounded = (
-                ~in_rows(self.roles.exact[u.name]),
-                in_rows(self.roles.interval[u.name]),
-            )
+            unseen = ~in_rows(self.roles.exact[u.name])
+            bounded = in_rows(self.roles.interval[u.name])
             usable = (
                 rows & unseen & ~(bounded & (tasks[i].by == "value")) for i, rows in users.items()
             )

@@ -140,11 +140,9 @@ class _Builder:
 
     def _find_domains(self, tops: Mapping[str, int]) -> None:
         """An equation that a count enters may be a stock, which must then be cut off too."""
-        variables, self.domains, self.tops = (
-            self.program.variables,
-            dict[str, Tensor](),
-            dict[str, int](),
-        )
+        variables = self.program.variables
+        self.domains = dict[str, Tensor]()
+        self.tops = dict[str, int]()
         for name in self.branched:
             top = tops.get(name) or first_top(self.evidence, [name])
             self.domains[name] = domain(variables[name], top)
@@ -338,10 +336,8 @@ class _Builder:
         pending = {}
         for name, cells in filled.items():
             if name not in self.branched:
-                pending[name], cells = (
-                    has_gaps(cells),
-                    torch.where(cells.isnan(), values[name], cells),
-                )
+                pending[name] = has_gaps(cells)
+                cells = torch.where(cells.isnan(), values[name], cells)
             elif name in bounds:
                 bounds[name] = bounds[name].masked_fill(
                     self.branched[name][rows, ..., None], torch.nan

@@ -99,10 +99,8 @@ class Encoder(nn.Module):
         self, unknowns: Unknowns, rows: Tensor, context: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
         """The free cells over (particles, rows, ...), and the log density of each row."""
-        cells, features = (
-            self.cells(unknowns, rows),
-            self._standardised(evidence_of(unknowns, rows, self.inputs, self.bounded)),
-        )
+        cells = self.cells(unknowns, rows)
+        features = self._standardised(evidence_of(unknowns, rows, self.inputs, self.bounded))
         size, width = (len(context), len(rows)), cells.shape[1]
         inputs = torch.cat(
             [features.expand(*size, -1), context[:, None, : self.context].expand(*size, -1)], 2
@@ -110,10 +108,8 @@ class Encoder(nn.Module):
         loc, log_sd, below = (self.direct(inputs) + self.deep(inputs)).tensor_split(
             [width, 2 * width], 2
         )
-        loc, sd = (
-            self.scales["loc"] + self.scales["reach"] * loc,
-            self.scales["sd"] * log_sd.clamp(-15, 15).exp(),
-        )
+        loc = self.scales["loc"] + self.scales["reach"] * loc
+        sd = self.scales["sd"] * log_sd.clamp(-15, 15).exp()
         lower = torch.eye(width, dtype=torch.float64).repeat(*size, 1, 1)
         i, j = torch.tril_indices(width, width, -1)
         lower[..., i, j] = below * (cells[:, i] & cells[:, j])

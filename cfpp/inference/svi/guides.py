@@ -91,12 +91,10 @@ class Correlated(nn.Module):
 
     def forward(self, model: Collapsed) -> dict[str, Tensor]:
         pyro.module(self.prefix, self)
-        log_density, outer, made, values = (
-            model.log_density(model.rows()),
-            outer_shape(),
-            dict[str, Any](),
-            {},
-        )
+        log_density = model.log_density(model.rows())
+        outer = outer_shape()
+        made = dict[str, Any]()
+        values = {}
         x, log_q = self.draw(log_density, math.prod(outer))
         for site in latents(log_density):
             value, jacobian = site.value(x)

@@ -80,10 +80,8 @@ def gaussian(target: BlockPosterior, draws: int, thorough: bool) -> tuple[Tensor
     mode = Mode(step, value, root, concave)
 
     def is_quadratic(x: Tensor) -> Tensor:
-        linear, square = (
-            (slope * x).sum(2),
-            (x.unsqueeze(3) * curvature * x.unsqueeze(2)).sum((2, 3)) / 2,
-        )
+        linear = (slope * x).sum(2)
+        square = (x.unsqueeze(3) * curvature * x.unsqueeze(2)).sum((2, 3)) / 2
         miss = target.log_density(x) - (value + linear - square)
         return (miss.abs() < 1e-7 + 1e-11 * (value.abs() + square)).all(0)
 
@@ -163,10 +161,8 @@ def corrected(target: BlockPosterior, start: Tensor, draws: int) -> tuple[Tensor
                 -torch.inf, -torch.inf, -torch.inf
             )
             take = torch.rand(draws, rows).log() < weight - current
-            x, current = (
-                torch.where(take.unsqueeze(2), tried, x),
-                torch.where(take, weight, current),
-            )
+            x = torch.where(take.unsqueeze(2), tried, x)
+            current = torch.where(take, weight, current)
             log_weights.append(weight)
         shares = torch.cat(log_weights).softmax(0)
         missed = share_missed(shares, shares * len(shares), len(log_weights))

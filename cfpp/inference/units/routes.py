@@ -51,12 +51,10 @@ class _Run:
     def __init__(
         self, given: SharedDraws, unknowns: Unknowns, tick: Callable[[int], object]
     ) -> None:
-        self.given, self.unknowns, self.tick, self.draws = (
-            given,
-            unknowns,
-            tick,
-            given.draws,
-        )
+        self.given = given
+        self.unknowns = unknowns
+        self.tick = tick
+        self.draws = given.draws
         self.free = {
             k: allocate((self.draws, *mask.shape), f"The draws of {k!r}").zero_()
             for k, mask in unknowns.free.items()
@@ -96,10 +94,8 @@ class _Run:
         return starts, single
 
     def auto(self) -> None:
-        quadratic, probes = (
-            torch.zeros_like(self.left),
-            torch.linspace(0, self.draws - 1, 16).long(),
-        )
+        quadratic = torch.zeros_like(self.left)
+        probes = torch.linspace(0, self.draws - 1, 16).long()
         for target in self._batches(self._smooth(), len(probes)):
             quadratic[target.likelihood.rows] = laplace.gaussian(
                 target.at(probes), len(probes), thorough=True

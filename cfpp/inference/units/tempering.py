@@ -182,10 +182,8 @@ def _anneal(target: BlockPosterior, count: int, mover: _Mover) -> tuple[Tensor, 
         gap = target.log_density(x) - reference(x)[0]
         rise = _next_heat(gap, 1 - heat)
         index = _resample(torch.where(gap.isfinite(), gap * rise, -torch.inf))
-        x, heat = (
-            x.take_along_dim(index.unsqueeze(2), 0),
-            torch.where(rise == 1 - heat, 1.0, heat + rise),
-        )
+        x = x.take_along_dim(index.unsqueeze(2), 0)
+        heat = torch.where(rise == 1 - heat, 1.0, heat + rise)
         state = [x, *density(x)]
         for _ in range(2):
             state = mover(density, state, x, 6)
