@@ -133,7 +133,8 @@ def _refuse_doubtful_words(words: list[str], name: str) -> None:
                 "one label (for letter case, by `.str.lower()`), or keep them apart with "
                 "`.astype('category')`."
             )
-    if fillers := [w for w in words if loosely(w) in _FILLERS and "+" not in spellings]:
+    fillers = [word for word in words if loosely(word) in _FILLERS]
+    if fillers and "+" not in spellings:  # beside "+", a "-" is a negative result
         raise DataError(
             f"Column {name!r} has the text {listing(fillers)}, which may stand for a missing "
             "value. If so, pass it as `na_values=` to `pandas.read_csv`. If it is a category, "

@@ -125,7 +125,7 @@ class Panel:
             raise DataError(
                 "The model is of one series, and each draw is a new series. Ask for 1 unit."
             )
-        levels = [range(count), self.times][-len(self.timing.columns) :]
+        levels = [self.times] if self.timing.unit is None else [range(count), self.times]
         index = pd.MultiIndex.from_product(levels, names=self.timing.columns)
         return readings(index.to_frame(index=False))[0]
 
@@ -187,7 +187,10 @@ class Panel:
 
 
 def _units(table: Table, name: str | None) -> tuple[Units, np.ndarray]:
-    """In the order of their labels, so that the order of the rows does not matter."""
+    """The units, and each row's place among them.
+
+    They are in the order of their labels, so that the order of the rows does not matter.
+    """
     if name is None:
         return Units(pd.Index([0]), single=True), np.zeros(len(table.units), int)
     cells = pd.Series(table.column(name))

@@ -21,8 +21,8 @@ Cells: TypeAlias = "pd.Series | np.ndarray"
 _MAX_KEYS = 10
 _MAX_GROUPINGS = 100
 _MIN_GROUPS = 5  # with fewer levels, a column is more like a covariate, such as sex
-_MAX_UNREAD, _UNREAD_ROWS = 500, 5000
-_UNITS = re.compile(r"\s+(\(.*\)|\[.*\])$")
+_MAX_UNREAD, _UNREAD_ROWS = 500, 5000  # the columns and the rows that `Table.unread` copies
+_UNIT_OF_MEASURE = re.compile(r"\s+(\(.*\)|\[.*\])$")  # as in "weight (kg)"
 
 
 def _to_pandas(data: Any) -> Any:
@@ -77,9 +77,10 @@ class Table:
     def lookalike(self, name: str, taken: Collection[str] = ()) -> str | None:
         """A column that differs from `name` only by letter case, spaces, or units in brackets."""
         free = (c for c in self.entries if c not in taken and c != name)
-        return next(
-            (c for c in free if loosely(name) in (loosely(c), _UNITS.sub("", loosely(c)))), None
-        )
+        for column in free:
+            if loosely(name) in (loosely(column), _UNIT_OF_MEASURE.sub("", loosely(column))):
+                return column
+        return None
 
     def respelled(self, sought: Sequence[Sequence[str]], taken: Collection[str] = ()) -> "Table":
         """With headers renamed that differ from a name only by letter case or outer spaces.
@@ -234,7 +235,8 @@ def _rank_as_key(cells: pd.Series) -> float:
         return 0
     counts = np.unique(some, return_counts=True)[1]
     is_balanced = len(counts) > 2 and 2 <= counts.max() <= 1.5 * counts.mean()
-    return -len(counts) - is_balanced * len(some)
+    bonus = len(some) if is_balanced else 0  # which outweighs any number of levels
+    return -len(counts) - bonus
 
 
 def _one(entries: Mapping[Any, Any], label: object, is_mapping: bool) -> Table:

@@ -153,7 +153,7 @@ class TimeGrid:
             return counted(months, "month") if months else self.step.freqstr
         return f"{self.step:g}"
 
-    def _checked(self, periods: float) -> None:
+    def _refuse_too_many(self, periods: float) -> None:
         if abs(periods) > MAX_PERIODS:
             raise DataError(
                 f"The times span about {abs(periods):,.0f} periods of {self.step_in_words}, and "
@@ -161,9 +161,9 @@ class TimeGrid:
             )
 
     def _dates(self, low: pd.Timestamp, high: pd.Timestamp) -> tuple[pd.DatetimeIndex, int]:
-        """Those that reach from the origin to both ends, and the number of the first."""
+        """The grid's dates from the origin out to `low` and `high`, and the first one's number."""
         length = self.origin + self.step - self.origin
-        self._checked(max(high - self.origin, self.origin - low) / length)
+        self._refuse_too_many(max(high - self.origin, self.origin - low) / length)
         later = pd.date_range(self.origin, max(high, self.origin), freq=self.step)
         earlier = pd.date_range(self.origin, min(low, self.origin), freq=-1 * self.step)
         return earlier[:0:-1].append(later), 1 - len(earlier) if len(earlier) else 0
@@ -202,7 +202,7 @@ class TimeGrid:
             periods = (times.asi8 - self.origin.ordinal) / self.step
         else:
             periods = (times.to_numpy() - self.origin) / self.step
-        self._checked(np.abs(periods).max())
+        self._refuse_too_many(np.abs(periods).max())
         return np.where(np.abs(periods - periods.round()) < _ROUNDING, periods.round(), np.nan)
 
     def times_of(self, periods: range) -> pd.Index:

@@ -48,6 +48,6 @@ class Timing:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """Those that were given."""
+        """The keywords that were given, with their values."""
         given = {"unit": self.unit, "time": self.time, "ends": list(self.ends), "step": self.step}
         return {keyword: value for keyword, value in given.items() if value}

@@ -98,6 +98,12 @@ class Units:
             return "for this unit"
         return f"in {self.noun}{'s' if mask.sum() > 1 else ''} {listing(self.index[mask].tolist())}"
 
+    def at(self, positions: Any) -> str:
+        """As `where`, for one row or an array of rows given by position."""
+        mask = np.zeros(len(self), dtype=bool)
+        mask[np.asarray(positions)] = True
+        return self.where(mask)
+
     def position(self, label: Any) -> int:
         """The place of one unit, by its `unit` coordinate. With one unit, None will do."""
         if self.repeats:

@@ -49,7 +49,7 @@ class Analysis:
 
     @cached_property
     def _escaped_by(self) -> list[Sources]:
-        """For each count of escapes, all that has left torch in them."""
+        """Item `i` holds the sources of all the values that left torch in the first `i` escapes."""
         totals = [NOTHING]
         for escape in self.capture.tracer.escapes:
             totals.append(totals[-1] | self._sources[escape.node])
@@ -150,7 +150,9 @@ class Analysis:
     @cached_property
     def _indices_behind(self) -> dict[Node, frozenset[Place]]:
         behind = {use.result: frozenset([use.place]) for use in self._computed_uses}
-        for node in self.graph.nodes if behind else ():
+        if not behind:
+            return behind
+        for node in self.graph.nodes:
             places = [behind[n] for n in (node, *node.inputs) if n in behind]
             if places and node.operator != "variable":
                 behind[node] = frozenset[Place]().union(*places)

@@ -17,6 +17,10 @@ from cfpp.runtime.execution import ModelFailure, attempt
 from cfpp.runtime.model_run import different_sites
 from cfpp.structure.spec import KeyWanted, Spec, each, numbers_in
 
+_FEWEST_ROWS = 37  # in a capture; an unusual length, so that no other axis is taken for the rows
+_VALUE_SCALES = 1.0, 1e-3, 1e-6  # of the made-up values, tried in turn until the model is finite
+_RUNS, _RUNS_WITH_BRANCHES = 2, 12
+
 
 def missing_argument(spec: Spec, table: Table, name: str) -> DataError:
     column = each(spec.columns.get(name, name))[0]
@@ -35,7 +39,7 @@ def missing_argument(spec: Spec, table: Table, name: str) -> DataError:
 
 def probe_rows(table: Table) -> int:
     """A size that holds every row, so that a count of groups is unchanged, and some more."""
-    return max(len(table.units) + 3, 37)
+    return max(len(table.units) + 3, _FEWEST_ROWS)
 
 
 @dataclass(frozen=True)
@@ -189,7 +193,8 @@ def _explain(call: CallArguments, capture: Capture, error: Exception) -> Excepti
     if blamed := [k for k in required if k in tripped]:
         return missing_argument(call.spec, call.table, blamed[0])
     if isinstance(error, IndexError) and tripped and "dimension" not in str(error).split("for")[0]:
-        for name in (k for k in tripped if None in call.labels.get(k, {})):
+        if labelled := [name for name in tripped if None in call.labels.get(name, {})]:
+            name = labelled[0]
             levels = call.labels[name][None].levels
             return DataError(
                 f"Column {name!r} has {counted(len(levels), 'label')}, {listing(levels, 10)}, "
@@ -203,9 +208,8 @@ def _explain(call: CallArguments, capture: Capture, error: Exception) -> Excepti
         explained.__cause__ = error
         return explained
     if isinstance(error, AttributeError) and isinstance(error.obj, Tensor) and required:
-        if error.name in ("get", "keys", "items") and (
-            argument := capture.argument_that_is(error.obj)
-        ):
+        argument = capture.argument_that_is(error.obj)
+        if argument and error.name in ("get", "keys", "items"):  # it is used as a dict
             raise KeyWanted(argument, None)
         return missing_argument(call.spec, call.table, required[0])
     if call.spec.dicts and (isinstance(error, AttributeError) or "builtin_function" in str(error)):
@@ -237,28 +241,29 @@ def settle(call: CallArguments, rows: int | None) -> CallArguments:
         return {k for k in optional & candidate.made_up if result[1].sites_observing(k)}
 
     kept = observed(call) if optional else set()
-    for name in sorted(optional - kept) if len(optional) > 1 else ():
-        kept = kept | observed(call.without(optional - kept - {name}))
+    if len(optional) > 1:  # one of them may have spoilt that run, so the rest are tried one by one
+        for name in sorted(optional - kept):
+            kept = kept | observed(call.without(optional - kept - {name}))
     return _with_dtypes(call.without(optional - kept), rows)[0]
 
 
 def captures(call: CallArguments, rows: int | None) -> list[Capture]:
     """Several runs on values that keep the model finite; more of them if it has branches."""
-    for scale in (1.0, 1e-3, 1e-6):
+    for scale in _VALUE_SCALES:
         first = call.capture(rows, scale)
         if all(record.finite for record in first.sites.values()):
             break
     else:
-        scale = 1e-3
-    count = 12 if any(escape.steers for escape in first.tracer.escapes) else 2
+        scale = _VALUE_SCALES[1]
+    has_branches = any(escape.steers for escape in first.tracer.escapes)
+    count = _RUNS_WITH_BRANCHES if has_branches else _RUNS
     runs = [first, *(call.capture(rows, scale, first_row=i) for i in range(1, count))]
     for run in runs:
         if set(run.sites) != set(first.sites):
             raise different_sites(set(run.sites) ^ set(first.sites))
         for name, record in run.sites.items():
-            if (record.kind, record.support.is_discrete) != (
-                first.sites[name].kind,
-                first.sites[name].support.is_discrete,
-            ):
+            as_first = first.sites[name]
+            is_as_discrete = record.support.is_discrete == as_first.support.is_discrete
+            if record.kind != as_first.kind or not is_as_discrete:
                 raise mixed_kinds(name)
     return runs

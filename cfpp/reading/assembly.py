@@ -58,7 +58,8 @@ def assemble(call: CallArguments, runs: list[Capture], axes: Axes, size: int | N
         if any(Source("argument", record.argument or "") in a.escaped for a in analyses):
             parents -= {name}  # `assert (y >= 0).all()` does not make `y` its own cause
         variables[name] = replace(variable, parents=parents | constants)
-        earlier |= {name} if variable.kind != "factor" else set()
+        if variable.kind != "factor":
+            earlier.add(name)
 
     kind = RowKind.INTERFERING if spec.interference else RowKind.UNPROVEN
     in_plate = any(p.size == first.rows for name in axes for p in first.sites[name].plates)
@@ -178,8 +179,10 @@ def _plate_dims(
     spec: Spec, capture: Capture, record: SiteRecord, axis: int | None
 ) -> dict[int, str]:
     """The names that a site's plates give to its axes, counted without that of the rows."""
+    if record.kind != "sample":
+        return {}
     named: list[str | None] = [None] * record.value.dim()
-    for plate in record.plates if record.kind == "sample" else ():
+    for plate in record.plates:
         grouping = grouping_of(plate.name)
         if grouping and axis is not None:
             raise ModelError(

@@ -22,7 +22,7 @@ from cfpp.reading.arguments import missing_argument
 from cfpp.reading.groups import by_group
 from cfpp.reading.long_evidence import evidence_over_time
 from cfpp.reading.long_models import with_time_as_number
-from cfpp.reading.sampling_design import design_headers, read_counts, with_design
+from cfpp.reading.sampling_design import declared_headers, design_headers, read_counts, with_design
 from cfpp.reading.tidying import tidied
 from cfpp.runtime.batcher import Draw, DrawBatcher
 from cfpp.runtime.isolation import isolated
@@ -34,19 +34,16 @@ from cfpp.structure.variables import Program, Target, Variable
 
 
 def _shaped(v: Variable, numbers: Numbers, columns: Columns, n: int | None) -> Numbers:
-    have, lead = numbers.values.shape[n is not None :], (n,) if n else ()
-    several = isinstance(columns, tuple) and math.prod(v.shape) == len(columns)
-    squeezed = v.argument and v.is_site and math.prod(have) == math.prod(v.shape)
-    if have != v.shape and not (
-        several or squeezed or (have == () and v.shape == (1,) and v.argument)
-    ):
-        fix = (
-            "Flatten it with `.ravel()`."
-            if have == (1,)
-            else (
-                "Give it that shape; for a vector, list its columns in `SCM(model, columns=...)`."
-            )
-        )
+    """The numbers in the variable's shape, after `n` rows unless it is shared."""
+    lead = () if n is None else (n,)
+    have, size = numbers.values.shape[len(lead) :], math.prod(v.shape)
+    has_column_for_each = isinstance(columns, tuple) and len(columns) == size
+    is_reshaped_by_model = v.argument and v.is_site and math.prod(have) == size
+    is_one_column = v.argument and have == () and v.shape == (1,)
+    if not (have == v.shape or has_column_for_each or is_reshaped_by_model or is_one_column):
+        fix = "Give it that shape; for a vector, list its columns in `SCM(model, columns=...)`."
+        if have == (1,):
+            fix = "Flatten it with `.ravel()`."
         raise DataError(
             f"The data in {listing(each(columns))} has shape {(*lead, *have)}, but {v.name!r} "
             f"needs {(*lead, *v.shape)}. {fix}"
@@ -129,9 +126,10 @@ def _check_unused(
                 "column if they are the same, and drop it if not."
             )
         used.add(name)
-    for name in table.entries if table.is_mapping else ():
-        if name not in (*used, *of_design, *program.names):
-            raise program.unknown_name(name)
+    if table.is_mapping:
+        for name in table.entries:
+            if name not in (*used, *of_design, *program.names):
+                raise program.unknown_name(name)
 
 
 def bind(
@@ -167,7 +165,7 @@ def bind(
 
 
 def _rows_with_content(program: Program, table: Table) -> np.ndarray:
-    """All but the rows that only stand for a period: no site has a value, nor some argument."""
+    """The rows, without the placeholders: those that lack an argument and have no site's value."""
 
     def are_empty(variables: Iterable[Variable]) -> list[Any]:
         located = (program.spec.locate(table, v.argument, v.name) for v in variables if v.per_unit)
@@ -199,7 +197,7 @@ def _bind_long(
     reads_sites = sites or not all(lag.has_initial for lag in spec.lags)
     by_row, used = _cells_of(program, table, design, reads_sites)
     counts = read_counts(program, table, by_row, design, fitted is not None)
-    unread = table.unread({*used, *spec.timing.columns, *design_headers(program, table, design)})
+    unread = table.unread({*used, *declared_headers(program, table, design)})
     by_row = with_design(program, table, replace(by_row, unread=unread), design, None, sites)
     evidence = evidence_over_time(
         program, panel, by_row, rows, counts, fitted.timeline if fitted else None
@@ -224,7 +222,8 @@ def _cells_of(
             continue
         columns = spec.locate(table, v.argument, v.name)
         if columns is None:
-            absent += [v] if (v.per_unit or v.groups) and v.name not in spec.lag_arguments else []
+            if (v.per_unit or v.groups) and v.name not in spec.lag_arguments:
+                absent.append(v)
             continue
         used.update(each(columns))
         if v.groups and has_rows(table, columns):
@@ -235,10 +234,7 @@ def _cells_of(
             values[v.name] = torch.tensor(numbers.values)
         if numbers.bounds is not None:
             bounds[v.name] = torch.tensor(numbers.bounds)
-    declared = [
-        *design_headers(program, table, design),
-        *(spec.timing.columns if spec.timing else ()),
-    ]
+    declared = declared_headers(program, table, design)
     _check_unused(program, table, used, absent, declared)
     for v in absent:
         if v.kind == "argument" and program.children[v.name]:

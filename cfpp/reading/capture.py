@@ -151,6 +151,28 @@ def mixed_kinds(name: str) -> ModelError:
     )
 
 
+def _refuse_mixed_mixture(name: str, fn: Distribution) -> None:
+    """Refuse a `MaskedMixture` of a point mass and a density."""
+    if isinstance(mixture := unwrap(fn), MaskedMixture):
+        components = mixture.component0, mixture.component1
+        first, second = (isinstance(c, Delta) or c.support.is_discrete for c in components)
+        if first != second:
+            raise mixed_kinds(name)
+
+
+def _shape_with_obs(site: Site, obs: Tensor | None) -> torch.Size:
+    """The shape to which a site's distribution and its `obs=` broadcast."""
+    shape = site["fn"].shape()
+    try:
+        return joint_shape(shape, () if obs is None else obs.shape)
+    except ValueError:
+        raise ModelError(
+            f"Site {site['name']!r} has shape {tuple(shape)}, but its `obs=` has shape "
+            f"{tuple(site['value'].shape)}. Make them agree. A site of a group takes its data from "
+            "the column of its own name, with no `obs=`."
+        ) from None
+
+
 class Capture(Execution):
     """One run of the model on made-up values, which records its sites and its operators."""
 
@@ -301,27 +323,13 @@ class Capture(Execution):
         )
 
     def _sample(self, site: Site, plates: tuple[Any, ...], escapes: list[Escape]) -> SiteRecord:
+        """Give a sample site a made-up value, and record the operators of its log density."""
         name, fn, tracer = site["name"], site["fn"], self.tracer
         obs = None if site["value"] is None else torch.as_tensor(site["value"])
-        try:
-            shape = joint_shape(fn.shape(), () if obs is None else obs.shape)
-        except ValueError:
-            raise ModelError(
-                f"Site {name!r} has shape {tuple(fn.shape())}, but its `obs=` has shape "
-                f"{tuple(site['value'].shape)}. Make them agree. A site of a group takes its data "
-                "from the column of its own name, with no `obs=`."
-            ) from None
-        if isinstance(parts := unwrap(fn), MaskedMixture):
-            kinds = {
-                isinstance(c, Delta) or c.support.is_discrete
-                for c in (parts.component0, parts.component1)
-            }
-            if len(kinds) > 1:
-                raise mixed_kinds(name)
-        obs_node = None if obs is None else tracer.node(obs)
-        if obs is not None and all(s.origin == "closure" for s in tracer.sources(obs)):
-            self._closed[name] = site["value"] if isinstance(site["value"], Tensor) else obs
-            tracer.node(self._closed[name]).sources |= {Source("closure", name)}
+        shape = _shape_with_obs(site, obs)
+        _refuse_mixed_mixture(name, fn)
+        obs_node = None if obs is None else self._observation(site, obs)
+
         rows = self.rows
         spread = bool(rows and name in self.with_column and rows not in shape and not plates)
         shape = torch.Size((rows, *shape)) if spread and rows else shape
@@ -332,6 +340,7 @@ class Capture(Execution):
         with self._unrecorded(fn) as apart:
             value = _plausible(apart, shape, self.scale).detach().to(dtype)
         value = tracer.variable(value, Source("site", name))
+
         tracer.collect_escapes()
         escapes.clear()  # those so far were cfpp's own
         tracer.recorder.site_place = current_place()
@@ -341,14 +350,12 @@ class Capture(Execution):
         nodes = self._nodes(site, density)
         inputs = [nodes.mechanism, *map(tracer.node, _parameters(fn))]
         tracer.collect_escapes()
+
         record = SiteRecord(
             name, "sample", fn, plates, value, nodes, inputs, obs=obs, obs_node=obs_node
         )
-        record.escapes_inside = list(escapes)
-        record.support, record.spread = self._fixed_support(fn), spread
-        ends = limits(validity.support(fn))
-        record.support_from = frozenset(s for s in tracer.sources(ends) if s.origin != "early")
-        record.moving_support = bool(record.support_from) or any(e.min() < e.max() for e in ends)
+        record.escapes_inside, record.spread = list(escapes), spread
+        self._note_support(record)
         record.masked = isinstance(sites.mask(site), Tensor)
         if self.rows in unwrap(fn).event_shape:
             covariances = [part for key, part in vars(unwrap(fn)).items() if key in _COVARIANCES]
@@ -356,14 +363,33 @@ class Capture(Execution):
         with self._unrecorded(fn) as apart:
             record.has_mean = mean_of(apart) is not None
             record.finite = bool(density.isfinite().all())
-            noise = self.noise.get(name, Default())
-            try:
-                record.noise_shape = tuple(noise.shape(apart))
-                noise.to_noise(apart, value.double(), torch.zeros(record.noise_shape))
-                record.coupling = describe(noise, apart)
-            except NoiseError as error:
-                record.noise_problem = str(error)
+            self._note_coupling(record, apart)
         return record
+
+    def _observation(self, site: Site, obs: Tensor) -> Node:
+        """The node of a site's `obs=`. Data that no argument carries is noted as a closure."""
+        name, tracer = site["name"], self.tracer
+        node = tracer.node(obs)
+        if all(source.origin == "closure" for source in tracer.sources(obs)):
+            self._closed[name] = site["value"] if isinstance(site["value"], Tensor) else obs
+            tracer.node(self._closed[name]).sources |= {Source("closure", name)}
+        return node
+
+    def _note_support(self, record: SiteRecord) -> None:
+        record.support = self._fixed_support(record.fn)
+        ends = limits(validity.support(record.fn))
+        record.support_from = frozenset(s for s in self.tracer.sources(ends) if s.origin != "early")
+        record.moving_support = bool(record.support_from) or any(e.min() < e.max() for e in ends)
+
+    def _note_coupling(self, record: SiteRecord, fn: Distribution) -> None:
+        """Try the site's coupling once. If it fails, only questions that need it are refused."""
+        noise = self.noise.get(record.name, Default())
+        try:
+            record.noise_shape = tuple(noise.shape(fn))
+            noise.to_noise(fn, record.value.double(), torch.zeros(record.noise_shape))
+            record.coupling = describe(noise, fn)
+        except NoiseError as error:
+            record.noise_problem = str(error)
 
     @contextmanager
     def _unrecorded(self, fn: Distribution) -> Iterator[Distribution]:

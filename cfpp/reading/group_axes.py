@@ -59,11 +59,8 @@ def _groups_are_separate(program: Program, analysis: Analysis, grouping: str) ->
         # A row's own lookup uses the marks up, if the table that it reads has them in place.
         if (axis := _axis_looked_up(node, grouping)) is not None:
             table = node.arguments.get("self") or node.arguments["weight"]
-            return (
-                0
-                if stays_in_place(propagation.marks[table], numbered(table.shape, [axis]))
-                else MANY
-            )
+            is_in_place = stays_in_place(propagation.marks[table], numbered(table.shape, [axis]))
+            return 0 if is_in_place else MANY
         return None
 
     mechanisms = {name: site.nodes.mechanism for name, site in analysis.capture.sites.items()}

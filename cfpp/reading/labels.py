@@ -24,8 +24,10 @@ def settle_labels(
         for source in _sources(v, column, lags)
         if not labels.are_codes
     }
+    if not coded:
+        return settled
     with_children = {parent for v in variables.values() for parent in v.parents}
-    for analysis in analyses if coded else ():
+    for analysis in analyses:
         records = analysis.capture.sites.values()
         # A whole number that other sites read may be a step on the way to an index.
         mechanisms = {

@@ -146,7 +146,7 @@ class _Histories:
             )
 
     def _refuse_later_sites(self, names: list[str], happened: Mapping[str, Tensor]) -> None:
-        """Within the period of an end, for the sites that follow it in the model."""
+        """Refuse a value in the period of an end, at a site that follows that end in the model."""
         ends, has_ended = self.program.ends, self.nowhere
         for name in names:
             if name in ends and name in self.values:  # a later end's 0 only says that it is absent
@@ -201,7 +201,11 @@ class _Histories:
                     )
 
     def find_given(self) -> None:
-        """A site is given where it lacks a lag, or an equation that does and has no value there."""
+        """Find the first rows in which a site is taken as given.
+
+        They are those in which it reads a lag that has no value yet, either directly or through an
+        equation whose own value is not in the table.
+        """
         undefined: dict[str, Tensor] = {}
         before, count = -1, 0
         while count != before:  # until no more cells are found
@@ -247,15 +251,19 @@ class _Histories:
                 self.derived[name][:, t] = settled[name]
 
     def find_needs(self) -> dict[str, Tensor]:
-        """For each variable and lag, where what was observed depends on it. From the end back."""
+        """For each variable and lag, the cells on which something observed depends.
+
+        It works back from the last period, as a need passes through a lag to an earlier one.
+        """
         program = self.program
         needs = {k: self.nowhere.clone() for k, v in program.variables.items() if v.per_unit}
         seen = {
             v.name: self.in_span if v.kind == "factor" else self._seen(v.name) for v in self.sites
         }
         lacks = {v.name: self._lacks(v.name) for v in (*self.sites, *program.lagged.values())}
-        is_simple = not any((lacks[name] & self.in_span).any() for name in self.needed_later)
-        periods = [slice(None)] if is_simple else reversed(range(self.panel.shape[1]))
+        # Without a gap in a lagged variable no need passes back, so one step takes all the periods.
+        has_gaps = any((lacks[name] & self.in_span).any() for name in self.needed_later)
+        periods = reversed(range(self.panel.shape[1])) if has_gaps else [slice(None)]
         for t in periods:
             for v in reversed(self.sites):
                 runs = seen[v.name][:, t] | needs[v.name][:, t]
@@ -263,7 +271,8 @@ class _Histories:
                 for parent in v.parents & needs.keys():
                     needs[parent][:, t] |= runs
             for lag, v in program.lagged.items():
-                if isinstance(t, int) and (then := t - lag.steps) >= 0:
+                if isinstance(t, int) and t >= lag.steps:
+                    then = t - lag.steps
                     is_read = needs[lag.argument][:, t] & (self.since_start[:, then] >= 0)
                     self.needed_later[v.name][:, then] |= is_read & lacks[v.name][:, then]
                     needs[v.name][:, then] |= self.needed_later[v.name][:, then]

@@ -93,7 +93,7 @@ def check_lag(program: Program, lag: Lag) -> None:
 
 
 def with_lags_shaped(program: Program) -> Spec:
-    """A spec in which each lag has the shape of its variable, or the program's own if it has."""
+    """A spec in which each lag has its variable's shape. It is `program.spec` if that is so."""
     for lag in program.spec.lags:
         check_lag(program, lag)
     shapes = {lag: v.shape for lag, v in program.lagged.items()}

@@ -131,11 +131,9 @@ class RowProbe:
         The number of rows reaches torch as a plain number, so no rule can follow it.
         """
         variables, differing = self.program.variables, set()
-        for rows in (
-            torch.arange(self.n - 1, self.n // 2, -1),
-            torch.tensor([1]),
-            torch.tensor([2, 2]),
-        ):
+        second_half_reversed = torch.arange(self.n - 1, self.n // 2, -1)
+        one_row, one_row_twice = torch.tensor([1]), torch.tensor([2, 2])
+        for rows in (second_half_reversed, one_row, one_row_twice):
             part = {k: a[rows] if variables[k].per_unit else a for k, a in self.values.items()}
             alone = attempt(self._mechanisms, part, len(rows))
             if isinstance(alone, ModelFailure):

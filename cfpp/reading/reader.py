@@ -27,6 +27,7 @@ from cfpp.structure.spec import GroupsWanted, KeyWanted, Spec, each
 from cfpp.structure.variables import Program
 
 _MAX_ROWS_AS_SITES = 500
+_MAX_CHANCE_LENGTH = 12  # up to which a second axis may be as long as the table by chance
 
 
 class SiteForEachRow(ModelError):
@@ -194,14 +195,20 @@ def _as_one_unit(call: CallArguments) -> Program:
             return _as_one_unit(replace(call.without(sizes), constants=call.constants | numbers))
     n, records = len(call.table.units), runs[0].sites.values()
     cells = {record.name: _cell_shape(call, record.name) for record in records}
-    for record in records if n > 1 else ():
-        sized = any(plate.size == n for plate in record.plates) or (
+    has_columns = any(shape is not None for shape in cells.values())
+
+    def has_own_rows(record: SiteRecord) -> bool:
+        """Whether the site already runs over the table's rows, so that it is not one unit's."""
+        is_sized_as_table = any(plate.size == n for plate in record.plates) or (
             record.obs is not None and record.obs.shape[:1] == (n,)
         )
-        if (sized and not any(c is not None for c in cells.values())) or (
-            n in record.value.shape and cells[record.name] not in (None, record.value.shape)
-        ):
-            raise NeedsPlate("The model has its own rows.")
+        is_unlike_a_cell = cells[record.name] not in (None, record.value.shape)
+        return (is_sized_as_table and not has_columns) or (
+            n in record.value.shape and is_unlike_a_cell
+        )
+
+    if n > 1 and any(map(has_own_rows, records)):
+        raise NeedsPlate("The model has its own rows.")
     shared = _parameters_of_one_unit(call, runs[0]) if call.for_fit else set()
     return assemble(call, runs, dict.fromkeys(k for k in runs[0].sites if k not in shared), None)
 
@@ -253,9 +260,8 @@ def _as_rows(call: CallArguments) -> Program:
     """The row axes are those that grow with the table, unless the model's size is written in."""
     n, result = len(call.table.units), attempt(_at_two_sizes, call)
     if isinstance(result, ModelFailure):
-        if (
-            not call.shared and call.table.entries
-        ):  # it may have a parameter with the name of a column
+        if not call.shared and call.table.entries:
+            # The model may have a shared parameter with the name of a column.
             other = attempt(_as_rows, replace(call, shared=frozenset(call.table.entries)))
             if isinstance(other, Program) and other.rows.in_plate and not other.rows.size:
                 return other
@@ -362,6 +368,6 @@ def _axes_of_size(call: CallArguments, capture: Capture, n: int) -> Axes:
             axes[record.name] = len(shape) - record.fn.event_dim + plate.dim
         elif n in shape and (plate or reached or any(record is s for s in known)):
             axes[record.name] = shape.index(n)
-        if record.name in axes and shape.count(n) > 1 and n > 12:
+        if record.name in axes and shape.count(n) > 1 and n > _MAX_CHANCE_LENGTH:
             raise _squared(call, record.name)
     return axes

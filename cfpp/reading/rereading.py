@@ -18,7 +18,7 @@ from cfpp.runtime.isolation import isolated
 from cfpp.structure.rows import RowKind
 from cfpp.structure.variables import Program
 
-_ROWS = 37  # are enough, if the model is known to run on any of them
+_ROWS = 37  # that are read again, if the model is known to run on any part of the table
 
 
 def _capture(

@@ -34,6 +34,12 @@ def design_headers(program: Program, table: Table, design: Design) -> list[str]:
     return [header for name in names if name and (header := _header(program, table, name))]
 
 
+def declared_headers(program: Program, table: Table, design: Design) -> list[str]:
+    """The `design_headers`, and for a long table those of the unit and the time."""
+    timing = program.spec.timing
+    return [*design_headers(program, table, design), *(timing.columns if timing else ())]
+
+
 def _cells(program: Program, table: Table, keyword: str, name: str) -> pd.Series:
     index = table.units.index
     if header := _header(program, table, name):

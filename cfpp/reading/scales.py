@@ -27,7 +27,7 @@ def _not_a_count(problem: str) -> ModelError:
 
 
 def with_scales_as_counts(program: Program) -> Spec:
-    """A spec under which such scales no longer weight a density, or the program's own if none."""
+    """A spec in which such scales count rows, not weight densities; `program.spec` if none do."""
     counted = {
         name: program.variables_of(v.scaled_by)
         for name, v in program.variables.items()

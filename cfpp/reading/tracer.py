@@ -132,8 +132,9 @@ class Tracer(Arithmetic):
                 self.last = self.sources(args) or self.last
             return super().__torch_function__(func, types, args, kwargs)
         if name == "__getitem__" and isinstance(args[1], str):
-            for source in (s for s in self.sources(args[0]) if s.origin == "argument"):
-                raise KeyWanted(source.name, args[1])
+            arguments = [s.name for s in self.sources(args[0]) if s.origin == "argument"]
+            if arguments:  # it is looked up by a key, so it must be a dict of columns
+                raise KeyWanted(arguments[0], args[1])
         self.writes |= is_in_place(name) or "out" in kwargs
         self.collect_escapes()
         self.operations, self.last = self.operations + 1, self.sources(args, kwargs) or self.last

@@ -27,7 +27,7 @@ from cfpp.inference.units.tiled_cells import Recipe, TiledCells
 from cfpp.inference.units.unit_posterior import SharedDraws
 from cfpp.reading.binding import bind
 from cfpp.reading.reader import read
-from cfpp.reading.sampling_design import design_headers
+from cfpp.reading.sampling_design import declared_headers
 from cfpp.storage import arviz_groups, files, fingerprint, formula_models
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.spec import Spec, each, has_rows
@@ -47,10 +47,7 @@ def used_part(program: Program, table: Table, design: Design) -> Table:
                 entries[column] = table.column(column).copy()
             else:
                 entries[column] = np.array(as_cells(table.entries[column]))
-    declared = [
-        *design_headers(program, table, design),
-        *(spec.timing.columns if spec.timing else ()),
-    ]
+    declared = declared_headers(program, table, design)
     entries |= {column: table.column(column).copy() for column in declared}
     return Table(entries | dict(program.constants), table.units, table.is_mapping)
 

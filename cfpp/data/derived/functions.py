@@ -88,7 +88,7 @@ def _bare_product(column: Column, first: Column, second: Column) -> float:
 
 
 def _lookup(column: Column, cells: np.ndarray, groups: np.ndarray) -> float:
-    """That `column` is constant in each cell, against its being random within the larger groups."""
+    """The evidence that `column` is constant in each cell, and not random within the `groups`."""
     _, first_rows, cell_of_row = np.unique(cells, return_index=True, return_inverse=True)
     if (
         np.abs(column.values - column.values[first_rows][cell_of_row]) > _float_error(column)
@@ -114,7 +114,7 @@ def _turns(values: np.ndarray) -> np.ndarray:
 
 
 def _curves(column: Column, axis: Column, groups: np.ndarray) -> float:
-    """That within every group, `column` is a curve along `axis`."""
+    """The evidence that within every group, `column` is a curve along `axis`."""
     evidence, squared_sizes = 0.0, 0
     for rows in _members(groups):
         if np.ptp(column.values[rows]) <= _float_error(column):
@@ -154,7 +154,7 @@ def _curve(values: np.ndarray, axis: np.ndarray, axis_is_rounded: bool) -> float
 
 
 def _common_curve(column: Column, source: Column) -> float:
-    """That it is a cubic, a logarithm, a root, a reciprocal or an exponential, or such a hinge."""
+    """The evidence for a cubic, logarithm, root, reciprocal or exponential, perhaps clipped."""
     clipped = np.zeros(len(column.values), dtype=bool)
     for end in column.levels[[0, -1]]:
         clipped |= (column.values == end) & ((column.values == end).sum() > 2)
@@ -175,7 +175,7 @@ def _fitted(terms: list[np.ndarray], values: np.ndarray) -> tuple[np.ndarray, np
 
 
 def _formula(column: Column, terms: list[np.ndarray], *inputs: Column) -> float:
-    """That a weighted sum of these terms and a constant gives every row, up to rounding."""
+    """The evidence that `column` is a constant plus a weighted sum of `terms`, up to rounding."""
     if not all(np.isfinite(term).all() and np.ptp(term) for term in terms):
         return 0.0
     relative = sum(part.precision_as_input / part.spread for part in inputs)

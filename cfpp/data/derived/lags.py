@@ -163,7 +163,7 @@ def _evidence(
     earlier: np.ndarray,
     arrangement: Arrangement,
 ) -> float:
-    """That `column` in the later rows is `source` in the earlier ones, perhaps on another scale."""
+    """The evidence that `column` in the later rows is `source` in the earlier, perhaps rescaled."""
     usable = source.known[later] & source.known[earlier]
     later, earlier = later[usable][:_CHECKED_ROWS], earlier[usable][:_CHECKED_ROWS]
     values, lagged, current = column.values[later], source.values[earlier], source.values[later]

@@ -15,8 +15,8 @@ from cfpp.data.derived import functions, indicators, lags
 from cfpp.data.derived.column import Column, standardised
 
 _ROWS = 5000  # in a longer table, functions are looked for in a random sample of this many
-_ROW_PAIRS = 512
-_SOURCES_TRIED, _PARTNERS_TRIED = 4, 3
+_ROW_PAIRS = 512  # on which the screening compares the columns
+_SOURCES_TRIED, _PARTNERS_TRIED = 4, 3  # for each suspect, by the exact tests
 
 
 class Direction(IntEnum):
@@ -111,9 +111,8 @@ class FunctionSearch:
             likeliest = _best(closeness, self.sources[self.sources != i], _SOURCES_TRIED)
             alone = [j for j in likeliest if self._is_function(i, j)]
             yield from (Derivation(i, j, "function") for j in alone)
-            if (
-                len(self.sources) > _SOURCES_TRIED
-            ):  # the right source may show only given its partner
+            if len(self.sources) > _SOURCES_TRIED:
+                # The right source may show only given its partner, so partners are tried too.
                 others = np.delete(np.arange(len(closeness)), i)
                 likeliest += _best(closeness, others, 2)
                 # Where a source flips the partner's sign, only their sizes are related.
