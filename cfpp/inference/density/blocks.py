@@ -131,8 +131,7 @@ def lay_out(unknowns: Unknowns, rows: Tensor) -> list[Block]:
         except TooWide as wide:
             names = dict.fromkeys(cells[i][0] for i in wide.scope)
             raise DataError(
-                f"The unobserved {listing(names)} "
-                f"{unknowns.evidence.units.where(torch.arange(roles.n) == row)} must be summed "
+                f"The unobserved {listing(names)} {unknowns.evidence.units.at(row)} must be summed "
                 f"over together, in {wide.size:,} combinations; the limit is {MAX_TABLE:,}. "
                 "Observe more of those values, or let them act through sites of their own."
             ) from None

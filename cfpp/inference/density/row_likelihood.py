@@ -392,11 +392,10 @@ class RowLikelihood:
         return drawn
 
     def _impossible(self, name: str, rows: Tensor) -> DataError:
-        mask = torch.zeros(self.unknowns.roles.n, dtype=torch.bool).index_fill(0, rows, True)
-        # The noise of an equation is not what the user gave.
+        # If the site is the noise of an observed equation, the user knows it by that equation.
         name = next((k.sites[0] for k in self.unknowns.links if k.u.name == name), name)
         return DataError(
-            IMPOSSIBLE.format(name=repr(name), where=self.unknowns.evidence.units.where(mask))
+            IMPOSSIBLE.format(name=repr(name), where=self.unknowns.evidence.units.at(rows))
         )
 
     def check(self, evaluation: Evaluation, in_every_draw: bool = False) -> None:

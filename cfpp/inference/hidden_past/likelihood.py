@@ -114,8 +114,7 @@ class ChainLikelihood(RowLikelihood):
             for name, term in evaluation.terms.items()
             if self.program.variables[name].per_unit
         }
-        rows = torch.zeros_like(runs, dtype=torch.bool).index_fill(0, self.rows[bad], True)
-        where = f"{self.unknowns.evidence.units.where(rows)} or just before"
+        where = f"{self.unknowns.evidence.units.at(self.rows[bad])} or just before"
         raise DataError(
             IMPOSSIBLE.format(name=repr(max(failures, key=failures.__getitem__)), where=where)
         )

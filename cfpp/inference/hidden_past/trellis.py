@@ -180,9 +180,7 @@ class _Builder:
         is_open = in_rows(cells) if element is None else cells.flatten(1)[:, element]
         counts = torch.where(is_open, len(values), 1)
         if counts.sum() - len(counts) > self.room:
-            widest = self.evidence.units.where(
-                torch.arange(self.roles.n) == layer.rows.mode().values
-            )
+            widest = self.evidence.units.at(layer.rows.mode().values)
             raise DataError(
                 f"The unobserved {listing(self.branched)} must be summed over from period to "
                 f"period, which takes over {MAX_EDGES:,} combinations, the most {widest}. Observe "

@@ -23,7 +23,7 @@ def _possible_trellis(roles: Roles, tops: Mapping[str, int]) -> Trellis:
             return trellis_of(roles, tops)
         except DeadEnd as end:
             if not counts or top == MAX_COUNT:
-                where = roles.evidence.units.where(torch.arange(roles.n) == end.row)
+                where = roles.evidence.units.at(end.row)
                 raise DataError(
                     f"The evidence is impossible {where}: no values of the unit's earlier unknowns "
                     "allow it. Check the data, or widen the model."

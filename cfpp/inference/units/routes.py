@@ -77,9 +77,7 @@ class _Run:
         self.tick(len(rows))
 
     def _where(self, target: UnitPosterior, rows: Tensor) -> str:
-        return self.unknowns.evidence.units.where(
-            torch.zeros_like(self.left).index_fill(0, target.likelihood.rows[rows], True)
-        )
+        return self.unknowns.evidence.units.at(target.likelihood.rows[rows])
 
     def _smooth(self) -> Tensor:
         rough = [in_rows(self.unknowns.tested[name]) for name in self.unknowns.rough]
@@ -197,9 +195,7 @@ def sample(
     poor = record.get("ess_share", np.inf) < 0.3
     poor = poor | ((record["route"] == "nuts") & (record.get("r_hat", 1.0) > 1.05))
     if poor.any():
-        where = unknowns.evidence.units.where(
-            np.isin(np.arange(len(unknowns.evidence.units)), record.index[poor])
-        )
+        where = unknowns.evidence.units.at(record.index[poor])
         warnings.warn(
             f"`method={method!r}` matches the posterior poorly {where} (see `world.routes`). Use "
             "`method='auto'`.",

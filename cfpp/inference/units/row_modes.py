@@ -115,7 +115,7 @@ def row_gaussians(given: SharedDraws, unknowns: Unknowns) -> RowGaussians:
     shows a sign of another mode, and for a sample of the rest.
     """
     middle = SharedDraws(_middle(unknowns.program, given.shared), given.params, 1)
-    rows, where = unknowns.free_counts.nonzero()[:, 0], unknowns.evidence.units.where
+    rows, units = unknowns.free_counts.nonzero()[:, 0], unknowns.evidence.units
     modes, is_searched = _Modes(unknowns), torch.zeros(unknowns.roles.n, dtype=torch.bool)
     for target in posteriors_of_rows(middle, unknowns, rows, len(_DISTANCES) // 2):
         starts = target.prior(_PRIOR_STARTS)
@@ -130,14 +130,13 @@ def row_gaussians(given: SharedDraws, unknowns: Unknowns) -> RowGaussians:
         mode, has_rival = _largest_mode(target, modes.of(target))
         modes.keep(target, mode)
         if has_rival.any():
-            with_rivals = target.likelihood.rows[has_rival]
-            mask = torch.zeros_like(is_searched).index_fill(0, with_rivals, True)
-            raise cannot_tile(unknowns, f"the posterior has several modes {where(mask)}")
+            with_rivals = units.at(target.likelihood.rows[has_rival])
+            raise cannot_tile(unknowns, f"the posterior has several modes {with_rivals}")
     if (is_impossible := modes.heights == -torch.inf).any():
         raise DataError(
             f"No values of {listing(unknowns.free)} were found that make the evidence possible "
-            f"{where(is_impossible)}. Check the data. If it is right, use `method='nuts'`."
+            f"{units.where(is_impossible)}. Check the data. If it is right, use `method='nuts'`."
         )
     if not modes.reached.all():
-        raise cannot_tile(unknowns, f"no such value was found {where(~modes.reached)}")
+        raise cannot_tile(unknowns, f"no such value was found {units.where(~modes.reached)}")
     return modes.gaussians

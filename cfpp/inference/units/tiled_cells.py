@@ -168,10 +168,7 @@ class TiledCells(Mapping[str, CellDraws]):
             log_weight = torch.where(is_accepted, weight, log_weight)
         # Where no proposal was possible the point is still the mode, which must be so itself.
         if log_weight.isinf().any() and (is_stuck := target.log_density(points).isinf()).any():
-            mask = torch.zeros(self.unknowns.roles.n, dtype=torch.bool)
-            where = self.unknowns.evidence.units.where(
-                mask.index_fill(0, rows[is_stuck.any(0)], True)
-            )
+            where = self.unknowns.evidence.units.at(rows[is_stuck.any(0)])
             raise row_modes.cannot_tile(self.unknowns, f"some draws rule that value out {where}")
         return points
 
