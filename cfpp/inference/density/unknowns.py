@@ -97,7 +97,14 @@ class Unknowns:
         plan: LikelihoodPlan | None = None,
     ) -> None:
         self.program, self.evidence, self.plan = program, evidence, plan or LikelihoodPlan()
-        self.roles = roles = Roles(program, evidence, learn, factors=not self.plan.is_selection)
+        self.roles = Roles(program, evidence, learn, factors=not self.plan.is_selection)
+        self._classify(shared, params, tops or {})
+
+    def _classify(
+        self, shared: Mapping[str, Tensor], params: Mapping[str, Tensor], tops: Mapping[str, int]
+    ) -> None:
+        """Fill in the masks, probing the model at `shared`, and cutting counts off at `tops`."""
+        roles = self.roles
         self.summed: dict[str, Tensor] = {}
         self.domains: dict[str, Tensor] = {}
         self.tops: dict[str, int] = {}  # for the counts whose domain is cut off
@@ -114,7 +121,7 @@ class Unknowns:
             self.behind = roles.unknowns_behind(self._probe.pinned, lambda v: v.parents)
             self._explain_deterministic()
             for v in (v for v in roles.sites if v.kind == "sample"):
-                self._sample_site(v, (tops or {}).get(v.name))
+                self._sample_site(v, tops.get(v.name))
             self._check_combinations()
 
     @property

@@ -38,23 +38,15 @@ class ChainedUnknowns(Unknowns):
     Each edge is a row of an ordinary table, whose unknowns are `of_edges`.
     """
 
-    growth = 1.25  # as the edges grow with a power of it
+    growth = 1.25  # it is small, as the number of edges grows with a power of the cut-off
 
-    def __init__(
-        self,
-        program: Program,
-        evidence: Evidence,
-        learn: str | None,
-        shared: Mapping[str, Tensor],
-        params: Mapping[str, Tensor],
-        tops: Mapping[str, int] | None = None,
-        plan: LikelihoodPlan | None = None,
+    def _classify(
+        self, shared: Mapping[str, Tensor], params: Mapping[str, Tensor], tops: Mapping[str, int]
     ) -> None:
-        self.program, self.evidence, self.plan = program, evidence, plan or LikelihoodPlan()
-        self.roles = Roles(program, evidence, learn)
         with isolated():
-            self.trellis = trellis = _possible_trellis(self.roles, tops or {})
-        self.of_edges = of_edges = Unknowns(program, trellis.evidence, learn, shared, params, tops)
+            self.trellis = trellis = _possible_trellis(self.roles, tops)
+        of_edges = Unknowns(self.program, trellis.evidence, self.roles.learn, shared, params, tops)
+        self.of_edges = of_edges
         first_edges = torch.searchsorted(trellis.rows, torch.arange(self.roles.n))
 
         def by_row(masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -67,24 +59,24 @@ class ChainedUnknowns(Unknowns):
             self.summed[name] = self.summed.get(name, cells) | cells
         self.links, self.domains = of_edges.links, of_edges.domains
         self.tops = {**of_edges.tops, **trellis.tops}
-        self.rough = {**of_edges.rough, **self._walls()}
+        self.rough = {**of_edges.rough, **self._rough_in_lags()}
         if self.are_integrated:
             raise ModelError(
-                f"With {evidence.design}, each unit's likelihood is needed with its unobserved "
-                f"{listing(self.free)} integrated out, which cannot be done across periods. Use "
-                "`cfpp.groups` for clusters, and pass `weights=` only to the question; or fill in "
-                "those cells."
+                f"With {self.evidence.design}, each unit's likelihood is needed with its "
+                f"unobserved {listing(self.free)} integrated out, which cannot be done across "
+                "periods. Use `cfpp.groups` for clusters, and pass `weights=` only to the "
+                "question; or fill in those cells."
             )
 
-    def _walls(self) -> dict[str, str]:
+    def _rough_in_lags(self) -> dict[str, str]:
         """The observed equations that jump with a lag which is pending."""
-        walls = {}
+        rough = {}
         for lag, providers in self.trellis.providers.items():
             for name in self.program.descendants([lag.argument]) & self.of_edges.tested.keys():
                 is_equation = self.program.variables[name].kind == "deterministic"
                 if is_equation and (in_rows(self.of_edges.tested[name]) & (providers >= 0)).any():
-                    walls[name] = f"it reads a lag of {lag.name!r} that is not observed"
-        return walls
+                    rough[name] = f"it reads a lag of {lag.name!r} that is not observed"
+        return rough
 
     @property
     def runs(self) -> Tensor:
