@@ -11,8 +11,12 @@ from cfpp.inference import arviz_bridge
 from cfpp.inference.density.log_density import Evaluated, LogDensity
 from cfpp.inference.optimise import Climb
 
+# A problem that more draws would cure ends in these words. That is its only mark, because a saved
+# fit holds its problems as plain text.
 _MORE_DRAWS = "Take more draws."
 _FAR_APART = 1.05  # an R-hat above which more draws may not be the cure
+_LEAST_WIDTH = 0.75  # of a guide, as a share of the posterior's standard deviation
+_LEAST_EFFICIENCY = 0.25  # the effective share of a guide's draws, under importance weights
 CHECKED = 2000  # draws of a guide at which the posterior is evaluated
 _MAX_WORK = 2 * 10**8  # such draws times rows
 _SUSPECTS = 12  # elements of one array that ArviZ looks at, by each of three measures
@@ -123,12 +127,13 @@ def _narrowest(x: np.ndarray, slopes: np.ndarray) -> float:
         return 0.0
     z = (x - x.mean(0)) / spread
     least = np.linalg.eigvals(-z.T @ (slopes * spread) / count).real.min()
-    return min(np.sqrt(max(least, 0)) / (1 - np.sqrt(d / count)), 1.0)  # less what chance takes
+    by_chance = 1 - np.sqrt(d / count)  # the least that an exact guide would show in so few draws
+    return min(np.sqrt(max(least, 0)) / by_chance, 1.0)
 
 
 def checked_draws(log_density: LogDensity) -> int:
     """At how many draws of a guide the posterior is evaluated: fewer where the table is long."""
-    if not any(log_density.sizes[:2]):
+    if not log_density.sizes.latents:
         return 1
     return int(np.clip(_MAX_WORK // log_density.unknowns.roles.n, CHECKED // 4, CHECKED))
 
@@ -144,9 +149,9 @@ def of_guide(
     """For vectors drawn from a guide, with its log density and the posterior's at the first few."""
     log_p, slopes = evaluated
     x = x[: len(log_p)]
-    possible, shared, problems = np.isfinite(log_p), slice(log_density.sizes[0]), []
+    possible, shared, problems = np.isfinite(log_p), slice(log_density.sizes.shared), []
     ratios = (log_p - log_q[: len(x)])[possible]
-    # With ratios this even the guide is all but exact, and a fit to their tail is only noise.
+    # If the importance ratios are this even, the guide is all but exact and their tail is noise.
     even = len(ratios) < 25 or ratios.std() < 0.25
     k = 0.0 if even else arviz_bridge.pareto_k(ratios)
     # In a funnel k falls on either side of its limit by chance, but the weights are always uneven.
@@ -159,16 +164,16 @@ def of_guide(
     about_convergence = len(problems)
     if not possible.all():
         problems.append("The guide draws values at which the data is impossible.")
-    if width < 0.75:
+    if width < _LEAST_WIDTH:
         problems.append(
             "The guide is too narrow: along some combination of the parameters it has about "
             f"{width:.2f} of the posterior's standard deviation."
         )
-    if not (even or (k < pareto_k_limit(len(ratios)) and efficiency > 0.25)):
+    if not (even or (k < pareto_k_limit(len(ratios)) and efficiency > _LEAST_EFFICIENCY)):
         problems.append(
             f"The guide is a poor match for the posterior (Pareto k {k:.2f} and efficiency "
             f"{efficiency:.2f}; with {len(ratios):,} draws they should be under "
-            f"{pareto_k_limit(len(ratios)):.2f} and over 0.25)."
+            f"{pareto_k_limit(len(ratios)):.2f} and over {_LEAST_EFFICIENCY})."
         )
     if len(problems) > about_convergence:
         problems.append("Use `method='nuts'` or a richer guide.")

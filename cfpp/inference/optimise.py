@@ -26,7 +26,8 @@ def natural_scale(
         products = []
         for _ in range(4):
             value, moved = objective(x + 1e-2 * scale * rng.normal(size=len(x)))
-            products += [(moved - slope) * scale / 1e-2] if np.isfinite(value) else []
+            if np.isfinite(value):
+                products.append((moved - slope) * scale / 1e-2)
         if not products:
             scale = scale / 10
             continue
@@ -41,12 +42,11 @@ def quasi_newton(
 ) -> tuple[np.ndarray, float]:
     """L-BFGS in units of `scale`: the point reached, and how much was gained."""
     base = objective(x)[0]
-    worst = base
 
     def loss(z: np.ndarray) -> tuple[float, np.ndarray]:
         value, slope = objective(x + scale * z)
         if not np.isfinite(value):  # a wall that the line search can back away from
-            return abs(worst) + 1e3, np.zeros_like(z)
+            return abs(base) + 1e3, np.zeros_like(z)
         return base - value, -slope * scale
 
     options = {"maxiter": steps, "maxcor": 30, "ftol": 1e-10, "gtol": 1e-3}
@@ -58,7 +58,7 @@ def quasi_newton(
 
 def tolerance(has_network: bool, rows: int) -> float:
     """A gain in the ELBO too small to wait for. A network can gain a little for ever."""
-    return 0.05 + 2e-3 * rows * has_network
+    return 0.05 + 2e-3 * rows if has_network else 0.05
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,7 @@ def adam(
         if len(values) < 2:
             return Climb(safe, np.array(history), False)
         average = total / len(values)
+        # The distance that each coordinate moved, as a share of the most that it could have.
         steady = np.abs(x - start) / (rate * boost * scale * len(values))
         boost = np.where(
             steady > 0.5, boost * 4, np.where(steady < 0.1, np.maximum(boost / 4, 1), boost)

@@ -77,7 +77,7 @@ def _nuts(
         warmup=options.warmup,
         target_accept=options.target_accept,
         is_diagonal=options.mass_matrix == "diagonal",
-        shared_dim=log_density.sizes[0] if are_rows_apart else None,
+        shared_dim=log_density.sizes.shared if are_rows_apart else None,
         seed=options.seed,
         parallel=log_density.route == "traced" and not crowded,
         progress=options.progress,

@@ -36,7 +36,7 @@ _WORK = 4 * 10**7  # such draws times parameters times rows
 
 def check_adjustable(log_density: LogDensity, draws: int) -> None:
     """Refuse, before any sampling, a model whose draws could not be adjusted."""
-    what, count = f"With {log_density.unknowns.evidence.design},", log_density.sizes[0]
+    what, count = f"With {log_density.unknowns.evidence.design},", log_density.sizes.shared
     if log_density.choices:
         raise FitError(
             f"{what} the width of the posterior comes from its gradient, and there is none in the "
@@ -167,7 +167,7 @@ def _student_scaling(
 
 def adjusted(log_density: LogDensity, x: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """Vectors of the whole table's density with the design-based width, and any doubts."""
-    size = log_density.sizes[0]
+    size = log_density.sizes.shared
     if not size:
         return x, []
     draws, clusters = x[:, :size], ClusterLikelihoods(log_density, x[0, size:].copy())

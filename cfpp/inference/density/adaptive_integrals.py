@@ -76,11 +76,13 @@ class AdaptiveIntegrals:
         """As for `RowLikelihood`, with the rows' Gaussians."""
         cells: dict[Hashable, Tensor] = {}
         for group in self._groups:
-            own = rows[group.places]
-            gaussians, log_volume = self._gaussians(own, group.slots)
+            of_group = rows[group.places]
+            gaussians, log_volume = self._gaussians(of_group, group.slots)
             placing = {"centre": gaussians.centre, "root": gaussians.root, "volume": log_volume}
             cells |= {(group.slots, "placing", key): a for key, a in placing.items()}
-            cells |= {(group.slots, "data", k): a for k, a in group.likelihood.cells(own).items()}
+            cells |= {
+                (group.slots, "data", k): a for k, a in group.likelihood.cells(of_group).items()
+            }
         return cells
 
     def with_cells(self, cells: Mapping[Hashable, Tensor]) -> "AdaptiveIntegrals":

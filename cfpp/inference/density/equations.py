@@ -71,7 +71,10 @@ ByLink = Mapping[Link, Tensor]
 def _travel_limit(link: Link) -> float:
     """How far the search's coordinate for `u` can go before its value stops changing."""
     finite_ends = sum(bool(end.isfinite().all()) for end in limits(link.u.support))
-    return (1e15 / link.scale, 700.0, 36.0)[finite_ends]
+    # The map to the support is the identity, `exp` or a sigmoid. In float64, `exp` overflows a
+    # little past 700, and a sigmoid rounds to 1 a little past 36.
+    limit_by_finite_ends = {0: 1e15 / link.scale, 1: 700.0, 2: 36.0}
+    return limit_by_finite_ends[finite_ends]
 
 
 class _Bracket(NamedTuple):
@@ -191,6 +194,7 @@ class Equations:
             lost = flat
             if not link.affine:
                 stretch = link.scale * biject_to(link.u.support).log_abs_det_jacobian(s, u).exp()
+                # Where the slope says nothing, take the longest step in the direction of the root.
                 blind = (miss.sign() * (1 if link.rising else -1)).nan_to_num(1.0) * 1e300
                 blind = torch.where(miss.isnan(), s.sign() * 1e300, blind)
                 steps[link] = torch.where(flat, blind, step / stretch).detach()
@@ -230,9 +234,8 @@ class Equations:
                 is_solved = is_solved & (residual.abs() <= _RESIDUAL * size)
             slope = torch.where(is_solved, slope, 1.0)
             term = torch.where(is_solved | ~cells, -slope.abs().log(), NEVER)
-            self.jacobians[site] = self.jacobians.get(site, 0) + term.reshape(
-                *term.shape[:2], -1
-            ).sum(2)
+            by_row = term.reshape(*term.shape[:2], -1).sum(2)
+            self.jacobians[site] = self.jacobians.get(site, 0) + by_row
             self.unit[name] = torch.where(is_solved, root, self.unit[name])
 
     def _cut(self, cuts: Mapping[Link, list[Tensor]]) -> None:

@@ -39,6 +39,11 @@ def by_site(free: Mapping[str, Tensor], cells: Tensor, points: Tensor) -> dict[s
     }
 
 
+def from_standard(centre: Tensor, root: Tensor, standard: Tensor) -> Tensor:
+    """`centre + root @ standard` for each row: the points of a Gaussian at these normal scores."""
+    return centre + (root * standard.unsqueeze(-2)).sum(-1)
+
+
 @dataclass(frozen=True, eq=False)
 class RowGaussians:
     """A Gaussian near the posterior of each row's free cells.
@@ -54,7 +59,7 @@ class RowGaussians:
 
     def place(self, standard: Tensor) -> Tensor:
         """Points over (particles, rows, slots), from their offsets in standard deviations."""
-        return self.centre + (self.root * standard.unsqueeze(-2)).sum(-1)
+        return from_standard(self.centre, self.root, standard)
 
 
 class Quadrature(NamedTuple):

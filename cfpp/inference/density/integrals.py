@@ -44,8 +44,8 @@ def _cannot_integrate(unknowns: Unknowns, why: str) -> ModelError:
 def _lattice(cells: int, fineness: int) -> tuple[Tensor, Tensor]:
     """Points over (nodes, cells), and the logs of weights that sum to 1."""
     step, radius = 0.8 / 1.5**fineness, 5.6 + 0.5 * fineness
-    reach = int(radius / step)
-    line = torch.arange(-reach, reach + 1, dtype=torch.float64) * step
+    steps_out = int(radius / step)
+    line = torch.arange(-steps_out, steps_out + 1, dtype=torch.float64) * step
     points = torch.zeros(1, 0, dtype=torch.float64)
     for _ in range(cells):
         points = torch.cat(

@@ -23,9 +23,10 @@ from cfpp.structure.forms import EquationForm, Form, ProvenForm
 from cfpp.structure.variables import Variable, padded
 
 _FEW_ROWS, _MANY_ROWS = 13, 211  # primes, so that no other axis is mistaken for the rows
-_MAX_VALUES = 128
+_MAX_VALUES = 128  # of a deterministic site that is summed over
 _FAR = 1e30  # beyond any limit that a reading is clipped at
 _NARROW = 1e-3  # a prior's standard deviation, below which the search works in that unit
+# The grids are of normal scores. They are uneven, so that no point falls on a round threshold.
 _SIDE = [0.013, *(0.11 + 0.23 * i for i in range(14)), 3.7, 4.4, 5.3, 6.5, 8.1]
 _GRID = torch.tensor(sorted([*_SIDE, *(-s * 1.01 for s in _SIDE)]), dtype=torch.float64)
 _FINE_GRID = torch.linspace(-8.1, 8.07, 401, dtype=torch.float64)

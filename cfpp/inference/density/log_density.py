@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from cfpp.runtime.tiles import spans
 
 Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
 Evaluated = tuple[np.ndarray, np.ndarray]
+_START_ATTEMPTS = 400  # random vectors, in the search for one at which the data is possible
 
 
 def at_each(density: Density, vectors: np.ndarray) -> Evaluated:
@@ -34,6 +35,18 @@ def at_each(density: Density, vectors: np.ndarray) -> Evaluated:
     for i, x in enumerate(vectors):
         values[i], slopes[i] = density(x)
     return values, slopes
+
+
+class Sizes(NamedTuple):
+    """The lengths of the three parts of a `LogDensity`'s vector, in their order."""
+
+    shared: int
+    free: int
+    params: int
+
+    @property
+    def latents(self) -> int:
+        return self.shared + self.free
 
 
 class LogDensity:
@@ -68,11 +81,11 @@ class LogDensity:
             k: transform_to(p.constraint) for k, p in self.program.params.items() if learn_params
         }
         self._starts = {k: t.inv(params[k]) for k, t in self.transforms.items()}
-        self.sizes = [
-            sum(map(math.prod, self.shared.values())),
-            sum(int(mask.sum()) for mask in self.free.values()),
-            sum(start.numel() for start in self._starts.values()),
-        ]
+        self.sizes = Sizes(
+            shared=sum(map(math.prod, self.shared.values())),
+            free=sum(int(mask.sum()) for mask in self.free.values()),
+            params=sum(start.numel() for start in self._starts.values()),
+        )
         self.dim = sum(self.sizes)
         self.choices = self._choices([v for v in latents if v.discrete])
 
@@ -187,7 +200,7 @@ class LogDensity:
     def centre(self) -> np.ndarray:
         """A vector at which the data is possible, near the prior's median if it can be."""
         params = [start.flatten() for start in self._starts.values()]
-        zeros = torch.cat([torch.zeros(self.dim - self.sizes[2], dtype=torch.float64), *params])
+        zeros = torch.cat([torch.zeros(self.sizes.latents, dtype=torch.float64), *params])
         with isolated(), torch.no_grad():
             state = self.state(zeros[None])
             first = {name: values[:1] for name, values in self.choices.items()}
@@ -199,13 +212,13 @@ class LogDensity:
         median = torch.cat([zeros[:0], *parts, *params]).nan_to_num(0, 0, 0).cpu().numpy()
         best = max(median, zeros.cpu().numpy(), key=lambda x: self.eager(x)[0])
         rng, tried = np.random.default_rng(0), best
-        for attempt in range(400 if self.dim else 0):
+        for attempt in range(_START_ATTEMPTS if self.dim else 0):
             if self.eager(tried)[0] > -np.inf:
                 return tried
-            step = rng.normal(size=self.dim) * 10 ** rng.uniform(
-                -3, 1, size=self.dim if attempt % 2 else 1
-            )
-            tried = (median if attempt % 4 < 2 else zeros.cpu().numpy()) + step
+            # In turn: one length of step or a length for each coordinate, from either origin.
+            lengths = self.dim if attempt % 2 else 1
+            origin = median if attempt % 4 < 2 else zeros.cpu().numpy()
+            tried = origin + rng.normal(size=self.dim) * 10 ** rng.uniform(-3, 1, size=lengths)
         with isolated(), torch.no_grad():
             total, evaluation = self.evaluate(torch.tensor(best))
             try:
@@ -264,20 +277,16 @@ class LogDensity:
 
     def nearby(self, rng: np.random.Generator, density: Density | None = None) -> np.ndarray:
         """A random vector around the centre at which the `density`, or the eager one, is finite."""
+        radius = np.minimum(20 * self.scale, np.maximum(self.scale, 1))
         for shrink in 0.5 ** np.arange(30):
-            x = (
-                self.centre
-                + rng.uniform(-1, 1, self.dim)
-                * np.minimum(20 * self.scale, np.maximum(self.scale, 1))
-                * shrink
-            )
+            x = self.centre + rng.uniform(-1, 1, self.dim) * radius * shrink
             if (density or self.eager)(x)[0] > -np.inf:
                 return x
         return self.centre
 
     @cached_property
     def route(self) -> str:
-        """ "traced", "eager" or "numeric": the fastest way whose answers are right."""
+        """The fastest way to get the gradient that is right: "traced", "eager" or "numeric"."""
         rng, graph = np.random.default_rng(0), self._traced
         probes = [(x, *self.eager(x)) for x in (self.nearby(rng) for _ in range(3))]
         route, reason = "traced", ""

@@ -21,11 +21,10 @@ from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program
 
 T = TypeVar("T")
-Drawn = tuple[
-    Mapping[str, Tensor], Mapping[str, Tensor], Mapping[str, CellDraws]
-]  # see `replanned`
+# The shared sites, the params and the free cells, as `replanned` takes them.
+Drawn = tuple[Mapping[str, Tensor], Mapping[str, Tensor], Mapping[str, CellDraws]]
 _MAX_PLANS = 8
-_FEW = 6
+_FEW = 6  # draws at which a plan is checked
 _ROW_ERROR = 0.02  # of an integral, in one row's log likelihood
 TOTAL_ERROR = 0.05  # by which that of the whole table may differ between draws
 
@@ -93,6 +92,7 @@ def _tops(unknowns: Unknowns, state: State) -> dict[str, int]:
         likelihood = RowIntegrals(unknowns, torch.arange(unknowns.roles.n)).likelihood
         evaluation = likelihood(state)
         for name, top in unknowns.tops.items():
+            # The cut-off is too low if the values just under it add anything to a row's sum.
             lower = likelihood(state, ceiling=(name, 0.85 * top))
             crowded = ((evaluation.rows - lower.rows > 1e-6) | ~(evaluation.rows > NEVER / 2)).any()
             known = not unknowns.program.variables[name].noise_problem

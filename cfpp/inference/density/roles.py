@@ -11,9 +11,8 @@ from cfpp.errors import DataError, listing
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program, Variable, padded
 
-UnknownsBehind = dict[
-    str, dict[str, Tensor]
-]  # for each site: the unknowns behind it, and in which rows
+# For each site: the unknowns behind it, and in which rows.
+UnknownsBehind = dict[str, dict[str, Tensor]]
 
 
 def in_rows(cells: Tensor) -> Tensor:

@@ -24,6 +24,9 @@ Values = Mapping[str, Tensor]
 Uniform = Callable[[str, Tensor, tuple[int, ...]], Tensor]
 
 
+_LOG_ROOT_2_PI = 0.9189385332046727
+
+
 @dataclass(frozen=True)
 class State:
     """A batch of parameter values. Every array has draws, or 1, on its first axis."""
@@ -72,9 +75,11 @@ class RowLikelihood:
         if merge and self.program.rows.can_split(v.name for v in roles.shared):
             evidence, variables = unknowns.evidence, self.program.variables
             seen = [a[rows] for k, a in evidence.values.items() if variables[k].per_unit]
-            kept_apart = [in_rows(mask[rows]) * (self.kind + 1) for mask in unknowns.free.values()]
-            hidden_lags = evidence.timeline.hidden_lags.values() if evidence.timeline else ()
-            kept_apart += [mask[rows] * (self.kind + 1) for mask in hidden_lags]
+            # A row with a free cell or a hidden lag is never merged, so it gets its own number.
+            masks = [in_rows(mask[rows]) for mask in unknowns.free.values()]
+            if evidence.timeline:
+                masks += [mask[rows] for mask in evidence.timeline.hidden_lags.values()]
+            kept_apart = [torch.where(mask, self.kind + 1, 0) for mask in masks]
             bounds = [a[rows] for a in evidence.bounds.values()]
             self.first, self.kind = blocks.patterns([*seen, *bounds, *kept_apart], len(rows))
         self.counts = self.kind.bincount().double()
@@ -127,6 +132,7 @@ class RowLikelihood:
         }
 
         def put(what: Input, name: str, cells: Tensor, unless: bool) -> None:
+            """Pass a mask on, unless all its cells have the value that is assumed without it."""
             if (cells != unless).any():
                 unit[Key(what, name)] = cells[None]
 
@@ -213,13 +219,11 @@ class RowLikelihood:
         terms = {k.name: a for k, a in results.items() if isinstance(k, Key) and k.what == "term"}
         for name, jacobian in equations.jacobians.items():
             terms[name] = terms[name] + jacobian if name in terms else jacobian
-        for name, cells in () if self._by_scores else unknowns.confined.items():
-            prior = torch.where(
-                cells[self.passes.source],
-                -0.5 * unit[Key("free", name)] ** 2 - 0.9189385332046727,
-                0.0,
-            )
-            terms[name] = terms[name] + prior.reshape(*prior.shape[:2], -1).sum(2)
+        if not self._by_scores:
+            for name, cells in unknowns.confined.items():  # their coordinates are standard normal
+                log_normal = -0.5 * unit[Key("free", name)] ** 2 - _LOG_ROOT_2_PI
+                prior = torch.where(cells[self.passes.source], log_normal, 0.0)
+                terms[name] = terms[name] + prior.reshape(*prior.shape[:2], -1).sum(2)
         if ceiling:
             name, top = ceiling
             over = in_rows((unit[name][0] > top) & unknowns.summed[name][self.passes.source])
@@ -267,14 +271,14 @@ class RowLikelihood:
             return everything, []
         totals, tables, start = [], [], 0
         for block in self.blocks:
-            of_block = slice(start, start := start + len(block.rows) * block.width)
-            groups: dict[Scope, list[Tensor]] = (
-                {(0,): [everything]}
-                if block.scopes is None
-                else {s: [] for s in block.scopes.values()}
-            )
-            for name, scope in (block.scopes or {}).items():
-                groups[scope] += [terms[name]] if name in terms else []
+            of_block = slice(start, start + len(block.rows) * block.width)
+            start = of_block.stop
+            groups: dict[Scope, list[Tensor]] = {(0,): [everything]}
+            if block.scopes is not None:
+                groups = {scope: [] for scope in block.scopes.values()}
+                for name, scope in block.scopes.items():
+                    if name in terms:
+                        groups[scope].append(terms[name])
             parts = {
                 s: total(group)[:, of_block].unflatten(1, (-1, block.width))
                 for s, group in groups.items()
@@ -355,9 +359,10 @@ class RowLikelihood:
         request = Request(state.params, self.active, scored=not unknowns.summed, values=wanted)
         results, equations = self._run(self._once, request, unit, state)
         terms = [(k.name, a) for k, a in results.items() if isinstance(k, Key) and k.what == "term"]
-        for name, term in (*equations.jacobians.items(), *terms) if checked else ():
-            if variables[name].per_unit and (bad := ~(term > NEVER / 2)).any():
-                raise self._impossible(name, self.rows[bad.any(0)])
+        if checked:
+            for name, term in (*equations.jacobians.items(), *terms):
+                if variables[name].per_unit and (bad := ~(term > NEVER / 2)).any():
+                    raise self._impossible(name, self.rows[bad.any(0)])
         for name in wanted:
             drawn[name] = (
                 torch.where(drawn[name].isnan(), results[name], drawn[name])
@@ -385,9 +390,8 @@ class RowLikelihood:
             pick = counts.cumsum(0) - counts + (torch.rand(len(noise), len(counts)) * counts).long()
             made = results.get(Key("free", name), unit[Key("free", name)])
             made = made[torch.arange(len(noise))[:, None], order[pick][:, self.kind]]
-            plain = self.unknowns.free[name] & ~self.unknowns.confined.get(
-                name, torch.tensor(False)
-            )
+            confined = self.unknowns.confined.get(name, torch.tensor(False))
+            plain = self.unknowns.free[name] & ~confined
             drawn[name] = torch.where(plain[self.rows] & made.isfinite(), made, noise)
         return drawn
 

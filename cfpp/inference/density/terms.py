@@ -22,6 +22,7 @@ from cfpp.structure import validity
 from cfpp.structure.variables import Program, Variable, padded
 
 # Stands in for log(0) where terms are summed over configurations: -inf would give NaN gradients.
+# Other terms are added to it, so a total counts as possible only if it is above `NEVER / 2`.
 NEVER = -1e30
 _FAR = 5.5  # a normal score, with 2e-8 beyond it
 
@@ -59,6 +60,12 @@ class Key(NamedTuple):
     what: Input | Result
     name: str
     i: int = 0
+
+
+def finite_or_impossible(log_density: Tensor) -> Tensor:
+    """With minus infinity wherever a log density is near `NEVER`, infinite or NaN."""
+    is_possible = (log_density > NEVER / 2) & (log_density < torch.inf)
+    return torch.where(is_possible, log_density, -torch.inf)
 
 
 def bijection(dist: Distribution) -> torch.distributions.Transform:
@@ -329,11 +336,14 @@ class Passes:
             # The model must see the whole table, so repeats go to further copies of it.
             order = source.argsort(stable=True)
             counts = source.bincount(minlength=n)
+            # `copy` says which of them each entry of `source` is in, and `slots`, over (copies,
+            # rows), which entry fills each row.
             copy = torch.empty_like(source)
             copy[order] = torch.arange(len(source)) - (counts.cumsum(0) - counts)[source[order]]
             slots = torch.zeros(n, dtype=torch.long).index_put((source,), torch.arange(len(source)))
-            self._slots = slots.repeat(int(counts.max()), 1), copy
-            self._slots[0][copy, source] = torch.arange(len(source))
+            slots = slots.repeat(int(counts.max()), 1)
+            slots[copy, source] = torch.arange(len(source))
+            self._slots = slots, copy
 
     def __call__(
         self, request: Request, unit: Mapping[Hashable, Tensor], shared: Mapping[Hashable, Tensor]
@@ -354,6 +364,5 @@ class Passes:
         by_unit, by_draw = self._map(
             Tile(torch.arange(d * copies), torch.arange(n)[None], unit, shared)
         )
-        return {
-            k: a.unflatten(0, (d, copies))[:, copy, self.source] for k, a in by_unit.items()
-        } | {k: a[::copies] for k, a in by_draw.items()}
+        by_unit = {k: a.unflatten(0, (d, copies))[:, copy, self.source] for k, a in by_unit.items()}
+        return by_unit | {k: a[::copies] for k, a in by_draw.items()}

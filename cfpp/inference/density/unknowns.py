@@ -273,7 +273,8 @@ class Unknowns:
                     together and not u.shape and all(tasks[i].by != "value" for i in group)
                 ):
                     continue
-                for part in [group] if shared else [[i] for i in group]:
+                parts = [group] if shared else [[i] for i in group]
+                for part in parts:
                     self._link(tasks, part, u, rows, behind_sites, stage)
             if together and len(self.links) > before:
                 break
@@ -311,6 +312,7 @@ class Unknowns:
             tasks[i] = tasks[i]._replace(cells=tasks[i].cells & ~done)
 
     def _no_density(self, y: Variable, rows: Tensor, why: str) -> DataError:
+        # That reason, from `invertibility`, names its rows already.
         where = "" if why.startswith("a whole range") else f" {self.evidence.units.where(rows)}"
         return DataError(
             f"Cannot condition on the deterministic site {y.name!r}{where}: {why}. Give it noise "
@@ -349,6 +351,7 @@ class Unknowns:
                 if name in behind and k not in link.sites and self.has_term(k)
             )
             used = in_cells(torch.stack([torch.zeros_like(in_rows(free)), *others]).any(0), v.shape)
+            # A cell that is only confined needs a sampler if another site reads its value.
             used = (used | self.program.rows.interfere) & (not link.solves)
             free &= ~link.cells | used
             confined |= link.cells & used

@@ -72,7 +72,7 @@ class ChainLikelihood(RowLikelihood):
         return replace(evaluation, rows=self._paths.totals(terms))
 
     def far_quantile(self, state: State, name: str) -> float:
-        """It would be judged from states that never occur, so only the posterior's mass counts."""
+        """Always 0, as some states never occur. Only the posterior's mass then sets a cut-off."""
         return 0.0
 
     def shared_values(self, state: State, names: tuple[str, ...]) -> dict[str, Tensor]:

@@ -29,9 +29,8 @@ class _Step(NamedTuple):
 def _members(counts: Tensor, sets: Tensor) -> Iterator[Tensor]:
     """See `_Step.members`. The padding points one past the last edge."""
     starts, padding = counts.cumsum(0) - counts, int(counts.sum())
-    for alike in torch.arange(len(counts)).split(
-        sets.unique_consecutive(return_counts=True)[1].tolist()
-    ):
+    set_sizes = sets.unique_consecutive(return_counts=True)[1].tolist()
+    for alike in torch.arange(len(counts)).split(set_sizes):
         slots = torch.arange(int(counts[alike].max()))
         yield torch.where(slots < counts[alike, None], starts[alike, None] + slots, padding)
 
@@ -56,7 +55,8 @@ class Paths:
         for key in (after, sets[after], depths[rows]):
             others = others[key[others].argsort(stable=True)]
         places = torch.zeros_like(states)  # of each state, within its step
-        for edges in others.split(depths[rows[others]].bincount().tolist()) if len(others) else ():
+        by_depth = others.split(depths[rows[others]].bincount().tolist()) if len(others) else ()
+        for edges in by_depth:
             entered, counts = after[edges].unique_consecutive(return_counts=True)
             places[entered] = torch.arange(len(entered))
             previous = places[before[edges]] if self._steps else None

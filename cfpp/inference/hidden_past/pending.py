@@ -73,8 +73,9 @@ class PendingLags:
             places, start = torch.arange(len(edges)), len(edges)
             for level in passes:
                 computed = self._passes[level].likelihood.rows
-                found = start + torch.searchsorted(computed, providers)
-                places, start = torch.where(levels == level, found, places), start + len(computed)
+                in_results = start + torch.searchsorted(computed, providers)
+                places = torch.where(levels == level, in_results, places)
+                start += len(computed)
             if passes:
                 cells = self.trellis.evidence.values[lag.argument][edges][None]
                 lookups[lag.argument] = _Lookup(source, cells, passes, places)
@@ -90,8 +91,7 @@ class PendingLags:
         results: list[Values] = []
         for i, (likelihood, names, lookups) in enumerate(self._passes):
             lags = {name: lookup(results) for name, lookup in lookups.items()}
-            own = State(
-                state.shared, state.params, {k: parts[i] for k, parts in free.items()}, lags
-            )
-            results.append(likelihood.unit_values(own, names))
+            cells = {name: parts[i] for name, parts in free.items()}
+            of_pass = State(state.shared, state.params, cells, lags)
+            results.append(likelihood.unit_values(of_pass, names))
         return {name: lookup(results) for name, lookup in self._final.items()}

@@ -148,8 +148,10 @@ class _Builder:
             self.domains[name] = domain(variables[name], top)
             if is_cut_off(variables[name], self.domains[name]):
                 self.tops[name] = top
+        if not self.tops:
+            return
         counts = [v.name for v in self.roles.sites if v.discrete]
-        for name in self.depths.keys() & self.equations if self.tops else ():
+        for name in self.depths.keys() & self.equations:
             self.tops[name] = tops.get(name) or first_top(self.evidence, counts)
 
     def _pointers(self, lag: Lag, states: _States, layer: _Layer) -> Tensor:
@@ -222,7 +224,7 @@ class _Builder:
         return layer.take(is_kept.nonzero()[:, 0])
 
     def _is_tied(self, v: Variable, rows: Tensor) -> Tensor:
-        """Where a free cell's value may turn on the rest of its row, beside its coordinate."""
+        """Where a free cell's value may depend on the rest of its row, besides its coordinate."""
         roles, after = self.roles, self.program.descendants([v.name])
         equations = (y for y in roles.sites if y.kind == "deterministic" and y.name in after)
         masks = [roles.interval[v.name][rows]]
@@ -257,14 +259,15 @@ class _Builder:
         """The edges that leave some states, and the states that they enter."""
         layer = self._entered(states)
         for v in (self.program.variables[name] for name in self.branched):
-            for element in range(v.example.numel()) if v.shape and v.elementwise else [None]:
+            elements = range(v.example.numel()) if v.shape and v.elementwise else [None]
+            for element in elements:
                 layer = self._branch(layer, v, element)
         layer = self._possible(layer)
         self.room -= len(layer.rows) - len(layer.rows.unique_consecutive())
         alike, memory = self._representatives(layer, states), {}
         for name, earlier in states.memory.items():
-            own = torch.where(self.timeline.needed_later[name][layer.rows], alike[name], -1)
-            pointers = torch.cat([own[:, None], earlier[layer.states, :-1]], 1)
+            latest = torch.where(self.timeline.needed_later[name][layer.rows], alike[name], -1)
+            pointers = torch.cat([latest[:, None], earlier[layer.states, :-1]], 1)
             memory[name] = torch.where(self.is_joined[layer.rows, None], pointers, -1)
         return layer, _Exits(*patterns([layer.rows, *memory.values()], len(layer.rows)), memory)
 

@@ -66,6 +66,7 @@ class Encoder(nn.Module):
         raw = evidence_of(unknowns, torch.arange(unknowns.roles.n), self.inputs, self.bounded)
         centre, loc = raw.nanmean(0).nan_to_num(), means.nanmean(0).nan_to_num()
         spread, sd = (raw - centre).square().nanmean(0).sqrt(), sds.nanmean(0).nan_to_num(1.0)
+        # `reach` is a cell's standard deviation over all the units, and `sd` that within one.
         reach = ((means - loc).square().nanmean(0).nan_to_num() + sd**2).sqrt()
         spread = torch.where(spread > 1e-12, spread, 1.0)
         self.scales = {"centre": centre, "spread": spread, "loc": loc, "sd": sd, "reach": reach}
@@ -114,14 +115,13 @@ class Encoder(nn.Module):
         i, j = torch.tril_indices(width, width, -1)
         lower[..., i, j] = below * (cells[:, i] & cells[:, j])
         x = loc + sd * (lower @ torch.randn(*size, width, 1, dtype=torch.float64)).squeeze(3)
+        # log q is taken with its parameters held fixed, for the path-derivative estimator.
         held = ((x - loc.detach()) / sd.detach()).unsqueeze(3)
         noise = torch.linalg.solve_triangular(lower.detach(), held, upper=False).squeeze(3)
         log_q = ((log_normal(noise) - sd.detach().log()) * cells).sum(2)
         parts = (x * cells).split([math.prod(shape) for shape in self.shapes.values()], 2)
-        return {
-            k: part.reshape(*size, *shape)
-            for (k, shape), part in zip(self.shapes.items(), parts, strict=True)
-        }, log_q
+        by_site = zip(self.shapes.items(), parts, strict=True)
+        return {name: part.reshape(*size, *shape) for (name, shape), part in by_site}, log_q
 
     def propose(
         self, unknowns: Unknowns, rows: Tensor, draws: Tensor

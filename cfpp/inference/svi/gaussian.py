@@ -17,7 +17,8 @@ from cfpp.inference import optimise
 from cfpp.inference.density.log_density import Density, LogDensity, at_each
 
 _PAIRS = 4  # of antithetic draws, in the warm start
-_MAX_DENSE = 3000
+_SHORT_ROUNDS, _LONG_ROUNDS = [20, 40, 80], [300] * 12  # steps of L-BFGS, between rescalings
+_MAX_DENSE = 3000  # shared dimensions, of which the guide keeps a full covariance matrix
 _MAX_LEARNED = 60  # shared dimensions, up to which correlations are also refined by the steps
 
 
@@ -38,7 +39,7 @@ def warm_start(
     pilot: Start | None = None,
 ) -> Start:
     """A mean-field fit on a few fixed draws, by L-BFGS. Unlike the mode, it exists in a funnel."""
-    d = log_density.dim - log_density.sizes[2]
+    d = log_density.sizes.latents
     x, scale = (
         (pilot.x, pilot.scale.copy()) if pilot else (log_density.centre, log_density.scale.copy())
     )
@@ -50,17 +51,17 @@ def warm_start(
         log_sd = variational[len(x) :].clip(max=50)
         shifts = np.pad(noise * np.exp(log_sd), [(0, 0), (0, len(x) - d)])
         values, slopes = at_each(density, variational[: len(x)] + shifts)
-        return values.mean() + log_sd.sum(), np.concatenate(
-            [slopes.mean(0), (slopes * shifts).mean(0)[:d] + 1]
-        )
+        in_log_sd = (slopes * shifts).mean(0)[:d] + 1
+        return values.mean() + log_sd.sum(), np.concatenate([slopes.mean(0), in_log_sd])
 
     variational = np.concatenate([x, np.log(np.minimum(scale[:d], 1))])
     for _ in range(20):
         if np.isfinite(elbo(variational)[0]):
             break
         variational[len(x) :] -= 1
-    modules = log_density.program.has_modules
-    for steps in [20, 40, 80] + [300] * (0 if modules else 12):
+    # A network would never settle here, so it is left to the stochastic steps that follow.
+    rounds = _SHORT_ROUNDS if log_density.program.has_modules else _SHORT_ROUNDS + _LONG_ROUNDS
+    for steps in rounds:
         variational, gain = optimise.quasi_newton(
             elbo, variational, np.concatenate([scale, np.ones(d)]), steps
         )
@@ -89,10 +90,10 @@ class Whitening:
     """
 
     def __init__(self, log_density: LogDensity, density: Density, start: Start) -> None:
-        d = log_density.dim - log_density.sizes[2]
+        d = log_density.sizes.latents
         self.scale = start.scale[:d]
         coupled = log_density.unknowns.roles.are_coupled
-        self.shared = s = d if coupled else log_density.sizes[0]
+        self.shared = s = d if coupled else log_density.sizes.shared
         if s > _MAX_DENSE:
             raise FitError(
                 f"The default guide keeps all the correlations of {s:,} shared parameters, and its "

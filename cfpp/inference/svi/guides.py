@@ -55,7 +55,7 @@ class Correlated(nn.Module):
         self.prefix = f"TwinWorldGuide{next(_SERIAL)}"  # so that it never meets another's values
         params = model.program.initial_params()
         self.pilot = pilot = LogDensity(model.unknowns, params, False, rows)
-        d, sizes = pilot.dim if rows is None else pilot.sizes[0], (0, 0, 0)
+        d, sizes = pilot.dim if rows is None else pilot.sizes.shared, (0, 0, 0)
         if pilot.dim:
             density, rng = pilot.density(), np.random.default_rng(0)
             self.start = gaussian.warm_start(pilot, density, rng, lambda: None)
@@ -141,12 +141,11 @@ class Amortised(Correlated):
     def draw(self, log_density: LogDensity, particles: int) -> tuple[Tensor, Tensor]:
         shared, log_q, whitened = self._correlated(particles)
         self.encoder.whitened = whitened
-        free, log_own = self.encoder.encode(
+        free, log_q_of_rows = self.encoder.encode(
             log_density.unknowns, log_density.likelihood.rows, whitened
         )
         x = torch.cat(
             [shared, *(free[name][:, mask] for name, mask in log_density.free.items())], 1
         )
-        return x, log_q + log_own.sum(1) * log_density.unknowns.roles.n / len(
-            log_density.likelihood.rows
-        )
+        all_rows, batch_rows = log_density.unknowns.roles.n, len(log_density.likelihood.rows)
+        return x, log_q + log_q_of_rows.sum(1) * all_rows / batch_rows

@@ -79,9 +79,10 @@ class Latent:
     @contextmanager
     def plates(self, made: dict[str, Any]) -> Iterator[None]:
         """Enter its plates. Those in `made` exist already, and a trace allows each only once."""
-        frames = [(PLATE, -1)] if self._copies else self.variable.plates
+        frames = ((PLATE, -1),) if self._copies else self.variable.plates
+        frames = frames if self.whole else ()
         with ExitStack() as stack:
-            for name, dim in frames if self.whole else ():
+            for name, dim in frames:
                 if name not in made:
                     with poutine.block():
                         made[name] = pyro.plate(name, self.shape[dim - self.event_dim], dim=dim)
@@ -241,10 +242,7 @@ class Collapsed:
         log_density, made, values = self.log_density(self.rows()), dict[str, Any](), {}
         for site in latents(log_density):
             with site.plates(made):
-                values[site.name] = pyro.sample(
-                    site.name,
-                    _Start(site, self.whole if log_density is self.whole else log_density),
-                )
+                values[site.name] = pyro.sample(site.name, _Start(site, log_density))
         x = self.vectors(log_density, values, self.params())
         if poutine.get_mask() is not False:
             total = self._log_densities(log_density, x)

@@ -31,14 +31,11 @@ def _dealt(unknowns: Unknowns, size: int, seed: int) -> tuple[Tensor, Tensor]:
     batches = -(-roles.n // size)
     order = torch.from_numpy(np.random.default_rng(seed).permutation(roles.n))
     order = order[kind[order].argsort(stable=True)]
-    rows = torch.cat(
-        [
-            of_kind[torch.arange(-(-len(of_kind) // batches) * batches) % len(of_kind)].reshape(
-                -1, batches
-            )
-            for of_kind in order.split(kind.bincount().tolist())
-        ]
-    ).T
+    parts = []
+    for of_kind in order.split(kind.bincount().tolist()):
+        slots = -(-len(of_kind) // batches)
+        parts.append(of_kind[torch.arange(slots * batches) % len(of_kind)].reshape(slots, batches))
+    rows = torch.cat(parts).T
     weights = 1 / rows.flatten().bincount().double()[rows]
     if roles.evidence.weights is not None:
         weights = weights * roles.evidence.weights[rows]
@@ -82,8 +79,9 @@ class Minibatches(LogDensity):
 
     def _each(self, density: Density, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, slopes = np.empty(len(self._batches)), np.empty((len(self._batches), len(x)))
-        for self._at in reversed(range(len(values))):
-            values[self._at], slopes[self._at] = density(x)
+        for batch in reversed(range(len(values))):  # so that the first is left as the current one
+            self._at = batch
+            values[batch], slopes[batch] = density(x)
         return values, slopes
 
     def density(self) -> Density:
@@ -91,7 +89,8 @@ class Minibatches(LogDensity):
 
         def whole(x: np.ndarray) -> tuple[float, np.ndarray]:
             values, slopes = self._each(of_batch, x)
-            return values.mean(), slopes.mean(0) * np.isfinite(values).all()
+            slope = slopes.mean(0) if np.isfinite(values).all() else np.zeros_like(x)
+            return values.mean(), slope
 
         return whole
 
@@ -114,9 +113,9 @@ class Estimates(Iterator[Density]):
 
     def __init__(self, source: Minibatches, anchor: np.ndarray, rng: np.random.Generator) -> None:
         self._source, self._anchor, self._rng = source, anchor, rng
-        self._own = source.of_batch()
+        self._of_batch = source.of_batch()
         self._errors = [
-            of_batches - of_batches.mean(0) for of_batches in source._each(self._own, anchor)
+            of_batches - of_batches.mean(0) for of_batches in source._each(self._of_batch, anchor)
         ]
         self._order: list[int] = []
 
@@ -127,7 +126,7 @@ class Estimates(Iterator[Density]):
 
         def estimate(x: np.ndarray) -> tuple[float, np.ndarray]:
             self._source._at = at
-            value, slope = self._own(x)
+            value, slope = self._of_batch(x)
             return value - level - tilt @ (x - self._anchor), slope - tilt
 
         return estimate

@@ -148,7 +148,8 @@ def _train(
     amortised = options.guide in AMORTISED
     # Only an AutoGuide is sure to broadcast over particles.
     vectorised = isinstance(guide.call, AutoGuide)
-    particles = 1 if amortised else _VECTORISED_PARTICLES if vectorised else _LOOPED_PARTICLES
+    particles = _VECTORISED_PARTICLES if vectorised else _LOOPED_PARTICLES
+    particles = 1 if amortised else particles
     elbo, store = Elbo(model, guide.call, particles, vectorised), pyro.get_param_store()
     names, params = list(elbo.params), list(elbo.params.values())
     estimate = elbo.in_pyro if amortised or guide.has_state() else elbo.sped_up()
@@ -259,9 +260,45 @@ def params_from_minibatches(unknowns: Unknowns, options: SamplerOptions) -> dict
         return {name: pyro.param(name).detach().double() for name in model.program.params}
 
 
+def _fit_amortised(
+    model: Collapsed, network: Amortised, options: SamplerOptions, tick: Any
+) -> tuple[Tensor, Tensor, optimise.Climb]:
+    """Train the network. Gives vectors from it, their log density, and how the training went."""
+    count, encoder = options.chains * options.draws, network.encoder
+    climb = _train(model, Guide(lambda: network(model)), options, tick)
+    with torch.no_grad():
+        parts = [
+            (*network.draw(model.whole, span.stop - span.start), encoder.whitened)
+            for span in spans(slice(0, count), model.n * 16)
+        ]
+        x, log_q, encoder.whitened = (torch.cat(part) for part in zip(*parts, strict=True))
+        return torch.cat([x, model.params().expand(count, -1)], 1), log_q, climb
+
+
+def _fit_users_guide(
+    model: Collapsed, options: SamplerOptions, tick: Any
+) -> tuple[Tensor, Tensor, optimise.Climb]:
+    """As `_fit_amortised`, for a Pyro guide. It starts from the default guide's warm start."""
+    log_density, rng = model.whole, np.random.default_rng(options.seed)
+    warm = gaussian.warm_start(log_density, log_density.density(), rng, tick)
+    centre = torch.tensor(warm.x)[None]
+    warmed = {
+        name: model.program.params[name]._replace(initial=value)
+        for name, value in log_density.state(centre).params.items()
+    }
+    model.program = replace(model.program, params=warmed)
+    start = {site.name: site.value(centre)[0][0] for site in latents(log_density)}
+    with _as_guide(options.guide, model, start) as guide:
+        _check_sites(model, guide.call)
+        train = _train if options.optimiser is None else _train_with_optimiser
+        climb = train(model, guide, options, tick)
+        with torch.no_grad():
+            return *_drawn(model, guide, options.chains * options.draws), climb
+
+
 def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, Diagnostics, Any]:
     """Vectors from the trained guide, how it went, and the guide if it is an encoder."""
-    count, amortised = options.chains * options.draws, isinstance(options.guide, str)
+    amortised = isinstance(options.guide, str)
     if amortised and options.guide not in AMORTISED:
         raise FitError(
             f"The only guide with a name is 'amortised', and not {options.guide!r}. For the "
@@ -282,33 +319,9 @@ def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, D
         if amortised:
             network = Amortised(model)
             encoder = network.encoder
-            climb = _train(model, Guide(lambda: network(model)), options, bar.update)
-            with torch.no_grad():
-                parts = [
-                    (*network.draw(log_density, s.stop - s.start), encoder.whitened)
-                    for s in spans(slice(0, count), model.n * 16)
-                ]
-                x, log_q, encoder.whitened = (torch.cat(part) for part in zip(*parts, strict=True))
-                x = torch.cat([x, model.params().expand(count, -1)], 1)
+            x, log_q, climb = _fit_amortised(model, network, options, bar.update)
         else:
-            warm = gaussian.warm_start(
-                log_density, log_density.density(), np.random.default_rng(options.seed), bar.update
-            )
-            centre = torch.tensor(warm.x)[None]
-            warmed = {
-                name: model.program.params[name]._replace(initial=value)
-                for name, value in log_density.state(centre).params.items()
-            }
-            model.program = replace(model.program, params=warmed)
-            start = {site.name: site.value(centre)[0][0] for site in latents(log_density)}
-            with _as_guide(options.guide, model, start) as guide:
-                _check_sites(model, guide.call)
-                if options.optimiser is None:
-                    climb = _train(model, guide, options, bar.update)
-                else:
-                    climb = _train_with_optimiser(model, guide, options, bar.update)
-                with torch.no_grad():
-                    x, log_q = _drawn(model, guide, count)
+            x, log_q, climb = _fit_users_guide(model, options, bar.update)
     vectors = x.cpu().numpy()
     evaluated = at_each(log_density.density(), vectors[: diagnostics.checked_draws(log_density)])
     return (

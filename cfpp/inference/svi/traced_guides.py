@@ -26,7 +26,7 @@ class Guide(NamedTuple):
     """A guide as a function of no arguments, and any object of the user's behind it."""
 
     call: Callable[[], Any]
-    own: Any = None
+    users_object: Any = None
 
     def has_state(self) -> bool:
         """Whether a call changes what the guide reads: a count, or a generator outside torch.
@@ -35,7 +35,7 @@ class Guide(NamedTuple):
         """
 
         def state() -> bytes:
-            return python_state((self.own, random.getstate(), np.random.get_state()))
+            return python_state((self.users_object, random.getstate(), np.random.get_state()))
 
         before = state()
         with torch.random.fork_rng(devices=[]):

@@ -39,9 +39,8 @@ def svi(target: UnitPosterior, mode: Mode, draws: int) -> tuple[Tensor, Tensor]:
         z = torch.randn(len(which), rows, slots) if z is None else z
         log_sd = raw[which].diagonal(0, 2, 3)
         offset = shift[which] + log_sd.exp() * z + (raw[which].tril(-1) * z.unsqueeze(2)).sum(3)
-        return Mode(*(a[which] for a in mode)).place(offset), -0.5 * z.square().sum(2) - log_sd.sum(
-            2
-        )
+        log_q = -0.5 * z.square().sum(2) - log_sd.sum(2)
+        return Mode(*(a[which] for a in mode)).place(offset), log_q
 
     for step in range(_STEPS):
         optimiser.param_groups[0]["lr"] = 0.08 * 0.03 ** (step / _STEPS)
@@ -51,7 +50,8 @@ def svi(target: UnitPosterior, mode: Mode, draws: int) -> tuple[Tensor, Tensor]:
             with torch.enable_grad():
                 x, _ = propose(target, torch.arange(particles), z)
                 factor = (raw.tril(-1) + torch.diag_embed(raw.diagonal(0, 2, 3).exp())).detach()
-                # The guide's own slope, so that the noise cancels where the guide is exact.
+                # The path-derivative gradient estimator, as in `svi.gaussian`, whose variance
+                # is zero where the guide is exact. `pull` is minus the gradient of log q.
                 pull = torch.linalg.solve((mode.root @ factor).mT, z.unsqueeze(3)).squeeze(3)
                 (-x * (target.derivatives(x, 1)[1] + pull)).sum().backward()
         optimiser.step()

@@ -10,14 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cfpp.inference.density.free_cells import from_standard
 from cfpp.inference.units.unit_posterior import BlockPosterior
 from cfpp.structure.variables import padded
 
-_STARTS = 32
-_SPREADS = [1.0, 1.0, 3.0, 3.0, 10.0, 30.0, 300.0, 3000.0]
+STARTS = 32  # of a wide search for modes
+_SPREADS = [1.0, 1.0, 3.0, 3.0, 10.0, 30.0, 300.0, 3000.0]  # of those, as multiples of the prior's
+ANCHORS = 3  # draws of what is shared, under each of which that search is made
+SAME_MODE = 0.5  # standard deviations, within which two searches have found one mode
+NEGLIGIBLE = 12.0  # nats, by which a mode's mass is below the largest
+_HOPELESS = 50.0  # the same for the height of a search that reached no mode
 _MAX_ERROR = 2e-3  # in total variation, as estimated for each unit
 _MAX_PROPOSALS = 48
-_WIDEN = 1.1
+_WIDEN = 1.1  # a proposal's scale over that of Laplace's approximation
 
 
 class Mode(NamedTuple):
@@ -28,8 +33,19 @@ class Mode(NamedTuple):
     root: Tensor  # R, with R @ R.T the covariance
     reached: Tensor
 
-    def place(self, z: Tensor) -> Tensor:
-        return self.x + (self.root * z.unsqueeze(-2)).sum(-1)
+    def place(self, standard: Tensor) -> Tensor:
+        """Points, from their offsets from the mode in standard deviations."""
+        return from_standard(self.x, self.root, standard)
+
+    @property
+    def log_mass(self) -> Tensor:
+        """Laplace's estimate of the log probability around the mode, up to a constant."""
+        return self.value + torch.linalg.slogdet(self.root)[1]
+
+    def distance_to(self, x: Tensor) -> Tensor:
+        """How many standard deviations some points are from the mode."""
+        offsets = torch.linalg.solve_ex(self.root, (x - self.x).unsqueeze(-1))[0]
+        return offsets.norm(dim=(-2, -1))
 
 
 def _newton_step(slope: Tensor, curvature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,31 +114,27 @@ def modes(target: BlockPosterior, count: int) -> Mode:
     starts = target.prior(count)
     middle = starts.median(0).values
     spread = torch.tensor(_SPREADS).repeat(count)[:count]
-    reached = find_mode(target, middle + (starts - middle) * spread[:, None, None], 15)
+    ends = find_mode(target, middle + (starts - middle) * spread[:, None, None], 15)
     # Newton's method creeps down an exponential wall, so searches still lost on one start again.
-    lost = ~reached.reached & (reached.value < reached.value.amax(0) - 1e3) & (spread > 1)[:, None]
-    return find_mode(target, torch.where(lost.unsqueeze(2), starts, reached.x), 40)
+    lost = ~ends.reached & (ends.value < ends.value.amax(0) - 1e3) & (spread > 1)[:, None]
+    return find_mode(target, torch.where(lost.unsqueeze(2), starts, ends.x), 40)
 
 
 def single_mode(target: BlockPosterior, draws: int) -> tuple[Tensor, Tensor]:
     """A mode of each row, and the rows in which widely spread starts find no other that matters."""
-    anchors = torch.linspace(0, draws - 1, 3 if target.varies else 1).long()
-    candidates = modes(target.at(anchors.repeat_interleave(_STARTS)), len(anchors) * _STARTS)
-    x, value, root, reached = (a.unflatten(0, (len(anchors), _STARTS)) for a in candidates)
-    best = value.argmax(1, keepdim=True)
-
-    def top(a: Tensor) -> Tensor:
-        return a.take_along_dim(padded(best, a.dim()), 1)
-
-    distance = torch.linalg.solve_ex(top(root), (x - top(x)).unsqueeze(-1))[0].norm(dim=(-2, -1))
-    mass = value + torch.linalg.slogdet(root)[1]
-    agrees = (
-        (distance < 0.5)
-        | (reached & (mass < top(mass) - 12))
-        | (~reached & (value < top(value) - 50))
+    anchors = torch.linspace(0, draws - 1, ANCHORS if target.varies else 1).long()
+    searches = modes(target.at(anchors.repeat_interleave(STARTS)), len(anchors) * STARTS)
+    ends = Mode(*(a.unflatten(0, (len(anchors), STARTS)) for a in searches))
+    place = ends.value.argmax(1, keepdim=True)
+    highest = Mode(*(a.take_along_dim(padded(place, a.dim()), 1) for a in ends))
+    is_no_rival = (
+        (highest.distance_to(ends.x) < SAME_MODE)
+        | (ends.reached & (ends.log_mass < highest.log_mass - NEGLIGIBLE))
+        | (~ends.reached & (ends.value < highest.value - _HOPELESS))
     )
-    possible = value[:, :: len(_SPREADS)].isfinite().all(1, keepdim=True)
-    return top(x)[0], (agrees & top(reached) & possible).all(1).all(0)
+    # A start from the prior itself that stays impossible shows a hard boundary.
+    possible = ends.value[:, :: len(_SPREADS)].isfinite().all(1, keepdim=True)
+    return highest.x[0], (is_no_rival & highest.reached & possible).all(1).all(0)
 
 
 def _degrees(slots: int) -> float:
@@ -149,7 +161,10 @@ def share_missed(shares: Tensor, weights: Tensor, proposals: int) -> Tensor:
 
 
 def corrected(target: BlockPosterior, start: Tensor, draws: int) -> tuple[Tensor, Tensor]:
-    """Independence Metropolis from a Student t at each draw's mode, and each row's likely error."""
+    """Independence Metropolis from a Student t at each draw's mode, and each row's likely error.
+
+    The error is NaN in the rows where it is too large for the draws to be used.
+    """
     mode = find_mode(target, start.expand(draws if target.varies else 1, -1, -1), 25)
     rows = len(target.used)
     log_weights: list[Tensor] = []
@@ -157,9 +172,8 @@ def corrected(target: BlockPosterior, start: Tensor, draws: int) -> tuple[Tensor
     while True:
         for _ in range(4):
             tried, log_q = _propose(mode, (draws, *target.used.shape))
-            weight = (target.log_density(tried) - mode.value - log_q).nan_to_num(
-                -torch.inf, -torch.inf, -torch.inf
-            )
+            weight = target.log_density(tried) - mode.value - log_q
+            weight = weight.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
             take = torch.rand(draws, rows).log() < weight - current
             x = torch.where(take.unsqueeze(2), tried, x)
             current = torch.where(take, weight, current)
@@ -167,31 +181,26 @@ def corrected(target: BlockPosterior, start: Tensor, draws: int) -> tuple[Tensor
         shares = torch.cat(log_weights).softmax(0)
         missed = share_missed(shares, shares * len(shares), len(log_weights))
         error = (missed + (~mode.reached).double().mean(0)).nan_to_num(1.0)
-        settled = (error < _MAX_ERROR) | (error > 0.5)
-        if len(log_weights) >= _MAX_PROPOSALS or (
-            len(shares) >= min(400, 16 * draws) and settled.all()
-        ):
-            return x, torch.where(
-                (error < _MAX_ERROR) & current.isfinite().all(0), error, torch.nan
-            )
+        is_accurate, is_hopeless = error < _MAX_ERROR, error > 0.5
+        is_error_reliable = len(shares) >= min(400, 16 * draws)
+        is_decided = is_error_reliable and (is_accurate | is_hopeless).all()
+        if is_decided or len(log_weights) >= _MAX_PROPOSALS:
+            return x, torch.where(is_accurate & current.isfinite().all(0), error, torch.nan)
 
 
 def log_marginal(target: BlockPosterior, start: Tensor) -> tuple[Tensor, Tensor]:
-    """The log density with the free cells integrated out, and its standard error, over (draws,
-    rows).
+    """The log density with the free cells integrated out, and its standard error.
 
-    It is exact for a Gaussian. Otherwise it is by importance sampling around the mode nearest to
-    `start`.
+    Both are over (draws, rows). It is exact for a Gaussian, and is otherwise found by importance
+    sampling around the mode nearest to `start`.
     """
     mode, slots = find_mode(target, start, 25), start.shape[2]
     log_volume = torch.linalg.slogdet(mode.root)[1]
     z = 2 * torch.randn(start.shape)
-    if (
-        (target.log_density(mode.place(z)) - mode.value + z.square().sum(2) / 2).abs() < 1e-3
-    ).all():
-        return mode.value + log_volume + slots / 2 * math.log(2 * math.pi), torch.zeros_like(
-            mode.value
-        )
+    miss = target.log_density(mode.place(z)) - mode.value + z.square().sum(2) / 2
+    if (miss.abs() < 1e-3).all():  # it is Gaussian
+        exact = mode.value + log_volume + slots / 2 * math.log(2 * math.pi)
+        return exact, torch.zeros_like(exact)
     df = _degrees(slots)
     log_norm = (
         math.lgamma((df + slots) / 2)

@@ -13,7 +13,7 @@ from cfpp.inference.density.as_sampled import unknowns_as_sampled
 from cfpp.inference.density.revision import Drawn, few, guesses, settled
 from cfpp.inference.density.row_likelihood import State
 from cfpp.inference.density.sample_likelihood import SampleLikelihood
-from cfpp.inference.density.terms import NEVER
+from cfpp.inference.density.terms import finite_or_impossible
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.units.blocks import FreeCells, draws_from, slots_of
 from cfpp.inference.units.unit_posterior import BlockPosterior, SharedDraws
@@ -154,7 +154,7 @@ class _GroupPosterior(BlockPosterior):
         value = value.index_add(1, self.layout.row_blocks[self.rows], by_row)
         scores = x.flatten(1).index_fill(1, self.free.places, 0).view_as(x) if self.free else x
         value = value - 0.5 * scores.square().sum(2)
-        return torch.where((value > NEVER / 2) & (value < torch.inf), value, -torch.inf)
+        return finite_or_impossible(value)
 
 
 def _bears_on(program: Program, evidence: Evidence, layout: _Layout, given: SharedDraws) -> bool:
@@ -230,10 +230,10 @@ def draw(
         x = draws_from(
             joint, given.draws, f"{listing(layout.noise_blocks)} of the new groups", where
         )
-        for name, values in few(joint.free.unpack(x)).items() if joint.free else ():
-            free[name] = values.new_zeros(len(values), *unknowns.free[name].shape).index_copy(
-                1, rows, values
-            )
+        if joint.free:
+            for name, values in few(joint.free.unpack(x)).items():
+                in_all_rows = values.new_zeros(len(values), *unknowns.free[name].shape)
+                free[name] = in_all_rows.index_copy(1, rows, values)
         sites = joint.sites_at(x)[0]
         return sites, (few({**given.shared, **sites}), given.params, free)
 

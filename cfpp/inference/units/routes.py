@@ -20,20 +20,21 @@ from cfpp.runtime.isolation import isolated
 from cfpp.runtime.tiles import allocate, fits_in_memory
 
 COLUMNS = ["route", "error", "memory", "r_hat", "ess_share"]
+_MAX_LOG_LIKELIHOOD_ERROR = 0.15  # a row's standard error, above which `loo` is warned of
+_LEAST_ESS_SHARE, _MAX_R_HAT = 0.3, 1.05  # beyond which a method that was asked for is warned of
 
 
 def log_marginals(
     given: SharedDraws, unknowns: Unknowns, free: Mapping[str, CellDraws]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The rows that have free cells, a batch at a time, each with its log likelihood in every
-    draw."""
+    """Batches of the rows that have free cells, with their log likelihoods in every draw."""
     rough = torch.zeros(unknowns.roles.n, dtype=torch.bool)
     for target in posteriors_of_rows(given, unknowns, torch.arange(len(rough)), given.draws):
         rows = target.likelihood.rows
         values, error = laplace.log_marginal(
             target, target.pack({k: a[:, rows] for k, a in free.items()})
         )
-        rough[rows] = ~(error.mean(0) < 0.15)
+        rough[rows] = ~(error.mean(0) < _MAX_LOG_LIKELIHOOD_ERROR)
         yield rows, values
     if rough.any():
         warnings.warn(
@@ -86,7 +87,7 @@ class _Run:
     def _single_modes(self) -> tuple[Tensor, Tensor]:
         starts = torch.zeros(len(self.left), int(self.unknowns.free_counts.max()))
         single = torch.zeros_like(self.left)
-        for target in self._batches(self._smooth(), 96):
+        for target in self._batches(self._smooth(), laplace.ANCHORS * laplace.STARTS):
             start, single[target.likelihood.rows] = laplace.single_mode(target, self.draws)
             starts[target.likelihood.rows, : start.shape[2]] = start[0]
         return starts, single
@@ -192,8 +193,8 @@ def sample(
             run.forced(method)
     record = pd.concat([part for part in run.records if len(part)]).sort_index()
     record = record[[column for column in COLUMNS if column in record]]
-    poor = record.get("ess_share", np.inf) < 0.3
-    poor = poor | ((record["route"] == "nuts") & (record.get("r_hat", 1.0) > 1.05))
+    poor = record.get("ess_share", np.inf) < _LEAST_ESS_SHARE
+    poor = poor | ((record["route"] == "nuts") & (record.get("r_hat", 1.0) > _MAX_R_HAT))
     if poor.any():
         where = unknowns.evidence.units.at(record.index[poor])
         warnings.warn(

@@ -17,9 +17,7 @@ MAX_CELLS = 4  # free cells of one row
 _NEWTON_STEPS = 80
 _PRIOR_STARTS = 3
 _DISTANCES = [1.3**k for k in range(32)]  # from a mode, in standard deviations, up to 3,400
-_WIDE_STARTS = 32
 _ALWAYS_SEARCHED = 300  # evenly spaced rows, and as many that the model explains worst
-_NEGLIGIBLE = 12.0  # nats, by which a mode's mass is below the largest
 
 
 def obstacle(unknowns: Unknowns) -> str:
@@ -75,14 +73,17 @@ def _rises_again(target: UnitPosterior, mode: laplace.Mode, elsewhere: Tensor) -
 
 
 def _largest_mode(target: UnitPosterior, known: laplace.Mode) -> tuple[laplace.Mode, Tensor]:
-    """Search from far and wide: each row's mode of most mass, and whether another one matters."""
-    pairs = zip(known, laplace.modes(target, _WIDE_STARTS), strict=True)
+    """Search from far and wide: each row's mode of most mass, and whether another one matters.
+
+    Unlike `laplace.single_mode`, it ranks modes by mass, and ignores searches that reach none.
+    """
+    pairs = zip(known, laplace.modes(target, laplace.STARTS), strict=True)
     modes = laplace.Mode(*(torch.cat(pair) for pair in pairs))
-    masses = (modes.value + torch.linalg.slogdet(modes.root)[1]).where(modes.reached, -torch.inf)
+    masses = modes.log_mass.where(modes.reached, -torch.inf)
     largest_mass, place = masses.max(0, keepdim=True)
     largest = laplace.Mode(*(a.take_along_dim(padded(place, a.dim()), 0) for a in modes))
-    offsets = torch.linalg.solve_ex(largest.root, (modes.x - largest.x).unsqueeze(3))[0]
-    is_rival = (offsets.norm(dim=(2, 3)) > 0.5) & (masses > largest_mass - _NEGLIGIBLE)
+    is_elsewhere = largest.distance_to(modes.x) > laplace.SAME_MODE
+    is_rival = is_elsewhere & (masses > largest_mass - laplace.NEGLIGIBLE)
     return largest, is_rival.any(0)
 
 
@@ -126,7 +127,7 @@ def row_gaussians(given: SharedDraws, unknowns: Unknowns) -> RowGaussians:
         is_searched[target.likelihood.rows] = is_doubtful
     is_searched[rows[torch.linspace(0, len(rows) - 1, _ALWAYS_SEARCHED).long()]] = True
     is_searched[modes.heights.argsort()[:_ALWAYS_SEARCHED]] = True
-    for target in posteriors_of_rows(middle, unknowns, is_searched.nonzero()[:, 0], _WIDE_STARTS):
+    for target in posteriors_of_rows(middle, unknowns, is_searched.nonzero()[:, 0], laplace.STARTS):
         mode, has_rival = _largest_mode(target, modes.of(target))
         modes.keep(target, mode)
         if has_rival.any():

@@ -12,7 +12,7 @@ from torch import Tensor
 from cfpp.errors import FitError, listing
 from cfpp.inference.density.revision import refuse_rough
 from cfpp.inference.density.row_likelihood import RowLikelihood, State
-from cfpp.inference.density.terms import NEVER
+from cfpp.inference.density.terms import finite_or_impossible
 from cfpp.inference.density.unknowns import Unknowns
 from cfpp.inference.hidden_past.likelihood import likelihood_of
 from cfpp.inference.units.blocks import FreeCells, draws_from, slots_of
@@ -41,7 +41,7 @@ class _RunPosterior(BlockPosterior):
     def log_density(self, x: Tensor) -> Tensor:
         by_row = self.likelihood(self._state(x)).rows
         value = x.new_zeros(x.shape[:2]).index_add(1, self.row_blocks, by_row)
-        return torch.where((value > NEVER / 2) & (value < torch.inf), value, -torch.inf)
+        return finite_or_impossible(value)
 
 
 def _draws_of(
@@ -82,9 +82,8 @@ def sample(
         for size in sizes[sizes > 0].unique().tolist():
             what = f"Drawing the {size:,} unknowns of one unit's history together"
             check_size(8 * given.draws * size**2, what, "Use fewer draws, or fit to these units.")
-            for runs in (
-                (sizes == size).nonzero()[:, 0].split(max(_BATCH // (given.draws * size**2), 1))
-            ):
+            runs_at_once = max(_BATCH // (given.draws * size**2), 1)
+            for runs in (sizes == size).nonzero()[:, 0].split(runs_at_once):
                 rows, drawn = _draws_of(given, unknowns, runs)
                 for name, cells in drawn.items():
                     free[name][:, rows] = cells

@@ -17,10 +17,10 @@ from cfpp.inference.units.unit_posterior import BlockPosterior
 
 _GROUPS = 4
 _PARTICLES = 256  # in a group, at least
-_TWINS = 256
-_SEARCHES, _MODES = 64, 4
-_MAX_EPOCH = 32
-_MAX_MEMORY = 0.25
+_TWINS = 256  # further chains, each under the same draw as another, to measure mixing
+_SEARCHES, _MODES = 64, 4  # searches for modes, and how many of those the reference keeps
+_MAX_EPOCH = 32  # moves between two checks of mixing
+_MAX_MEMORY = 0.25  # the correlation of a chain's start and end, over an epoch
 
 # The log density and its gradient, over (particles, rows) and (particles, rows, slots).
 Density = Callable[[Tensor], list[Tensor]]
@@ -167,6 +167,7 @@ def _first_particles(
 
 
 def _anneal(target: BlockPosterior, count: int, mover: _Mover) -> tuple[Tensor, Tensor]:
+    """Particles tempered from the reference to the posterior, and the rows that got there."""
     reference = _Reference(target, count)
     x, possible = _first_particles(target, reference, count)
     heat = torch.where(possible, 0.0, 1.0)
@@ -192,10 +193,12 @@ def _anneal(target: BlockPosterior, count: int, mover: _Mover) -> tuple[Tensor, 
 
 
 def _features(state: list[Tensor]) -> Tensor:
+    """What mixing is judged by: each particle's coordinates, and last its log density."""
     return torch.cat([state[0], state[1].unsqueeze(2)], 2).nan_to_num(0, 0, 0)
 
 
 def _between_groups(features: Tensor) -> Tensor:
+    """Each row's largest R-hat, with the groups of particles in place of chains."""
     groups = features.unflatten(0, (_GROUPS, -1))
     return (1 + groups.mean(1).var(0) / groups.var(1).mean(0)).nan_to_num(1.0).sqrt().amax(1)
 
@@ -212,9 +215,9 @@ def sample(target: BlockPosterior, draws: int) -> Result:
     # Twins share a draw, so their difference shows mixing and not the draw's own effect.
     chains = _GROUPS * -(-max(draws, _TWINS) // _GROUPS)
     per_chain = target.at(torch.cat([torch.arange(chains), torch.arange(_TWINS)]) % draws)
-    order = torch.arange(chains) * _GROUPS // chains * (count // _GROUPS) + torch.arange(chains) % (
-        count // _GROUPS
-    )
+    # The chains are shared evenly among the groups, and each starts at a particle of its group.
+    chain, group_size = torch.arange(chains), count // _GROUPS
+    order = chain * _GROUPS // chains * group_size + chain % group_size
     x = particles[torch.cat([order, torch.randint(count, (_TWINS,))])]
 
     def density(x: Tensor) -> list[Tensor]:
@@ -225,12 +228,9 @@ def sample(target: BlockPosterior, draws: int) -> Result:
         for _ in range(length):
             state = mover(density, state, particles, 60 if target.varies else 18)
         after = _features(state)
-        a, b = (f[:_TWINS] - f[chains:] for f in (before, after))
-        memory = (
-            ((a * b).mean(0) / (a.square().mean(0) * b.square().mean(0)).sqrt())
-            .nan_to_num(0.0)
-            .amax(1)
-        )
+        a, b = (features[:_TWINS] - features[chains:] for features in (before, after))
+        correlation = (a * b).mean(0) / (a.square().mean(0) * b.square().mean(0)).sqrt()
+        memory = correlation.nan_to_num(0.0).amax(1)
         change = (after - before)[..., -1]
         climbing = (
             change.mean(0).abs() > (4 * change.std(0) / len(change) ** 0.5).clamp(max=1) + 0.02

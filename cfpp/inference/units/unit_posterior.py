@@ -10,7 +10,7 @@ from torch import Tensor
 from cfpp.inference.density.free_cells import by_site, side_by_side
 from cfpp.inference.density.revision import few
 from cfpp.inference.density.row_likelihood import RowLikelihood, State
-from cfpp.inference.density.terms import NEVER
+from cfpp.inference.density.terms import finite_or_impossible
 from cfpp.inference.density.unknowns import Unknowns
 
 _BATCH = 2**17  # particles times rows times slots, in one pass
@@ -119,7 +119,7 @@ class UnitPosterior(BlockPosterior):
     def log_density(self, x: Tensor) -> Tensor:
         value = self.likelihood(self.state(x)).rows
         value = value if self.used.all() else value - 0.5 * (x**2 * ~self.used).sum(2)
-        return torch.where((value > NEVER / 2) & (value < torch.inf), value, -torch.inf)
+        return finite_or_impossible(value)
 
 
 def batches_of_rows(unknowns: Unknowns, rows: Tensor, particles: int) -> Iterator[Tensor]:
