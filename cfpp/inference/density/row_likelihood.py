@@ -82,7 +82,6 @@ class RowLikelihood:
             kept_apart = [torch.where(mask, self.kind + 1, 0) for mask in masks]
             bounds = [a[rows] for a in evidence.bounds.values()]
             self.first, self.kind = blocks.patterns([*seen, *bounds, *kept_apart], len(rows))
-        self.counts = self.kind.bincount().double()
         self.blocks = blocks.lay_out(unknowns, rows[self.first])
         self._repeats = torch.cat([b.rows.repeat_interleave(b.width) for b in self.blocks])
         self._back = torch.cat([b.rows for b in self.blocks]).argsort()
