@@ -125,6 +125,7 @@ class Compiled:
                 spare[_padded(buffer.size)].append(self._starts[buffer])
 
     def offset(self, load: Load) -> int:
+        """Its place in a workspace; or among the constants, as a negative number (`~place`)."""
         offset = self._starts[load.buffer] + load.offset
         return offset if load.buffer.constant is None else ~offset
 

@@ -78,6 +78,6 @@ ABSENT = {
 # For some functions behind `cfpp::call`, by their number: a formula for the value, and then one
 # for the slope in each input. Those read the inputs, and then the value.
 EXACT: dict[int, tuple[str, ...]] = {}
-# For others: formulas that give the function's value,
-# or NaN to have it called after all. Each reads the inputs, and then the formulas before it.
+# For others: formulas of which the last gives the function's value, or NaN to have it called after
+# all. Each reads the inputs, and then the formulas before it.
 SHORTCUTS: dict[int, tuple[str, ...]] = {}

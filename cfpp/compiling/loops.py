@@ -54,9 +54,8 @@ class Array:
         strided_axes = frozenset(
             i for i, stride in enumerate(strides) if stride and self.shape[i] != 1
         )
-        self.axes: frozenset[int] = strided_axes.union(
-            *(part.axes for part in self.parts)
-        )  # it varies on
+        # The axes along which it varies.
+        self.axes: frozenset[int] = strided_axes.union(*(part.axes for part in self.parts))
 
     def restrided(self, shape: Sequence[int], change: Callable[[Load], Load]) -> "Array":
         parts = tuple(part.restrided(shape, change) for part in self.parts)
@@ -248,10 +247,7 @@ class Loops:
             return array
         repeats = 1
         if how != "prod":  # an axis along which nothing varies needs no loop
-            size = [
-                m if i not in array.axes else n
-                for i, (m, n) in enumerate(zip(shape, array.shape, strict=True))
-            ]
+            size = [n if i in array.axes else shape[i] for i, n in enumerate(array.shape)]
             repeats = math.prod(array.shape) // math.prod(size)
             array = array.restrided(size, lambda load: load)
         if array.shape != tuple(shape):

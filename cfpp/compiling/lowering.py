@@ -249,7 +249,7 @@ class _Lowering(Loops):
         return self.window(self.get(x), x.layout, result.layout)
 
     def _copy(self, name: str, result: Value, *args: Any) -> Array:
-        source = args[name in ("copy", "fill")]
+        source = args[1] if name in ("copy", "fill") else args[0]
         return self._cast(self.get(source), getattr(source, "dtype", torch.float64), result.dtype)
 
     def _shifted(self, x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
@@ -260,7 +260,8 @@ class _Lowering(Loops):
 
     def _reduction(self, name: str, result: Value, value: Value, *options: Any) -> Array:
         x, axes = self.get(value), _axes(value, options)
-        if value.dtype == torch.float64 != result.dtype and name not in ("any", "all"):
+        casts_floats = value.dtype == torch.float64 and result.dtype != torch.float64
+        if casts_floats and name not in ("any", "all"):
             raise NoRule
         if name in ("any", "all") and options and options[0] == ():  # over no axis, unlike a sum
             raise NoRule
@@ -282,7 +283,7 @@ class _Lowering(Loops):
             raise NoRule
         x, shape = self.evaluated(self.get(value)), value.shape
         axes = _axes(value, options)
-        extreme = self.fold(name[-3:], x, axes)
+        extreme = self.fold(name.removeprefix("arg"), x, axes)
         if not options:
             return [self.reshaped(extreme, ())]
         lengths = [n if a in axes else 1 for a, n in enumerate(shape)]

@@ -44,7 +44,7 @@ class Layout(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> "Layout":
         shape = tuple(tensor.shape)
-        strides = tuple(s * (n != 1) for n, s in zip(shape, tensor.stride(), strict=True))
+        strides = tuple(0 if n == 1 else s for n, s in zip(shape, tensor.stride(), strict=True))
         return Layout(shape, strides, int(tensor.storage_offset()))
 
 

@@ -72,7 +72,7 @@ class DoMessenger(ByName):
         elif kind == "factor":
             raise QueryError(f"{name!r} is a factor, not a variable, so it cannot be set.")
         elif msg["infer"].get("_cfpp_do", (-1,))[0] > self._serial:
-            return
+            return  # a `do` that was made later has set it, and that one wins
         else:
             natural = msg["infer"].setdefault("_cfpp_natural", given)
             if kind == "deterministic":

@@ -16,9 +16,10 @@ from cfpp.noise.solve import LARGEST
 from cfpp.noise.special import Array, from_tails, normal_cdf, patch
 
 _BLOCK = 2**14  # elements that are scanned together, so that they stay in the cache
-_STRIDE, _MAX_STEPS = 8, 256  # of a scan: between droppings of what is done, and in all
+_STRIDE = 8  # steps of a scan, after which the elements that are done are dropped
+_MAX_STEPS = 256  # of a scan
 _SMALL = 40  # a count that is reached from zero sooner than by a CDF
-_TIE = 1e-9
+_TIE = 1e-9  # a probability this close to a step of the CDF is left to the scores
 
 
 def _within(z: Array, k: Array, top: Array | float = np.inf) -> Array:
@@ -186,7 +187,7 @@ class _Poisson(Count):
 
 
 class _Trials(Count):
-    """Successes, each with a given log odds."""
+    """A count of successes in trials that each have a given log odds."""
 
     def _ratio(self, k: Array | int, *terms: Array) -> Array:
         first, change = terms
@@ -220,7 +221,7 @@ class _Binomial(_Trials):
 
 
 class _NegativeBinomial(_Trials):
-    """Those before `r` failures."""
+    """The negative binomial distribution of the successes before `r` failures."""
 
     def score(self, k: Array, *parameters: Array) -> Array:
         r, logit = parameters

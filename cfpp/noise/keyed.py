@@ -16,6 +16,7 @@ from torch import Tensor
 from cfpp.compiling.unbatched import LIBRARY
 
 _STEP = 0x9E3779B97F4A7C15 - 2**64
+# Each round's shift and multiplier, as signed 64-bit numbers. The last has no multiplier.
 _ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 0)
 
 
@@ -27,7 +28,7 @@ def key(seed: int, *purpose: str) -> int:
 
 
 def _mixed(bits: Tensor) -> Tensor:
-    """In place."""
+    """SplitMix64's output function, applied in place."""
     spare = torch.empty_like(bits)
     for by, times in _ROUNDS:
         # Torch's own shift keeps the sign.

@@ -186,10 +186,12 @@ class Arithmetic(TorchFunctionMode):
         if name in ("numpy", "tolist", "__array__"):
             refuse_if_varying(self.substituted(args[0]), name)
             args = self.substituted(args[0]).detach(), *args[1:]  # a fit then uses differences
-        kept = int(is_in_place(name))
-        if kept and args and not isinstance(args[0], torch.nn.Parameter):
-            args = (self.substituted(args[0]), *args[1:])
-        args = (*args[:kept], *self._widen(args[kept:]))
+        in_place = is_in_place(name)
+        if in_place and args:  # the tensor that is written to must not be replaced by a wider copy
+            is_weight = isinstance(args[0], torch.nn.Parameter)
+            args = (args[0] if is_weight else self.substituted(args[0]), *self._widen(args[1:]))
+        else:
+            args = self._widen(tuple(args))
         kwargs = {k: v if k == "out" else self._widen(v) for k, v in kwargs.items()}
         if name in TO_SCALAR and args[0].numel() in (1, self.rows):
             return func(self._agreed(name, args[0]))
@@ -208,7 +210,7 @@ class Arithmetic(TorchFunctionMode):
             if parts and all(part.numel() == 1 for part in parts):
                 return _stack(args[0]).to(dtype)
         result = args[0].double() if name == "float" else func(*args, **kwargs)
-        if kept or not isinstance(result, Tensor):
+        if in_place or not isinstance(result, Tensor):
             return result
         if name in _BUFFERS and self.batched_zero is not None:
             return result + self.batched_zero.to(result.dtype)

@@ -15,6 +15,10 @@ from cfpp.runtime.arithmetic import Arithmetic, Diverged
 from cfpp.runtime.tiles import Arrays, Results, Tile
 from cfpp.structure.variables import Program, Variable
 
+_VMAP, _VMAP_OF_EVERYTHING, _LOOP = range(3)  # the levels of `DrawBatcher`, from the fastest
+_PYTHON_BRANCHES = "Python reads a value that differs between draws or units"
+_RUNS_BEFORE_WARNING = 500
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -57,14 +61,14 @@ class DrawBatcher:
         self, program: Program, function: Callable[[Draw], Results], *, loop: bool = False
     ) -> None:
         self.program, self.function = program, function
-        self._level = 2 if loop else 0
+        self._level = _LOOP if loop else _VMAP
         self._reason = "a distribution has no known noise, so it is sampled directly"
         self._runs = 0
 
     @property
     def batches(self) -> bool:
         """Whether every tile so far has been run in one piece."""
-        return self._level < 2 and not self._reason.startswith("Python")
+        return self._level < _LOOP and self._reason != _PYTHON_BRANCHES
 
     def __call__(self, tile: Tile) -> Results:
         """Results over (draws, rows, ...) and (draws, ...)."""
@@ -79,13 +83,13 @@ class DrawBatcher:
     def _split(self, tile: Tile) -> Results:
         d, n = tile.size
         everything = slice(None)
-        if d > 1 and self._level == 2:
+        if d > 1 and self._level == _LOOP:
             return self._join(tile, torch.arange(d), 0)
         try:
             return self._attempt(tile)
         except Diverged as diverged:
             answers = diverged.answers.double().nan_to_num()
-        self._reason = "Python reads a value that differs between draws or units"
+        self._reason = _PYTHON_BRANCHES
         by_draw = answers.unique(dim=0, return_inverse=True)[1]
         by_row = answers.unique(dim=1, return_inverse=True)[1]
         if not by_row.any() or (by_draw.any() and d < n):
@@ -129,9 +133,11 @@ class DrawBatcher:
 
         def one(position: Tensor, rows: Tensor, batched: Arrays) -> Results:
             draw = Draw(self.program, position, rows, constant | batched)
-            return self.function(replace(draw, batched_zero=position * 0) if self._level else draw)
+            if self._level == _VMAP_OF_EVERYTHING:
+                draw = replace(draw, batched_zero=position * 0)
+            return self.function(draw)
 
-        constant = _first({k: v for k, v in arrays.items() if len(v) == 1 and not self._level})
+        constant = _first({k: v for k, v in arrays.items() if len(v) == 1 and self._level == _VMAP})
         batched = {k: v.expand(d, *v.shape[1:]) for k, v in arrays.items() if k not in constant}
         same_rows = len(tile.rows) == 1
         mapped = torch.func.vmap(one, in_dims=(0, None if same_rows else 0, 0))
@@ -149,7 +155,7 @@ class DrawBatcher:
 
     def _count_run(self) -> None:
         self._runs += 1
-        if self._runs == 500 and not self.batches:
+        if self._runs == _RUNS_BEFORE_WARNING and not self.batches:
             slow_path(f"The model is being run one draw at a time, because {self._reason}.")
 
 

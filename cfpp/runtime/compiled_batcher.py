@@ -32,7 +32,10 @@ def _tile(like: Tile, arrays: Sequence[Tensor]) -> Tile:
 
 
 def _runs(length: int, size: int) -> list[tuple[slice | Tensor, slice]]:
-    """What each piece reads of an axis, and gives. The last overlaps, or is padded."""
+    """For each piece of an axis: the positions that it reads, and those that it fills.
+
+    All have this `size`, so the last overlaps the one before, and a short axis is padded.
+    """
     if length < size:
         return [(torch.arange(size).clamp(max=length - 1), slice(0, length))]
     starts = (min(start, length - size) for start in range(0, length, size))
@@ -85,7 +88,8 @@ class CompiledBatcher:
 
     def _eager(self, batcher: DrawBatcher, like: Tile, *arrays: Tensor) -> list[Tensor]:
         results = batcher(_tile(like, arrays))
-        self._by_unit = [key in results.unit for key in self._wanted]
+        # A result's leading axes are the draws, and for one of the units also the rows.
+        self._leading_axes = [2 if key in results.unit else 1 for key in self._wanted]
         return results.with_fault_flag(self._wanted)
 
     def _key(self, like: Tile, arrays: Sequence[Tensor]) -> Hashable | None:
@@ -135,9 +139,10 @@ class CompiledBatcher:
     def __call__(self, tile: Tile) -> list[Tensor] | None:
         """None if this tile must be run by the batcher itself, which will also name any fault."""
         # In a tile of one row, an array that broadcasts looks like one that does not.
-        if not self._tried and all(
-            a > 1 or b == 1 for a, b in zip(tile.size, self._size, strict=True)
-        ):
+        can_trace = all(
+            have > 1 or most == 1 for have, most in zip(tile.size, self._size, strict=True)
+        )
+        if can_trace and not self._tried:
             with isolated(), torch.no_grad():
                 if not self._tried and (reason := self._compile(tile)):
                     slow_path(f"These worlds are computed without compiling, because {reason}.")
@@ -146,8 +151,8 @@ class CompiledBatcher:
             return None
         pieces = itertools.product(*map(_runs, tile.size, self._size))
         results = [
-            allocate((*tile.size[: 1 + per_unit], *v.shape[1 + per_unit :]), "A tile", v.dtype)
-            for v, per_unit in zip(self._compiled.trace.outputs[1:], self._by_unit, strict=False)
+            allocate((*tile.size[:axes], *v.shape[axes:]), "A tile", v.dtype)
+            for v, axes in zip(self._compiled.trace.outputs[1:], self._leading_axes, strict=False)
         ]
         failed = threading.Event()
 
@@ -164,8 +169,8 @@ class CompiledBatcher:
                     return failed.set()
                 if bad or failed.is_set():
                     return failed.set()
-                for result, part, per_unit in zip(results, parts, self._by_unit, strict=True):
-                    target = result[(to_draws, to_rows)[: 1 + per_unit]]
+                for result, part, axes in zip(results, parts, self._leading_axes, strict=True):
+                    target = result[(to_draws, to_rows)[:axes]]
                     target.copy_(part[tuple(map(slice, target.shape))])
             self._runners.append(run)
 

@@ -32,7 +32,10 @@ class Results(NamedTuple):
         return self.unit | self.shared
 
     def with_fault_flag(self, wanted: Sequence[Hashable]) -> list[Tensor]:
-        """A flag, and then the wanted results. It is set if any other, which is a fault, is."""
+        """A flag, and then the wanted results.
+
+        Every other result is a mask of faults, and the flag says whether any of them holds.
+        """
         results = self.merged()
         faults = (mask.any() for key, mask in results.items() if key not in wanted)
         return [

@@ -38,7 +38,7 @@ def parameter_names(abduction: Abduction) -> list[str]:
 
 def posterior(abduction: Abduction) -> xr.Dataset:
     """The shared latents, what is computed from them alone, and any `pyro.param`."""
-    variables = abduction.program.variables
+    variables, labels = abduction.program.variables, abduction.program.coords
     derived = [
         name
         for name, v in variables.items()
@@ -51,17 +51,9 @@ def posterior(abduction: Abduction) -> xr.Dataset:
     for name, value in abduction.params.items():
         if abduction.program.params[name].weight is None:
             dims = [f"{name}_dim_{i}" for i in range(value.dim())]
-            draws[name] = arrays.labelled(
-                abduction,
-                value.detach().expand(abduction.size[0], *value.shape).clone(),
-                name,
-                dims,
-                {
-                    dim: list(abduction.program.coords[dim])
-                    for dim in dims
-                    if dim in abduction.program.coords
-                },
-            )
+            coords = {dim: list(labels[dim]) for dim in dims if dim in labels}
+            in_every_draw = value.detach().expand(abduction.size[0], *value.shape).clone()
+            draws[name] = arrays.labelled(abduction, in_every_draw, name, dims, coords)
     return draws
 
 
@@ -70,7 +62,8 @@ def _observed(abduction: Abduction) -> list[Variable]:
     given = {*abduction.evidence.values, *abduction.evidence.bounds}
     if abduction.is_selected:
         given -= {abduction.evidence.selection_site(abduction.program).name}
-    given -= {"time"} if abduction.by_row else set()  # which is a coordinate
+    if abduction.by_row:
+        given -= {"time"}  # which is a coordinate
     return [v for v in abduction.program.variables.values() if v.per_unit and v.name in given]
 
 
@@ -164,9 +157,10 @@ def _density_groups(abduction: Abduction, fitted: Posterior) -> dict[str, xr.Dat
         likelihoods[name] = by_row, torch.stack(list(has_data.values())).any(0)
     log_prior = {name: arrays.labelled(abduction, by_site[name], name, [], {}) for name in priors}
     if abduction.evidence.timeline:
-        of_histories = (
-            {"history": _by_history(abduction, *likelihoods[name])} if likelihoods else {}
-        )
+        of_histories = {}
+        if likelihoods:  # a long table's sites are always tied, so there is only one
+            (of_rows,) = likelihoods.values()
+            of_histories["history"] = _by_history(abduction, *of_rows)
         return {"log_prior": xr.Dataset(log_prior), "log_likelihood": xr.Dataset(of_histories)}
     log_likelihood = {
         name: _only_rows(arrays.labelled(abduction, values, name, ["unit"], {}), rows, name)
@@ -203,9 +197,8 @@ def _stored_groups(abduction: Abduction, fitted: Posterior) -> dict[str, xr.Data
     for group, is_site in (("observed_data", True), ("constant_data", False)):
         data = {}
         for v in (v for v in _observed(abduction) if v.is_site == is_site and v.name in values):
-            coords = abduction.units.coords(abduction.program.names) | arrays.own_coords(
-                abduction.program, Target(v)
-            )
+            coords = abduction.units.coords(abduction.program.names)
+            coords |= arrays.own_coords(abduction.program, Target(v))
             dims = "unit", *Target(v).dims
             cells = own_scale(Target(v))(values[v.name])
             data[v.name] = xr.DataArray(cells.cpu().numpy().copy(), coords, dims)

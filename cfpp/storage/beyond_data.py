@@ -76,9 +76,11 @@ def _with_far_parameters(program: Program, values: Values, n: int) -> Iterator[t
     names = [
         k for k in values if not variables[k].per_unit and variables[k].support is constraints.real
     ]
+    if not names:
+        return
     length = min(n, _STEPS) if program.rows.can_split(variables) else n
     table = {k: a[:length] if variables[k].per_unit else a for k, a in values.items()}
-    for factor in (-2.0, -30.0, 30.0) if names else ():
+    for factor in (-2.0, -30.0, 30.0):
         yield table | {name: factor * table[name] for name in names}, length
 
 
@@ -123,13 +125,8 @@ def fingerprint(
 ) -> dict[str, Any]:
     """`values` holds one draw of `n` rows of the fit."""
     with isolated(), torch.no_grad():
-        tables = [
-            (t, length, _numbers(program, params, t, length))
-            for t, length in (
-                *_tables(program, values, n),
-                *_with_far_parameters(program, values, n),
-            )
-        ]
+        far = [*_tables(program, values, n), *_with_far_parameters(program, values, n)]
+        tables = [(table, rows, _numbers(program, params, table, rows)) for table, rows in far]
         return {"tables": tables, "switches": _idle_switches(program, params, values, n)}
 
 

@@ -23,7 +23,8 @@ from cfpp.worlds.abduction import Abduction
 from cfpp.worlds.lazy.tiled_outputs import gather
 from cfpp.worlds.plan import Output, Plan
 
-_ROWS, _LEVELS = 2000, 50
+_ROWS = 2000  # evenly spaced ones, on which a long table's model is tried
+_LEVELS = 50  # up to which a column is taken to be discrete
 
 
 def changed(how: str) -> StorageError:
@@ -95,12 +96,14 @@ def _probes(abduction: Abduction, rows: Tensor) -> Iterator[dict[str, Tensor]]:
             for v in chosen
             if v.per_unit and v.kind == "sample" and v.name not in abduction.observed
         )
-        unusual = {
-            v.name: spread_out(v, (len(rows),))
-            + 3 * mixed[v.name] * (v.support is constraints.real)
-            for v in hidden
-        }
-    yield from (mixed, mixed | unusual) if unusual else [mixed]
+        unusual = {}
+        for v in hidden:
+            unusual[v.name] = spread_out(v, (len(rows),))
+            if v.support is constraints.real:  # out to the tails, on the site's own scale
+                unusual[v.name] = unusual[v.name] + 3 * mixed[v.name]
+    yield mixed
+    if unusual:
+        yield mixed | unusual
 
 
 def take(abduction: Abduction) -> dict[str, Any]:

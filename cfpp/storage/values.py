@@ -79,36 +79,36 @@ class Writer:
 def read(item: Any, arrays: list[np.ndarray]) -> Any:
     """The inverse of `Writer`."""
 
-    def own(part: Any) -> Any:
+    def decoded(part: Any) -> Any:
         return read(part, arrays)
 
     match item:
         case ["list", *parts]:
-            return list(map(own, parts))
+            return list(map(decoded, parts))
         case ["tuple", *parts]:
-            return tuple(map(own, parts))
+            return tuple(map(decoded, parts))
         case ["dict", *pairs]:
-            return dict(map(own, pairs))
+            return dict(map(decoded, pairs))
         case ["numbers", place, dtype, shape]:
             return arrays[place].astype(dtype).reshape(shape)
         case ["tensor", numbers]:
-            return torch.from_numpy(own(numbers))
+            return torch.from_numpy(decoded(numbers))
         case ["objects", cells, shape]:
-            return np.fromiter(map(own, cells), object, len(cells)).reshape(shape)
+            return np.fromiter(map(decoded, cells), object, len(cells)).reshape(shape)
         case ["categorical", codes, categories, ordered]:
-            return pd.Categorical.from_codes(own(codes), own(categories), ordered)
+            return pd.Categorical.from_codes(decoded(codes), decoded(categories), ordered)
         case ["arrow", numbers]:
-            return pa.ipc.open_stream(own(numbers).tobytes()).read_pandas()["cells"].array
+            return pa.ipc.open_stream(decoded(numbers).tobytes()).read_pandas()["cells"].array
         case ["cell", cells]:
-            return own(cells)[0]
+            return decoded(cells)[0]
         case ["interval", left, right, closed]:
-            return pd.Interval(own(left), own(right), closed)
+            return pd.Interval(decoded(left), decoded(right), closed)
         case ["levels", *levels]:
-            return pd.MultiIndex.from_arrays(list(map(own, levels)))
+            return pd.MultiIndex.from_arrays(list(map(decoded, levels)))
         case ["index" | "column" as kind, cells, name]:
-            cells, make = own(cells), pd.Index if kind == "index" else pd.Series
+            cells, make = decoded(cells), pd.Index if kind == "index" else pd.Series
             options = {"tupleize_cols": False} if kind == "index" else {}
-            return make(cells, dtype=cells.dtype, name=own(name), **options)
+            return make(cells, dtype=cells.dtype, name=decoded(name), **options)
         case ["missing"]:
             return pd.NA
     return item

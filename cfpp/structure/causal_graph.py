@@ -55,8 +55,8 @@ def graph_of(
         of_units = [v for v in of_units if v.is_site or program.children[v.name]]
     kept = {v.name for v in of_units if observed is None or v.name in observed}
     for v in program.lagged.values():  # each lag starts from a node, unless it only counts periods
-        own = arguments_for([lag for lag, source in program.lagged.items() if source is v])
-        if v.kind != "deterministic" or v.parents.difference(own):
+        its_lags = arguments_for([lag for lag, source in program.lagged.items() if source is v])
+        if v.kind != "deterministic" or v.parents.difference(its_lags):
             kept.add(v.name)
     edges: list[tuple[str, str]] = []
     children: dict[str, list[str]] = {}

@@ -100,8 +100,8 @@ def uses_of_codes(
         if node.operator not in ("eq", "ne", "isin", *rules.COMPARISONS):
             return None
         left, right, *_ = node.arguments.values()
-        for code, other in () if node.in_library else ((left, right), (right, left)):
-            if isinstance(code, Node) and offset_from_variable(code) == 0:
+        for code, other in ((left, right), (right, left)):
+            if not node.in_library and isinstance(code, Node) and offset_from_variable(code) == 0:
                 for source in lattice.sources(propagation.marks[code]):
                     compared.setdefault(source, []).extend((n, node.place) for n in _numbers(other))
         return None if node.operator in rules.COMPARISONS else 0

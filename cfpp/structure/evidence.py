@@ -57,6 +57,11 @@ class Evidence:
         def taken(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
             return {k: a[rows] if program.variables[k].per_unit else a for k, a in arrays.items()}
 
+        weights, clusters = self.weights, self.clusters
+        if weights is not None:
+            weights = weights[rows] / weights[rows].mean()
+        if clusters is not None:
+            clusters = clusters[rows].unique(return_inverse=True)[1]
         return replace(
             self,
             units=units,
@@ -65,12 +70,8 @@ class Evidence:
             keys=[key[rows] for key in self.keys],
             unread=self.unread.moved(np.where(counts > 0, counts.cumsum() - counts, -1)),
             unused_labels={name: levels[rows] for name, levels in self.unused_labels.items()},
-            weights=None
-            if self.weights is None
-            else self.weights[rows] / self.weights[rows].mean(),
-            clusters=None
-            if self.clusters is None
-            else self.clusters[rows].unique(return_inverse=True)[1],
+            weights=weights,
+            clusters=clusters,
         )
 
     def of_arguments(self, program: Program) -> "Evidence":

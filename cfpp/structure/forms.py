@@ -112,7 +112,9 @@ def _smooth(node: Node, responses: dict[Node, ProvenForm]) -> ProvenForm:
         return _scaled(response, _sign(arguments["other" if of("self").form else "self"]))
     if operator == "pow" and isinstance(power := arguments["exponent"], int | float):
         is_monotone = power > 0 and power % 2 != 0  # a fractional power has no negative base
-        return response if power == 1 else _curved(response, 1) if is_monotone else _GENERAL
+        if power == 1:
+            return response
+        return _curved(response, 1) if is_monotone else _GENERAL
     if operator in _RISING or (operator == "softplus" and arguments["beta"] > 0):
         return _curved(response, 1)
     return _curved(response, -1) if operator in _FALLING else _GENERAL

@@ -69,9 +69,8 @@ class SiteNodes(NamedTuple):
 class RowAnalysis:
     """What the rules say of the rows. If all its fields are empty, the rows are independent."""
 
-    mixing: dict[str, Node] = field(
-        default_factory=dict
-    )  # units' sites, with the operator to blame
+    # The units' sites that read other rows, each with the operator to blame.
+    mixing: dict[str, Node] = field(default_factory=dict)
     pooled: dict[str, Node] = field(default_factory=dict)  # likewise for shared sites
     maybe_pooled: set[str] = field(default_factory=set)  # shared sites past an unknown operator
     unproven: bool = False  # an operator that has no rule was applied to the rows

@@ -47,10 +47,11 @@ def parameter_checks(dist: Distribution, nan: bool = False) -> Iterator[Tensor]:
         matrix = name in ("covariance_matrix", "precision_matrix")  # these fail when factorised
         if name in held and not (derived or matrix or constraints.is_dependent(constraint)):
             value = torch.as_tensor(held[name])
-            if name in ("probs", "logits"):  # 0 and 1 are allowed; classes are normalised already
-                yield from (
-                    [(value >= 0) & (value <= 1)] if name == "probs" else [~value.isnan()] * nan
-                )
+            if name == "probs":  # 0 and 1 are allowed; classes are normalised already
+                yield (value >= 0) & (value <= 1)
+            elif name == "logits":
+                if nan:
+                    yield ~value.isnan()
             elif name == "total_count" and constraint.is_discrete:
                 yield value >= 0
             elif _scalar(constraint) not in (constraints.lower_cholesky, constraints.real):
@@ -136,6 +137,5 @@ def describe(constraint: Any) -> str:
         return f"{what} from {low:g} to {high:g}"
     if low == -torch.inf:
         return what
-    return (
-        f"{what} {'above' if isinstance(constraint, constraints.greater_than) else 'from'} {low:g}"
-    )
+    is_strict = isinstance(constraint, constraints.greater_than)
+    return f"{what} above {low:g}" if is_strict else f"{what} from {low:g}"

@@ -49,7 +49,7 @@ class Variable:
     family: str = ""
     support: Any = None  # the part of it that is the same for every unit and draw
     moving_support: bool = False  # the rest of it depends on other variables
-    support_from: Sources = NOTHING  # which are these
+    support_from: Sources = NOTHING  # those other variables
     elementwise: bool = True  # its elements are independent, given its parents
     scaled: bool = False  # its density is weighted by `poutine.scale`
     scaled_by: Sources | None = None  # set if that weight differs between rows
@@ -75,7 +75,7 @@ class Variable:
     @property
     def cell_shape(self) -> tuple[int, ...]:
         """Its shape in one row of the table."""
-        return self.shape[self.over_time :]
+        return self.shape[1:] if self.over_time else self.shape
 
     @property
     def is_site(self) -> bool:
@@ -169,12 +169,16 @@ class Target(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         v = self.variable
-        return v.shape if self.column is None else v.shape[: v.over_time]
+        if self.column is None:
+            return v.shape
+        return v.shape[:1] if v.over_time else ()
 
     @property
     def dims(self) -> tuple[str, ...]:
         v = self.variable
-        return v.dims if self.column is None else v.dims[: v.over_time]
+        if self.column is None:
+            return v.dims
+        return v.dims[:1] if v.over_time else ()
 
     def as_rows_see_it(self) -> "Target":
         return self._replace(variable=self.variable.as_rows_see_it())

@@ -35,14 +35,10 @@ from cfpp.worlds.plan import Output, Plan
 
 def emit(name: str, v: Variable, values: Tensor, n: int) -> Tensor:
     """Record values over (particles, ...) as a deterministic site, laid out as in the model."""
-    if v.per_unit:
-        values = (
-            values.movedim(1, 1 + v.axis)
-            if v.axis is not None
-            else values[:, 0]
-            if n == 1
-            else values
-        )
+    if v.per_unit and v.axis is not None:
+        values = values.movedim(1, 1 + v.axis)
+    elif v.per_unit and n == 1:  # a model of one unit has no axis for rows
+        values = values[:, 0]
     value = laid_out(values, outer_shape(), values.dim() - 1)
     kept = pyro.deterministic(name, value, event_dim=values.dim() - 1)
     if kept is not value and not (
@@ -65,7 +61,7 @@ def _intervened(site: Site) -> object:
 
 
 class _Plain(ConditionMessenger):
-    """Also keeps what the run used, for the twin world."""
+    """Conditions a model as Pyro would, and keeps the values of its run for the twin world."""
 
     def __init__(self, binding: "Binding") -> None:
         variables, evidence = binding.program.variables, binding.evidence
@@ -73,14 +69,8 @@ class _Plain(ConditionMessenger):
             k: variables[k].to_model(a) for k, a in evidence.values.items() if variables[k].is_site
         }
         roles = binding.unknowns.roles
-        super().__init__(
-            seen,
-            [
-                v.name
-                for v in variables.values()
-                if v.kind == "sample" and not roles.relevant[v.name].any()
-            ],
-        )
+        sampled = (v.name for v in variables.values() if v.kind == "sample")
+        super().__init__(seen, idle=[name for name in sampled if not roles.relevant[name].any()])
         self.n, self.values, self.params = roles.n, dict[str, Tensor](), dict[str, Tensor]()
         self.changed: list[str] = []  # by a `do` outside
         self._marks: dict[str, object] = {}
@@ -135,15 +125,10 @@ class Binding:
         if earlier and earlier._can_serve(arguments, table):
             for reading in earlier.program.spec.readings(table):
                 try:
-                    return Binding(
-                        model,
-                        arguments,
-                        earlier.program,
-                        bind(earlier.program, reading),
-                        options["batch_size"],
-                    )
+                    evidence = bind(earlier.program, reading)
                 except CfppError:
                     continue
+                return Binding(model, arguments, earlier.program, evidence, options["batch_size"])
         spec = Spec(
             functools.partial(model, **fixed) if fixed else model,
             {},
@@ -183,27 +168,32 @@ class Binding:
     @cached_property
     def is_plain(self) -> bool:
         """Whether Pyro's own reading of the observed model is right, so it can run as it is."""
-        u, program = self.unknowns, self.program
-        special = u.summed or u.links or u.bounded or u.tested or self.collapsed.batch_size
-        seen = self.evidence.values
+        unknowns, roles, program = self.unknowns, self.unknowns.roles, self.program
+        needs_own_density = unknowns.summed or unknowns.links or unknowns.bounded or unknowns.tested
+        # Other lines read these `obs=` arguments, which were not passed.
         stale = [
             a
             for a, v in program.carried.items()
             if v.is_site and self.arguments.get(a) is None and program.read_as_argument(v.name)
         ]
-        relevant = (u.roles.relevant[v.name] for v in u.roles.sites if v.kind == "sample")
+        relevant = (roles.relevant[v.name] for v in roles.sites if v.kind == "sample")
         return not (
-            special
+            needs_own_density
+            or self.collapsed.batch_size
             or stale
-            or (program.rows.one_unit and u.roles.n > 1)
-            or any(a.isnan().any() for a in seen.values())
+            or (program.rows.one_unit and roles.n > 1)
+            or any(cells.isnan().any() for cells in self.evidence.values.values())
             or any(rows.any() and not rows.all() for rows in relevant)
-            or any(v.discrete for v in u.roles.shared_latents)
+            or any(v.discrete for v in roles.shared_latents)
             or not all(site.whole for site in latents(self.collapsed.whole))
         )
 
     def run(self, derive: bool, twin: bool) -> tuple[Any, Abduction | None]:
-        """Run the factual model under the handlers around. With `twin`, also say what it knows."""
+        """Run the factual model under the handlers around, and give what it returns.
+
+        With `derive`, the sites that the density leaves out are drawn and recorded too. The
+        `Abduction` that a `twin` world needs is then the second result.
+        """
         if self.is_plain:
             with _Plain(self) as handler, MixedPrecision():
                 result = self.model(**self.arguments)

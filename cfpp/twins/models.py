@@ -108,40 +108,45 @@ class TwinWorld(Conditioned):
                 binding,
                 {suffix: self._parse(abduction, do) for suffix, do in self.worlds.items()},
             )
-        variables, noises = abduction.program.variables, dict[str, Tensor]()
+        variables, n = abduction.program.variables, len(abduction.units)
+        noises: dict[str, Tensor] = {}
         for suffix, interventions in self._interventions[1].items():
-            reached = abduction.program.descendants(s.target.variable.name for s in interventions)
-            shown = [
-                v
-                for v in variables.values()
-                if v.name in reached or (v.is_site and v.per_unit and v.kind != "factor")
-            ]
-            outputs = [Output(v.name) for v in shown]
-            outputs += [
-                Output(v.name, "noise")
-                for v in shown
-                if v.kind == "sample" and v.name in reached and not v.noise_problem
-            ]
-            for output, (values, _) in zip(
-                outputs, gather(Plan(abduction, interventions, outputs)), strict=True
-            ):
-                if output.what == "noise":
-                    noises[output.variable] = values
-                elif output.variable + suffix in variables:
-                    raise QueryError(
-                        f"The model already has {output.variable + suffix!r}. Choose another "
-                        "`suffix`."
-                    )
-                else:
-                    emit(
-                        output.variable + suffix,
-                        variables[output.variable],
-                        values,
-                        len(abduction.units),
-                    )
-        for name in (name for name in noises if f"{name}_noise" not in variables):
-            emit(f"{name}_noise", variables[name], noises[name], len(abduction.units))
+            noises |= self._emit_world(abduction, interventions, suffix)
+        for name, noise in noises.items():
+            if f"{name}_noise" not in variables:
+                emit(f"{name}_noise", variables[name], noise, n)
         return result
+
+    @staticmethod
+    def _emit_world(
+        abduction: Abduction, interventions: tuple[Intervention, ...], suffix: str
+    ) -> dict[str, Tensor]:
+        """Record one world's variables as sites, and return the noise of those that it reran."""
+        variables = abduction.program.variables
+        reached = abduction.program.descendants(s.target.variable.name for s in interventions)
+        shown = [
+            v
+            for v in variables.values()
+            if v.name in reached or (v.is_site and v.per_unit and v.kind != "factor")
+        ]
+        outputs = [Output(v.name) for v in shown]
+        outputs += [
+            Output(v.name, "noise")
+            for v in shown
+            if v.kind == "sample" and v.name in reached and not v.noise_problem
+        ]
+        gathered, noises = gather(Plan(abduction, interventions, outputs)), {}
+        for output, (values, _) in zip(outputs, gathered, strict=True):
+            name = output.variable
+            if output.what == "noise":
+                noises[name] = values
+            elif name + suffix in variables:
+                raise QueryError(
+                    f"The model already has {name + suffix!r}. Choose another `suffix`."
+                )
+            else:
+                emit(name + suffix, variables[name], values, len(abduction.units))
+        return noises
 
     @staticmethod
     def _parse(abduction: Abduction, do: Mapping[str, Any]) -> tuple[Intervention, ...]:
