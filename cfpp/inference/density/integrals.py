@@ -105,7 +105,7 @@ class RowIntegrals:
         """Each row once for every node, and the nodes' scores in its free `cells`."""
         counts, fineness = cells.sum(1), self.unknowns.plan.fineness
         if counts.max() > MAX_CELLS:
-            why = f"a row has {int(counts.max())} such values, and the limit is {MAX_CELLS}"
+            why = f"a row has {int(counts.max())} such cells, and the limit is {MAX_CELLS}"
             raise _cannot_integrate(self.unknowns, why)
         node_rows, scores, total = [], [], 0
         for count in counts.unique().tolist():
