@@ -17,6 +17,7 @@ import cfpp
 from cfpp.errors import CfppError, FitWarning, ModelError, SlowPathWarning
 from cfpp.inference import diagnostics
 from cfpp.inference.arviz_bridge import arviz, is_old
+from cfpp.inference.density.log_density import Sizes
 from tests.helpers import (
     QUICK,
     assert_always,
@@ -341,12 +342,12 @@ def test_one_bad_element_among_thousands_is_found(fault):
 
 @pytest.mark.parametrize(("draws", "limit"), [(100, 0.5), (1000, 2 / 3), (10_000, 0.7)])
 def test_the_limit_of_pareto_k_depends_on_the_number_of_draws(draws, limit, monkeypatch):
-    rng, potential = np.random.default_rng(0), SimpleNamespace(sizes=[1])
+    rng, log_density = np.random.default_rng(0), SimpleNamespace(sizes=Sizes(1, 0, 0))
     x, log_ratios = rng.normal(size=(draws, 1)), rng.normal(0, 0.5, draws)
     climb = SimpleNamespace(converged=True, values=np.zeros(1))
     for k, is_doubted in ((limit - 0.01, False), (limit + 0.01, True)):
         monkeypatch.setattr("cfpp.inference.arviz_bridge.pareto_k", lambda _, k=k: k)
-        verdict = diagnostics.of_guide(potential, x, np.zeros(draws), (log_ratios, -x), climb)
+        verdict = diagnostics.of_guide(log_density, x, np.zeros(draws), (log_ratios, -x), climb)
         assert (f"should be under {limit:.2f}" in str(verdict)) == is_doubted
 
 
