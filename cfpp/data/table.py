@@ -231,7 +231,7 @@ def _rank_as_key(cells: pd.Series) -> float:
     if cells.dtype.kind not in "biuf":
         return -np.inf
     some = cells.iloc[:: max(len(cells) // 1000, 1)].to_numpy(dtype=float, na_value=np.nan)
-    if (some % 1 != 0).any():
+    if (some != some.round()).any():
         return 0
     counts = np.unique(some, return_counts=True)[1]
     is_balanced = len(counts) > 2 and 2 <= counts.max() <= 1.5 * counts.mean()

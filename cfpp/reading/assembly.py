@@ -222,8 +222,7 @@ def _site(
             raise ModelError(
                 f"The `obs=` of site {name!r} is computed from {listing(latent)}, and not from "
                 "data alone. Move that part into the distribution, and observe the column itself: "
-                "for "
-                '`pyro.sample("e", dist.Normal(0, s), obs=y - m)`, write '
+                'for `pyro.sample("e", dist.Normal(0, s), obs=y - m)`, write '
                 '`pyro.sample("y", dist.Normal(m, s), obs=y)`.'
             )
     columns: Any = ()
