@@ -13,6 +13,8 @@ import pandas as pd
 
 import cfpp
 
+# The first row's L1, L2 and A are baseline values, so the lags that would reach before it have no
+# `initial`. The other lags start from 0, as pygformula's do.
 PAST = "lag(cummean(L1)) + lag(cummean(L2)) + L3 + t0"
 FORMULAS = [
     f"L1 ~ lag(A) + lag(A, 2, initial=0) + {PAST}",

@@ -5,9 +5,9 @@ Wahba's (1999) sample of 445 men, the trained earned $1,794 more in 1978, and 11
 anything at all.
 
 LaLonde then replaced the control group with 15,992 men from the Current Population Survey. Few of
-them resemble the trained men, who earned $8,498 less. A flexible model finds a gain of about
-$1,550, with a 90% interval from $450 to $2,650. With the family `hurdle_gamma` it finds about $400
-less. No method can tell from this table that nothing else confounds it.
+them resemble the trained men, who earned $8,498 less than they did. A flexible model finds a gain
+of about $1,550, with a 90% interval from $450 to $2,650. With the family `hurdle_gamma` it finds
+about $400 less. No method can tell from this table that nothing else confounds it.
 """
 
 import numpy as np

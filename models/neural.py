@@ -48,6 +48,7 @@ class Model:
             pyro.sample("cost", shaped)
 
 
+# The flow works on vectors, so the cost is read as a vector of one column.
 scm = cfpp.SCM(Model(), columns={"cost": ["cost"]})
 # With thousands of latents a guide is never an exact match, and the fit warns of that.
 fit = scm.fit(df, method="svi", guide="amortised", draws=100, seed=0)

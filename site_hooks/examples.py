@@ -33,6 +33,7 @@ import sys, warnings, cfpp
 warnings.simplefilter("error", cfpp.errors.CfppWarning)
 warnings.filterwarnings("ignore", category=FutureWarning, module="arviz")
 """
+# IPython keeps a cell's exception in `sys.last_value`.
 _WAS_REFUSED = "assert isinstance(vars(sys).pop('last_value'), cfpp.errors.CfppError)"
 _AS_A_SCRIPT = 'get_ipython().ast_node_interactivity = "none"'
 
@@ -83,7 +84,8 @@ def run(notebook: NotebookNode) -> None:
         executed = _execute(cells)
         kept.parent.mkdir(parents=True, exist_ok=True)
         nbformat.write(executed, kept)
-    for cell, done in zip(cells, nbformat.read(kept, 4).cells[1:], strict=True):
+    _setup, *executed_cells = nbformat.read(kept, 4).cells
+    for cell, done in zip(cells, executed_cells, strict=True):
         cell.outputs = done.outputs
 
 

@@ -24,8 +24,8 @@ def _case_study(script: Path) -> str:
     return f'# {question}\n{text}\n\n```python title="models/{script.name}"\n{code}\n```\n'
 
 
-def _failure(page: str, notebook: NotebookNode) -> str:
-    """Run a page's examples, and say what went wrong, if anything did."""
+def _run_examples(page: str, notebook: NotebookNode) -> str:
+    """Fill in the outputs of a page's examples, and return what went wrong, if anything did."""
     try:
         examples.run(notebook)
     except CellExecutionError as error:
@@ -47,7 +47,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         )
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        if failures := "".join(pool.map(_failure, notebooks, notebooks.values())):
+        if failures := "".join(pool.map(_run_examples, notebooks, notebooks.values())):
             raise PluginError(failures)
 
     pages = {name: examples.to_markdown(notebook) for name, notebook in notebooks.items()}

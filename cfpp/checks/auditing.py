@@ -41,9 +41,10 @@ _LONGEST_FORMULA = 100  # characters, beyond which it is no help in a verdict
 def _graph(fit: Fit, treatment: str, outcome: str) -> Section:
     program, evidence = fit._abduction.program, fit._abduction.evidence
     observed = observed_in(program, evidence)
-    for name in treatment, outcome:
-        if program.target(name).variable.name not in observed:
-            return Section(None, f"{name!r} has no column, so only the model speaks of it.")
+    hidden = [k for k in (treatment, outcome) if program.target(k).variable.name not in observed]
+    if hidden:
+        names = joined(map(repr, hidden))
+        return Section(None, f"There is no column for {names}, so all rests on the model.")
     graph = missingness_graph(program, evidence)
     identification = graph.identify(treatment, outcome)
     if identification:
@@ -166,7 +167,8 @@ def audit(
         The fit, and the effect as in `effect`. The checks are of that effect, in those units.
     plan
         For a long table, in place of `values`: a plan for the treatment as `do` takes it, or a dict
-        of plans by variable. It is compared with the natural course.
+        of plans by variable. It is compared with the natural course. To compare two plans, pass
+        them as `values`.
 
     Returns
     -------

@@ -91,7 +91,9 @@ class Audit:
         else:
             sentences.append(f"The audit made {counted(made, 'check')}, and found nothing amiss.")
         if unchecked := names[None]:
-            sentences.append(f"It could not check the {joined(unchecked, len(unchecked))}.")
+            sentences.append(
+                f"It left out what it could not test ({joined(unchecked, len(unchecked))})."
+            )
         return " ".join(sentences)
 
     def _repr_html_(self) -> str:

@@ -11,7 +11,7 @@ from scipy import stats
 from cfpp.checks.columns import MAX_MISSING
 from cfpp.checks.report import LEVEL, Report, report, too_few_rows
 from cfpp.checks.study import EXTREME, TOLERATED, Study
-from cfpp.errors import QueryError, counted, listing
+from cfpp.errors import QueryError, listing
 from cfpp.fit import Fit
 from cfpp.plots.style import axes, colour, text
 
@@ -72,16 +72,19 @@ def overlap(
     elif kind:
         who = "the units, weighted for overlap,"
     share_alone = study.share_alone(e)
-    amount = f"{share_alone:.1%}" if share_alone else "None"
-    share = f"{amount} of {who} have under a {EXTREME:.0%} chance of {what}."
+    share = f"{share_alone:.1%} of {who} have under a {EXTREME:.0%} chance of {what}."
+    if not share_alone:
+        either = what.replace("one of the treatments", "each treatment")
+        share = f"All {who} have at least a {EXTREME:.0%} chance of {either}."
     passed: bool | None
     if share_alone > TOLERATED and study.advice_on_clusters:
         passed, verdict = False, f"{share} {study.advice_on_clusters}"
     elif share_alone > TOLERATED and kind != "overlap":
         passed = False
+        takers = "`effect` and `audit`" if study.has_mechanism else "`checks.ipw`"
         verdict = (
-            f"{share} For them the effect is an extrapolation. To leave them out, pass "
-            f"`among='overlap'` to {'`effect` or ' if study.has_mechanism else ''}`checks.ipw`."
+            f"{share} For them the effect is an extrapolation. To give them next to no weight, "
+            f"pass `among='overlap'` to {takers}."
         )
     elif not study.covariates.shape[1]:
         passed, verdict = None, _no_covariates(treatment)
@@ -152,9 +155,9 @@ def _balance_verdict(
     notes = []
     if compared.any():
         notes.append(
-            f"The standardised mean difference is above {_IMBALANCE} for {above['before'].sum()} "
-            f"of {counted(compared.sum(), 'covariate')} before weighting, and for "
-            f"{above['after'].sum()} after."
+            f"Covariates whose standardised mean difference is above {_IMBALANCE}: "
+            f"{above['before'].sum()} before weighting and {above['after'].sum()} after, out of "
+            f"{compared.sum()}."
         )
     if not compared.all():
         notes.append(

@@ -1,11 +1,13 @@
 """The change to a model that would mend each failed test of its noise."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy import stats
 
+from cfpp.checks.report import LEVEL
 from cfpp.errors import joined
 from cfpp.formulas.building import quoted
 from cfpp.formulas.model import FormulaModel, Mechanism
@@ -23,8 +25,18 @@ _BY_HAND = {
 _NAMED = {"Normal": "normal", "Poisson": "poisson", "NegativeBinomial": "negative_binomial"}
 
 
+def _is_lopsided(noise: np.ndarray) -> bool:
+    """Whether the most extreme twentieth of the noise lies on one side more than by chance."""
+    deviations = noise - np.median(noise)
+    extreme = deviations[np.argsort(-np.abs(deviations))[: math.ceil(len(noise) / 20)]]
+    return stats.binomtest(int((extreme > 0).sum()), len(extreme)).pvalue < LEVEL
+
+
 def _better_family(family: str, y: np.ndarray, noise: np.ndarray) -> tuple[str, str] | None:
-    """What is wrong with the noise's shape, in words, and the family that allows for it."""
+    """What is wrong with the noise's shape, in words, and the family that allows for it.
+
+    That is empty if no family does.
+    """
     if not len(y):
         return None
     has_many_zeros, is_skewed = (y == 0).mean() > 0.05, stats.skew(noise) > 0.5
@@ -45,6 +57,8 @@ def _better_family(family: str, y: np.ndarray, noise: np.ndarray) -> tuple[str, 
         return None
     if y.min() > 0 and is_skewed:
         return "a long upper tail", "gamma" if stats.skew(np.log(y)) < -0.25 else "lognormal"
+    if _is_lopsided(noise):  # a Student t would then follow the bulk of the values, not their mean
+        return "skewed noise", ""
     return ("heavy tails", "student") if family == "normal" and stats.kurtosis(noise) > 0 else None
 
 
@@ -55,16 +69,22 @@ def _term(abduction: Abduction, column: str) -> str:
     return f"s({quoted(column)})" if is_curved else quoted(column)
 
 
+def _rises_with(abduction: Abduction, column: str, other: str) -> bool:
+    """Whether one column puts the rows in the same order as another, as its square may."""
+    values = (abduction.seen(abduction.program.target(name)) for name in (column, other))
+    return np.array_equal(*(stats.rankdata(cells.cpu().numpy()) for cells in values))
+
+
 def _for_formulas(
     abduction: Abduction, mechanism: Mechanism, against: dict[str, list[str]]
 ) -> Iterator[str]:
     outcome = quoted(mechanism.outcome)
     flexible = {k for term in mechanism.predictors[0].processes for k in term.columns}
-    new_terms = {}
+    new_terms: dict[str, str] = {}
     for column in against["mean"]:
         term = _term(abduction, column)
         is_there = column in flexible or (column in mechanism.parents and term == quoted(column))
-        if not is_there:
+        if not (is_there or any(_rises_with(abduction, column, other) for other in new_terms)):
             new_terms[column] = term
     if new_terms:
         causes = joined(map(repr, new_terms))
@@ -97,11 +117,23 @@ def remedies(
         against[test].append(other)
     family = mechanism.family.name if mechanism else _NAMED.get(v.family, "")
     y = abduction.seen(abduction.program.target(site)).cpu().numpy()
-    if against["distribution"] and (better := _better_family(family, y, noise)):
-        fault, name = better
+    better = _better_family(family, y, noise) if against["distribution"] else None
+    fault, name = better or ("", "")
+    if name:
         change = f"`families={{{site!r}: {name!r}}}`" if mechanism else _BY_HAND[name]
         yield f"{site!r} has {fault}: try {change}."
+    elif fault:
+        yield (
+            f"{site!r} has {fault}. For an average effect, use the normal family, as a Student t "
+            "would miss the mean."
+        )
     if mechanism:
         yield from _for_formulas(abduction, mechanism, against)
     elif against["spread"] and not v.discrete:
         yield f"Let the scale of {site!r} depend on {joined(map(repr, against['spread']))}."
+    if name or (against["spread"] and not v.discrete):
+        yield (
+            "Another family or spread changes which rows count most, which biases an average "
+            "effect that differs between units. So let the treatment interact with the "
+            "covariates, and keep the new model only if the audit's second opinions agree with it."
+        )

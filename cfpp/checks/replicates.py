@@ -117,10 +117,11 @@ def _compare(
     chosen = _named_statistics(statistic, target, seen[0], sample)
     if statistic is not None:  # the default ones count each label by its code
         seen, replicated = map(own_scale(target).of_array, (seen, replicated))
-    rows, shown = {}, {}
+    rows, shown, in_words = {}, {}, {}
     for group, mask in groups.items():
         for label, function in chosen.items():
             key = f"{label}, {group}" if group else label
+            in_words[key] = f"{label} ({group})" if group else str(label)
             shown[key] = of_data, of_replicates = [
                 np.array([_number(function(y)) for y in a[:, mask]]) for a in (seen, replicated)
             ]
@@ -139,7 +140,8 @@ def _compare(
     passed: bool | None
     if len(failed):
         passed = False
-        verdict = f"{what.capitalize()} of {name!r} do not reproduce its {joined(failed)}."
+        missed = joined(in_words[key] for key in failed)
+        verdict = f"{what.capitalize()} of {name!r} do not reproduce its {missed}."
     elif shortage := too_few_rows(observed, repr(name)):
         passed, verdict = None, shortage
     elif all((of_data == of_replicates).all() for of_data, of_replicates in shown.values()):
@@ -147,7 +149,10 @@ def _compare(
         verdict = f"Every replicate of {name!r} has the data's own statistic, so it tests nothing."
     else:
         tested = counted(table["p_value"].count(), "statistic")
-        passed, verdict = True, f"{what.capitalize()} of {name!r} look like the data in {tested}."
+        passed, verdict = (
+            True,
+            f"{what.capitalize()} of {name!r} look like the data ({tested} compared).",
+        )
 
     def draw(ax: Axes | None) -> Axes:
         worst = table["p_value"].fillna(1).idxmin()

@@ -38,8 +38,9 @@ _MEANINGS = {
     "clustering": "is alike within each level of {}, which the model ignores",
 }
 _ADVICE = {
-    "serial": "The rows are then not independent, and intervals cannot be trusted. If they are "
-    "periods, pass `time=` to `SCM`, and let the mechanism read its own lag.",
+    "serial": "Neighbouring rows are then alike. If they were sampled or treated together, fit "
+    "with `cluster=`. If they are periods, pass `time=` to `SCM`, and let the mechanism read its "
+    "own lag. If the table was only sorted by something that follows the outcome, shuffle it.",
     "clustering": "If rows were sampled or assigned together by those levels, intervals are too "
     "narrow, so fit with `cluster=` or use `cfpp.groups`. If the column is a cause, add it to the "
     "model. If it is only an effect, nothing is wrong, and you can drop it from the table.",
@@ -50,13 +51,17 @@ def _alarms_in_words(alarms: Sequence[tuple[str, str, str]]) -> list[str]:
     """A sentence for each noise and kind of test, and then any advice, once."""
     against = defaultdict(list)
     for name, test, other in alarms:
+        against[name, test].append(other)
+    shown, sentences = list(against)[:_MAX_FINDINGS], []
+    for name, test in shown:
         # The names of orderings and groupings are phrases already.
-        against[name, test].append(other if test in ("serial", "clustering") else repr(other))
-    shown = list(against)[:_MAX_FINDINGS]
-    sentences = [
-        f"The noise of {name!r} {_MEANINGS[test].format(joined(against[name, test]))}."
-        for name, test in shown
-    ]
+        if test == "serial":
+            what = against[name, test][0]  # the strongest, as the others mostly repeat it
+        elif test == "clustering":
+            what = joined(against[name, test])
+        else:
+            what = joined(map(repr, against[name, test]))
+        sentences.append(f"The noise of {name!r} {_MEANINGS[test].format(what)}.")
     if others := len(alarms) - sum(len(against[key]) for key in shown):
         sentences.append(f"The table shows {counted(others, 'more alarm')}.")
     tests = {test for _, test in shown}
@@ -271,9 +276,11 @@ def noise(fit: Fit, variable: str | None = None, *, level: float = LEVEL) -> Rep
     table = table.dropna().sort_values("p_value", kind="stable")
     table["alarm"] = alarms(table["p_value"], level)
     passed, notes = _verdict(abduction, chosen, table)
+    advice: list[str] = []
     for site in (name for name in chosen if (name, name) in noises):
         failed = [(test, other) for k, test, other in table.index[table["alarm"]] if k == site]
-        notes += remedies(abduction, site, failed, noises[site, site][informed[site]])
+        advice += remedies(abduction, site, failed, noises[site, site][informed[site]])
+    notes += dict.fromkeys(advice)
 
     def draw(ax: Any) -> Any:
         by_label = {label: z for (_, label), z in noises.items()}

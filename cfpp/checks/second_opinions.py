@@ -88,9 +88,14 @@ def _verdict(
             f"The model differs from the estimates by {joined(_in_words(apart))}, which do not "
             f"adjust for {listing(groupings)}."
         )
+    figures = joined(
+        f"{words} ({float(others[name].mean()):.3g})"
+        for name, words in zip(apart, _in_words(apart), strict=True)
+    )
     return False, (
-        f"The model disagrees with the estimates by {joined(_in_words(apart))}. Check its form, "
-        "and the overlap."
+        f"The model disagrees with the estimates by {figures}: it gives {float(model.mean()):.3g}. "
+        "If the overlap is good, trust those, and mend the outcome's mechanism. Add curves, let "
+        "the treatment interact with the covariates, or go back to a normal family with one spread."
     )
 
 

@@ -60,10 +60,12 @@ def _controlled_values(world: World, mediators: Sequence[str], at: Any) -> dict[
 
 def _notes(treatment: str, controlled: Mapping[str, Any], confounders: set[str]) -> list[str]:
     shown = joined(
-        f"{name} = {value:.4g}" if getattr(value, "shape", None) == () else f"{name} = {value}"
+        f"{name!r} at {value:.4g}"
+        if getattr(value, "shape", None) == ()
+        else f"{name!r} at {value}"
         for name, value in controlled.items()
     )
-    notes = [f"The controlled effect is at {shown}."]
+    notes = [f"The controlled effect holds {shown}."]
     if confounders:
         notes.append(
             f"The mediator and the outcome are confounded by {listing(sorted(confounders))}, which "

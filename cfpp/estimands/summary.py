@@ -57,7 +57,9 @@ class Summary(pd.DataFrame):
     def _as_shown(self) -> pd.DataFrame:
         """Without the diagnostics that SVI lacks, and with whole effective sample sizes."""
         shown = pd.DataFrame(self)
-        for name in shown.columns.intersection(_DIAGNOSTICS):
+        if not shown.columns.is_unique:  # several summaries side by side
+            return shown
+        for name in (column for column in self.columns if column in _DIAGNOSTICS):
             if shown[name].isna().all() and shown.shape[1] > 1:
                 shown = shown.drop(columns=name)
             elif name.startswith("ess_") and shown[name].dtype.kind == "f":
@@ -78,12 +80,9 @@ def notes_of(results: Sequence[Any]) -> tuple[str, ...]:
     """What some results say that they rest on, without repeats."""
     couplings = dict.fromkeys(result.attrs.get("couplings") for result in results)
     said = dict.fromkeys(result.attrs["note"] for result in results if result.attrs.get("note"))
+    meaning = "Rests on a coupling, which says how a unit's luck carries over between worlds"
     return (
-        *(
-            f"Rests on a coupling between worlds, which no data can test: {c}."
-            for c in couplings
-            if c
-        ),
+        *(f"{meaning}: {c}. No data can test it." for c in couplings if c),
         *(note for note in said if not any(note in longer and note != longer for longer in said)),
     )
 

@@ -68,7 +68,7 @@ def _suspects(draws: np.ndarray) -> np.ndarray:
 
 
 def of_chains(draws: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) -> Diagnostics:
-    """For arrays over (chain, draw, ...)."""
+    """For arrays over (chain, draw, ...), by what a message calls them."""
     names, columns = [], []
     for name, values in draws.items():
         flat = values.reshape(*values.shape[:2], -1)
@@ -84,18 +84,18 @@ def of_chains(draws: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) 
         problems.append("A chain never moved. Look for a hard boundary or a jump in the model.")
     if 1.01 < r_hat.max() <= _FAR_APART:
         problems.append(
-            f"The chains have not quite mixed for {names[r_hat.argmax()]!r} (R-hat "
+            f"The chains have not quite mixed for {names[r_hat.argmax()]} (R-hat "
             f"{r_hat.max():.4f}; it should be under 1.01). {_MORE_DRAWS}"
         )
     if r_hat.max() > _FAR_APART:
         problems.append(
-            f"The chains disagree about {names[r_hat.argmax()]!r} (R-hat {r_hat.max():.4f}; it "
+            f"The chains disagree about {names[r_hat.argmax()]} (R-hat {r_hat.max():.4f}; it "
             "should be under 1.01). Take more draws; if that does not help, the posterior has "
             "several modes or the data does not identify it."
         )
     if ess.min() < min(100 * chains, 400) or length < 4:
         problems.append(
-            f"The draws of {names[ess.argmin()]!r} are worth only "
+            f"The draws of {names[ess.argmin()]} are worth only "
             f"{min(ess.min(), chains * length):.0f} independent ones (ESS), too few for reliable "
             f"intervals. {_MORE_DRAWS}"
         )

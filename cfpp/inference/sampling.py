@@ -128,8 +128,9 @@ def _sample(log_density: LogDensity, options: SamplerOptions) -> Posterior:
     shared = log_density.shared_values(state, count, options.seed)
     if stats:
         free = {name: state.free[name][:, mask] for name, mask in log_density.free.items()}
+        variables = log_density.program.variables
         watched = {
-            k: a.unflatten(0, (options.chains, -1)).cpu().numpy()
+            variables[k].in_words: a.unflatten(0, (options.chains, -1)).cpu().numpy()
             for k, a in (shared | free).items()
         }
         diagnostics = of_chains(watched, stats)

@@ -18,7 +18,7 @@ import math
 import numpy as np
 from scipy import linalg, stats
 
-from cfpp.errors import FitError, counted, listing
+from cfpp.errors import FitError, counted, joined, listing
 from cfpp.inference.cluster_scores import ClusterLikelihoods, Curvatures, Scores
 from cfpp.inference.density.log_density import LogDensity
 
@@ -39,16 +39,16 @@ def check_adjustable(log_density: LogDensity, draws: int) -> None:
     what, count = f"With {log_density.unknowns.evidence.design},", log_density.sizes.shared
     if log_density.choices:
         raise FitError(
-            f"{what} the width of the posterior comes from its gradient, and there is none in the "
-            f"shared discrete {listing(log_density.choices)}. Use a continuous prior, or a fixed "
+            f"{what} the width of the posterior comes from its gradient, but a discrete site has "
+            f"none. Give {joined(map(repr, log_density.choices))} a continuous prior, or a fixed "
             "value."
         )
     program, shared = log_density.program, log_density.unknowns.roles.shared
     pooled = [v.name for v in shared if v.kind != "deterministic" and v.name in program.rows.pooled]
     if pooled:
         raise FitError(
-            f"{what} each row must have a likelihood of its own, but {pooled[0]!r} has one term "
-            "for many rows. Put it inside `with cfpp.units():`, with a term for each row."
+            f"{what} each row must have a likelihood of its own, but many rows share one term in "
+            f"{listing(pooled)}. Write a term for each row, inside `with cfpp.units():`."
         )
     if count > MAX_PARAMETERS:
         raise FitError(
@@ -107,9 +107,10 @@ def _too_few_clusters(
     if not doubtful:
         return []
     return [
-        f"Too few clusters of {name!r} inform {listing(doubtful)}, as when only one or two are "
-        "treated. Intervals cannot then allow for the dependence within clusters, and may be too "
-        "narrow. Model that dependence, as with an effect for each cluster and period."
+        f"Too few clusters of {name!r} inform {joined(variables[k].in_words for k in doubtful)}, "
+        "as when only one or two are treated, or hold a level of a factor or an extreme value. An "
+        "interval that depends on that part of the model may be too narrow. If yours does, model "
+        "the dependence within clusters, as with `cfpp.groups`."
     ]
 
 

@@ -93,7 +93,7 @@ def check_lag(program: Program, lag: Lag) -> None:
 
 
 def with_lags_shaped(program: Program) -> Spec:
-    """A spec in which each lag has its variable's shape. It is `program.spec` if that is so."""
+    """A spec in which each lag has its variable's shape, or `program.spec` if all have."""
     for lag in program.spec.lags:
         check_lag(program, lag)
     shapes = {lag: v.shape for lag, v in program.lagged.items()}

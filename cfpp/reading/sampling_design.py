@@ -170,7 +170,7 @@ def _selection_site(program: Program, name: str) -> Variable:
         )
     if masked := [cause.name for cause in causes if cause.masked]:
         raise ModelError(
-            f"{what} depends on a mask, that of {listing(masked)}, so the chance of selection is "
+            f"{what} depends on the masked {listing(masked)}, so the chance of selection is "
             "not known. Remove the mask: leave missing cells empty, and give censored ones as a "
             "`pandas.Interval`."
         )

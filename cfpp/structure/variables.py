@@ -82,6 +82,13 @@ class Variable:
         return self.kind not in ("argument", "constant")
 
     @property
+    def in_words(self) -> str:
+        """What a message calls it. The user never sees the name of a term's weights."""
+        term = self.name.removesuffix("_weights")
+        is_hidden = self.hints.auxiliary and term != self.name
+        return f"the coefficients of {term!r}" if is_hidden else repr(self.name)
+
+    @property
     def is_given(self) -> bool:
         """Whether the model takes it as given: it is an argument, or at most imputed."""
         return not self.is_site or self.hints.imputation

@@ -14,7 +14,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, UnknownNameError, listing
 from cfpp.structure.evidence import constant_within
 from cfpp.worlds import arrays, clusters, subgroups
 from cfpp.worlds.abduction import Abduction
@@ -156,7 +156,14 @@ class Population:
 
     def factual(self, name: str) -> Tensor | TiledArray:
         """A scalar variable's factual values over (draws or 1, units), tiled if large."""
-        abduction, target = self.abduction, self.abduction.program.target(name)
+        abduction = self.abduction
+        try:
+            target = abduction.program.target(name)
+        except UnknownNameError as error:
+            raise UnknownNameError(
+                f"{error} To use a column that the model does not read, pass its values, as in "
+                f"`by=table[{name!r}]`."
+            ) from None
         v = target.variable
         if v.over_time:
             return self._of_whole_history(name)

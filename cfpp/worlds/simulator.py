@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cfpp.data.units import Units
-from cfpp.errors import QueryError
+from cfpp.errors import QueryError, listing
 from cfpp.runtime.tiles import TILE, Arrays, spans
 from cfpp.structure.evidence import Evidence
 from cfpp.structure.variables import Program, Variable
@@ -52,8 +52,8 @@ def checked_causes(state: WorldState, outcome: str, question: str) -> set[str]:
         )
     if masked := sorted(name for name in causes if program.variables[name].masked):
         raise QueryError(
-            f"{masked[0]!r} has a mask, so some units have no mechanism for it. For "
-            f"`{question}`, leave its missing cells empty instead."
+            f"A mask leaves some units with no mechanism for {listing(masked)}. For "
+            f"`{question}`, leave the missing cells empty instead."
         )
     return causes
 

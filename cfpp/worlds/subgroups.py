@@ -91,9 +91,15 @@ def by_values(
     """For values over (draws or 1, units). With `order`, the values are its codes."""
     levels, codes = _factorised(abduction, values, what, limit)
     if len(levels) > limit:
+        cause = ""
+        if name in abduction.evidence.values and abduction.evidence.values[name].isnan().any():
+            cause = (
+                " Its empty cells are imputed, with another number in each draw. If its values are "
+                "classes, convert it with `.astype('category')` before you build the model."
+            )
         raise QueryError(
             f"{what} splits {name!r} into {len(levels):,} groups or more, and the limit is "
-            f"{limit:,}. Bin it, as with `by={{{name!r}: 5}}`."
+            f"{limit:,}. Bin it, as with `by={{{name!r}: 5}}`.{cause}"
         )
     if order is not None:
         levels = order[levels.astype(int)]

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import cfpp
+from cfpp.errors import QueryError, UnknownNameError
 from tests.helpers import QUICK
 
 OUTCOMES = {
@@ -42,3 +43,38 @@ def test_following_the_advice(remedy):
         assert checked(f"y ~ x + {remedy}").passed
     else:
         assert checked("y ~ x", ast.literal_eval(re.search("families=(.*?)`", verdict)[1])).passed
+
+
+def test_a_student_t_is_not_advised_for_skewed_noise():
+    """The treatment stretches a long upper tail, so most of its effect is outside the bulk."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"t": rng.integers(0, 2, 1500)})
+    table["y"] = rng.normal(size=1500) + (1 + table["t"]) * rng.lognormal(0, 1.3, 1500)
+    difference = table.groupby("t")["y"].mean().diff()[1]
+    fit = cfpp.SCM.from_formulas("y ~ t", table).fit(table, **QUICK)
+    verdict = cfpp.checks.noise(fit).verdict
+    assert "skewed noise" in verdict and "families=" not in verdict
+
+    misled = cfpp.SCM.from_formulas("y ~ t", table, {"y": "student"}).fit(table, **QUICK)
+    opinions = cfpp.audit(misled, "t", "y").sections["Second opinions"]
+    assert opinions.passed is False and "normal family" in opinions.verdict
+    assert opinions.table["mean"]["ipw"] == pytest.approx(difference, abs=0.1)
+    assert cfpp.audit(fit, "t", "y").sections["Second opinions"].passed
+
+
+def test_subgroups_of_a_column_that_is_imputed_or_not_read():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"t": rng.integers(0, 2, 300), "score": rng.integers(-1, 2, 300) * 1.0})
+    table = table.assign(y=rng.normal(table["t"] + table["score"]), site=rng.integers(0, 2, 300))
+    table.loc[:19, "score"] = np.nan
+
+    def effects(table, by):
+        fit = cfpp.SCM.from_formulas("y ~ t + score", table).fit(table, **QUICK)
+        return cfpp.effect(fit.abduct(), "t", "y", by=by)
+
+    with pytest.raises(QueryError, match=r"empty cells are imputed.*astype"):
+        effects(table, "score")
+    assert effects(table.astype({"score": "category"}), "score").sizes["score"] == 3
+    with pytest.raises(UnknownNameError, match=re.escape("`by=table['site']`")):
+        effects(table, "site")
+    assert effects(table, table["site"]).sizes["site"] == 2

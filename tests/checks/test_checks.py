@@ -92,7 +92,7 @@ def test_predictive_checks(right):
     assert not checks.predictive(skewed, "y", np.max, whole=True).passed
     uneven = fitted(extra=lambda d, e: e * (1 + 2 * d["t"]))
     assert checks.predictive(uneven, "y", np.mean).passed
-    assert "'std, t = 0'" in checks.predictive(uneven, "y", np.std, by="t").verdict
+    assert "std (t = 0)" in checks.predictive(uneven, "y", np.std, by="t").verdict
     # Replicates that echoed the data would have no spread.
     row = checks.predictive(right, "y", np.mean).iloc[0]
     assert row["95%"] - row["5%"] == pytest.approx(3.29 * np.sqrt(2 / 600), rel=0.15)

@@ -126,7 +126,7 @@ def test_the_audit_takes_the_other_options(few_treated):
     by_high = cfpp.audit(few_treated, "t", "y", by="high").sections
     assert by_high["Overlap"].passed is False
     assert by_high["Overlap"].verdict.startswith("For high = 0:")
-    assert "For high = 1: None of the units" in by_high["Overlap"].verdict
+    assert "For high = 1: All the units" in by_high["Overlap"].verdict
     assert len(by_high["Estimate"].table) == 2
     above = pd.Interval(0.5, np.inf)
     ratio = cfpp.audit(few_treated, "t", "y", among="treated", event=above, scale="ratio").sections

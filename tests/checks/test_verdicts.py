@@ -56,7 +56,7 @@ def test_a_handful_of_rows_passes_no_check():
         "Second opinions",
     ):
         assert page.sections[name].passed is None and f"[Not checked] {name}" in repr(page)
-        assert name.lower() in page.abstract.partition("could not check")[2]
+        assert name.lower() in page.abstract.partition("could not test")[2]
 
 
 def test_independences_that_cannot_be_tested():
@@ -99,3 +99,13 @@ def test_an_outcome_that_causes_its_own_missingness(weight):
     assert sections["Graph and identification"].passed == (not weight)
     assert sections["Second opinions"].passed is (None if weight else True)
     assert ("this is biased" in checks.ipw(fit, "t", "y").attrs["note"]) == bool(weight)
+
+
+def test_summaries_side_by_side_and_statistics_named_by_numbers():
+    table = pd.DataFrame({"y": np.random.default_rng(0).exponential(size=300)})
+    fit = cfpp.SCM.from_formulas("y ~ 1", table).fit(table, **SVI)
+    summary = cfpp.summary(fit.posterior)
+    for keys in None, ["first", "second"]:
+        assert repr(pd.concat([summary, summary], axis=1, keys=keys)).count("95%") == 2
+    report = cfpp.checks.predictive(fit, "y", {0.01: lambda y: np.quantile(y, 0.01)})
+    assert report.verdict.endswith("do not reproduce its 0.01.")

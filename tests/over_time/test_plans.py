@@ -101,7 +101,8 @@ def test_without_initial_the_first_value_is_given():
     assert_always(world.do(dose=[NAN, 1, 1])["y"][0, 0], [[0.5, 1, 0], [2, 1, 3.5]])
     assert_always(world.do(y={0: 0})["y"][0, 0], [[0, 0.75, -1.125], [0, -1, 2.5]])
     assert world["mean"].sel(time=0).isnull().all() and world.noise("y").sel(time=0).isnull().all()
-    with pytest.raises(QueryError, match="in units 1, 2 at time 0, where it is taken as given"):
+    refusal = "in units 1, 2 at time 0, where it is taken as given, as its mechanism reads 'y' from"
+    with pytest.raises(QueryError, match=refusal):
         world.do(dose=1)["y"]
     simulated = cfpp.SCM(from_given, unit="id", time="t").simulate(TABLE, seed=0)["y"].sel(unit=2)
     assert_always(simulated.sel(time=0), 2)

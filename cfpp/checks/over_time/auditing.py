@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from cfpp import plots
@@ -22,11 +23,19 @@ from cfpp.plots.style import band, png, pooled
 from cfpp.worlds.soundness.assumptions import caveats
 from cfpp.worlds.world import World
 
-_CHANGES = {
-    "difference": "changes {} by {:.3g}",
-    "ratio": "multiplies {} by {:.3g}",
-    "odds_ratio": "multiplies the odds in {} by {:.3g}",
-}
+
+def _change(scale: str, quantity: str, size: float) -> str:
+    if scale == "difference":
+        return f"changes {quantity} by {size:+.3g}"
+    if scale == "ratio":
+        return f"multiplies {quantity} by {size:.3g}"
+    return f"gives an odds ratio of {size:.3g} for {quantity}"
+
+
+def _comparison(treatment: str, reference: Any, treated: Any) -> str:
+    if all(map(np.isscalar, (reference, treated))):
+        return f"always setting {treatment!r} to {treated} rather than {reference}"
+    return f"following the second plan for {treatment!r} rather than the first"
 
 
 def _estimate(
@@ -42,7 +51,7 @@ def _estimate(
     headline = f"The table of estimates shows how {compared} changes {quantity}."
     if estimate.ndim == 3 and (last := estimate.isel(time=-1)).notnull().any():
         low, high = band(pooled(last), 0.9)
-        change = _CHANGES[estimate.attrs["scale"]].format(quantity, float(last.mean()))
+        change = _change(estimate.attrs["scale"], quantity, float(last.mean()))
         headline = f"At time {time}, {compared} {change} (90% interval: {low:.3g} to {high:.3g})."
     return Section(
         not (estimate.attrs["couplings"] or caveats(worlds, [outcome])),
@@ -73,11 +82,11 @@ def audit_of_plan(
     if plan is None:
         values = levels_of(world, treatment, values)
         estimate = effect(world, treatment, outcome, values, **options)
-        compared = f"always setting {treatment!r} to {values[1]} rather than {values[0]}"
+        compared = _comparison(treatment, *values)
         worlds = arms(world, treatment, outcome, values, options["hold"])
         plans = {
-            " of the treatment": {treatment: values[1]},
-            " of the reference": {treatment: values[0]},
+            " under treatment": {treatment: values[1]},
+            " under the reference": {treatment: values[0]},
         }
     elif values is not None or options["hold"]:
         raise QueryError(

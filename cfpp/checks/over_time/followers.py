@@ -7,6 +7,7 @@ treatment that it had, over the chance that its mechanism did (Robins, Hernán a
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,6 +94,12 @@ def _choices(world: World, intervention: Intervention) -> Choices:
     return Choices(
         taken, natural, torch.where(values.isnan(), before, (values == classes).double())
     )
+
+
+def effective_size(weights: Tensor) -> np.ndarray:
+    """In each period, from weights over (draws, units, periods)."""
+    sizes = weights.sum(1) ** 2 / weights.square().sum(1)
+    return sizes.nan_to_num(0).median(0).values.cpu().numpy()
 
 
 class Followers:

@@ -103,7 +103,8 @@ def natural_course(fit: Fit, variable: str | None = None, level: float = LEVEL) 
         verdict = (
             f"The natural course of {joined(map(repr, failed.unique('site')))} departs from the "
             f"data in {counted(len(failed.unique('time')), 'period')}. At time {time}, {site!r} is "
-            f"{worst['observed']:.3g} and the model gives {worst['model']:.3g}. Let the first such "
-            "mechanism change with time, or read more of the past."
+            f"{worst['observed']:.3g} and the model gives {worst['model']:.3g}. Start with the "
+            f"mechanism of {min(failed.unique('site'), key=names.index)!r}: let it change with "
+            "time, or read more of the past."
         )
     return report(table, not len(failed), [verdict], draw)

@@ -10,6 +10,7 @@ from cfpp.checks.over_time.draws import observed_sites, rows_of
 from cfpp.checks.report import LEVEL, MIN_ROWS, Report, alarms, report
 from cfpp.errors import joined
 from cfpp.fit import Fit
+from cfpp.formulas.building import quoted
 from cfpp.plots.style import axes, colour, text
 from cfpp.worlds.world import World
 
@@ -84,10 +85,17 @@ def noise_over_time(fit: Fit, level: float = LEVEL) -> Report:
     verdict = f"The noise of {sites} shows no correlation over time."
     if len(failed):
         site, steps = failed["p"].idxmin()
+        unit = world.state.abduction.timeline.panel.timing.unit
+        lasting = (
+            f" Or give each unit a lasting effect, with `(1 | {quoted(unit)})` in a formula or "
+            f"`cfpp.groups({unit!r})`."
+            if unit
+            else ""
+        )
         verdict = (
-            f"The noise of {sites} is correlated over time: for "
-            f"{site!r} by {failed['correlation'][site, steps]:.2f} at lag {steps}. Let its "
-            f"mechanism read `lag({site}, {steps})`, or give each unit a lasting effect with "
-            "`cfpp.groups`, or in a formula `(1 | unit)`."
+            f"The noise of {sites} is correlated over time: for {site!r} by "
+            f"{failed['correlation'][site, steps]:.2f} at lag {steps}. Let its mechanism read "
+            f"`lag({site}, {steps})`, and start any plan once that lag has a value."
+            f"{lasting}"
         )
     return report(table, failed.empty, [verdict], draw)

@@ -7,17 +7,16 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import stats
-from torch import Tensor
 
 from cfpp.checks.over_time.draws import axes_over_time, rows_of
-from cfpp.checks.over_time.followers import Followers
+from cfpp.checks.over_time.followers import Followers, effective_size
+from cfpp.checks.over_time.weighted_means import weighted_means
 from cfpp.checks.report import LEVEL, MIN_ROWS, Report, alarms, report
 from cfpp.checks.study import EXTREME, TOLERATED
-from cfpp.errors import QueryError
-from cfpp.estimands.period_means import history_scores, is_end, means_over_time
+from cfpp.errors import QueryError, joined
+from cfpp.estimands.period_means import is_end, means_over_time
 from cfpp.fit import Fit
 from cfpp.plots.style import colour
-from cfpp.worlds.lazy.tiled_array import TiledArray
 from cfpp.worlds.world import World
 
 
@@ -25,12 +24,6 @@ def _followers(fit: Fit, plan: Mapping[str, Any]) -> Followers:
     if not (isinstance(plan, Mapping) and plan):
         raise QueryError("`plan` is a dict as for `do`, such as `{'treated': 1}`.")
     return Followers(World(rows_of(fit)), plan)
-
-
-def _effective_size(weights: Tensor) -> np.ndarray:
-    """In each period, from weights over (draws, units, periods)."""
-    sizes = weights.sum(1) ** 2 / weights.square().sum(1)
-    return sizes.nan_to_num(0).median(0).values.cpu().numpy()
 
 
 def plan_positivity(fit: Fit, plan: Mapping[str, Any]) -> Report:
@@ -71,7 +64,7 @@ def plan_positivity(fit: Fit, plan: Mapping[str, Any]) -> Report:
         rare = (before * (choices.planned * is_rare).nan_to_num(0).sum(3)).sum(1) / before.sum(1)
         columns = {
             "followers": (after > 0).sum(1).median(0).values.cpu().numpy(),
-            "effective": _effective_size(after),
+            "effective": effective_size(after),
             "rare": rare.nanmedian(0).values.cpu().numpy(),
         }
         parts[name] = pd.DataFrame(columns, times)[
@@ -123,7 +116,7 @@ def _agreement(table: pd.DataFrame, level: float) -> tuple[bool | None, list[str
         f"{row['weighted']:.3g} (sd {row['sd']:.2g}), where the model gives {row['model']:.3g}."
     ]
     if not agrees:
-        notes.append("One of the mechanisms is wrong, so add interactions or lags.")
+        notes.append("A mechanism may be wrong, so try interactions or more lags.")
     if thin := int((table["effective"] < MIN_ROWS).sum()):
         notes.append(f"Too few units follow the plan in {thin} of the periods.")
     return agrees, notes
@@ -142,7 +135,7 @@ def marginal_structural(
     fit, plan
         As in `plan_positivity`.
     outcome, event
-        As in `effect`. For an end, its risk is compared.
+        As in `effect`. For an end, its risk is compared with a weighted Kaplan-Meier estimate.
     level
         The chance of a false alarm, over all the periods.
 
@@ -165,27 +158,18 @@ def marginal_structural(
     followers = _followers(fit, plan)
     if unweighable := followers.unweighable():
         raise QueryError(
-            f"{unweighable[0]!r} is taken as given in the first period, so it has no probability "
-            "to weight by. Give its lags an `initial=`, or start the plan in the second period."
+            f"The model takes {joined(map(repr, unweighable))} as given in the first period, so "
+            "there is no probability to weight by. Start the plan in the second period, or give "
+            "the lags an `initial=`."
         )
     world = followers.world
     abduction, population = world.state.abduction, world.state.population()
-    scores = history_scores(world, outcome, event).read(*abduction.everything)
-    if scores.dim() > 3:
-        raise QueryError(f"{outcome!r} is a vector. Ask about one of its columns at a time.")
-    weights = followers.weights(world.state.target(outcome).variable.name)
-    weights = torch.where(scores.isnan(), 0.0, weights)
-    parts = (
-        TiledArray.of(part).map(Tensor.double, dims=("time",))
-        for part in (weights * scores.nan_to_num(0), weights)
-    )
-    weighted = pd.DataFrame(torch.div(*population.averages(*parts)).cpu().numpy())
+    weighted = weighted_means(followers, outcome, event)
     (by_model,) = means_over_time([world.do(plan)], outcome, population, event, any_starts=True)
     model = by_model.values[0]
-    table = pd.DataFrame(
-        {"model": np.nanmean(model, 0), "weighted": weighted.mean(), "sd": weighted.std()}
-    )
-    table["effective"] = _effective_size(weights)
+    table = pd.DataFrame({"model": np.nanmean(model, 0), "weighted": weighted.draws.mean(0)})
+    table["sd"] = weighted.sd(table["model"].to_numpy())
+    table["effective"] = weighted.effective
     spread = np.hypot(table["sd"], model.std(0)).where(lambda sd: sd > 0)
     p_values = 2 * stats.norm.sf(((table["model"] - table["weighted"]) / spread).abs())
     table["p"] = np.where(table["effective"] >= MIN_ROWS, p_values, np.nan)

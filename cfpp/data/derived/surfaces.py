@@ -55,7 +55,7 @@ def has_sharp_boundary(column: Column, first: Column, second: Column) -> bool:
         return False
     design, side = _powers(a, b, 2), np.where(high, 1.0, -1.0)
     guess = design @ np.linalg.lstsq(design, side)[0]
-    # Over the number of low rows, this is the area under the ROC curve of the least-squares guess.
+    # Divided by the number of low rows, this is the area under the guess's ROC curve.
     lows_outranked = stats.rankdata(guess)[high].mean() - (high.sum() + 1) / 2
     if lows_outranked < 0.95 * (~high).sum():  # far from parted, so spare the linear program
         return False

@@ -125,7 +125,7 @@ class Policy:
         sentences = [
             f"It treats {self.share:.0%} of the units. The mean gain over treating no one is "
             f"{in_words(self.gain)}.",
-            "The gain over the best policy that does not target is "
+            "The gain over the better of treating everyone and treating no one is "
             f"{in_words(self.gain_from_targeting)}.",
             self.gain.attrs.get("note", ""),
         ]

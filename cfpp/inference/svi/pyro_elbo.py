@@ -301,8 +301,7 @@ def fit(log_density: LogDensity, options: SamplerOptions) -> tuple[np.ndarray, D
     amortised = isinstance(options.guide, str)
     if amortised and options.guide not in AMORTISED:
         raise FitError(
-            f"The only guide with a name is 'amortised', and not {options.guide!r}. For the "
-            "default guide, leave `guide` out."
+            f"There is no guide named {options.guide!r}. Pass 'amortised', or leave `guide` out."
         )
     if options.batch_size and not amortised:
         raise FitError("A guide of your own takes no `batch_size`. Leave one of the two out.")

@@ -12,10 +12,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from cfpp.errors import joined
 from cfpp.handlers.sites import Site
 from cfpp.runtime.batcher import Draw
 from cfpp.runtime.tiles import Results
-from cfpp.structure.variables import Variable, padded
+from cfpp.structure.variables import Program, Variable, padded
 from cfpp.worlds.abduction import FactualDraw
 from cfpp.worlds.intervention import Factual
 from cfpp.worlds.over_time.history_plan import HistoryPlan
@@ -23,15 +24,25 @@ from cfpp.worlds.plan import Output
 from cfpp.worlds.prediction import CounterfactualDraw
 from cfpp.worlds.problems import Problems
 
-_GIVEN = (
-    "The intervention would change {name} {where}, where it is taken as given, as its mechanism "
-    "reads a lag from before the first row. Give that lag an `initial=`, or set this variable too, "
-    "or start the intervention later, with NaN for the first periods."
-)
 _HELD = (
     "{name} is held at its factual values, but has none {where}, after the unit's factual end. Set "
     "it in `do` instead, to its values in the world in which the `ends` are all set to 0."
 )
+
+
+def _taken_as_given(program: Program, name: str) -> str:
+    """The refusal to change a site in rows in which it has no mechanism."""
+    other_samples = [k for k, v in program.variables.items() if v.kind == "sample" and k != name]
+    causes = program.ancestors([name], cut=other_samples)
+    lags = [lag for lag in program.lagged if lag.argument in causes and not lag.has_initial]
+    names = joined(map(repr, dict.fromkeys(lag.name for lag in lags))) or "a variable"
+    names = names.replace("{", "{{").replace("}", "}}")  # the message is a template
+    return (
+        "The intervention would change {name} {where}, where it is taken as given, as its "
+        f"mechanism reads {names} from before the first row. Start the intervention later: give "
+        "it as a dict by time, without those periods. Or, if you know what came before the first "
+        "row, give each such lag that value as its `initial=`."
+    )
 
 
 class Mask(NamedTuple):
@@ -154,7 +165,7 @@ def one_period(plan: HistoryPlan, draw: Draw) -> Results:
         if Mask("given", name) in draw.arrays:
             refusals.flag_rows(
                 variables[name],
-                _GIVEN,
+                _taken_as_given(draw.program, name),
                 "given",
                 changed.reaches_given(variables[name]) & alive[name],
             )
