@@ -133,7 +133,6 @@ def remedies(
         yield f"Let the scale of {site!r} depend on {joined(map(repr, against['spread']))}."
     if name or (against["spread"] and not v.discrete):
         yield (
-            "Another family or spread changes which rows count most, which biases an average "
-            "effect that differs between units. So let the treatment interact with the "
-            "covariates, and keep the new model only if the audit's second opinions agree with it."
+            "Another family or spread changes which rows count most, and so can bias an average "
+            "effect. Keep the new model only if the audit's second opinions agree with it."
         )
