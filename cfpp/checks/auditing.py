@@ -25,7 +25,7 @@ from cfpp.checks.report import abduction_of, outcome_in_words
 from cfpp.checks.second_opinions import second_opinions
 from cfpp.checks.sections import attempted, basis, convergence, section_of
 from cfpp.checks.simulated_effect import simulated_effect
-from cfpp.errors import QueryError, joined
+from cfpp.errors import QueryError, joined, rounded
 from cfpp.estimands.summary import summary
 from cfpp.estimands.treatments import arms, levels_of
 from cfpp.fit import Fit
@@ -134,13 +134,13 @@ def _headline(question: Question, estimate: xr.DataArray) -> str:
     if estimate.ndim > 2:
         return f"The table of estimates shows how setting {setting} changes {quantity}{who}."
     (low, high), mean = band(pooled(estimate), 0.9), float(estimate.mean())
-    change = f"changes {quantity} by {mean:.3g} on average"
+    change = f"changes {quantity} by {rounded(mean)} on average"
     if options["scale"] != "difference":
         mean_outcome = f"the mean of {quantity}" if question.event is None else quantity
-        change = f"multiplies {mean_outcome} by {mean:.3g}"
+        change = f"multiplies {mean_outcome} by {rounded(mean)}"
         if options["scale"] == "odds_ratio":
-            change = f"gives an odds ratio of {mean:.3g} for {quantity}"
-    return f"Setting {setting} {change}{who} (90% interval: {low:.3g} to {high:.3g})."
+            change = f"gives an odds ratio of {rounded(mean)} for {quantity}"
+    return f"Setting {setting} {change}{who} (90% interval: {rounded(low)} to {rounded(high)})."
 
 
 def audit(

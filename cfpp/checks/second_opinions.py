@@ -14,7 +14,7 @@ from cfpp.checks.question import Question
 from cfpp.checks.report import too_few_rows
 from cfpp.checks.sample import is_evenly_sampled
 from cfpp.checks.study import Study
-from cfpp.errors import CfppError, joined, listing
+from cfpp.errors import CfppError, joined, listing, rounded
 from cfpp.estimands.potential import ignorability
 from cfpp.estimands.summary import summary
 from cfpp.plots.style import png, pooled
@@ -89,13 +89,14 @@ def _verdict(
             f"adjust for {listing(groupings)}."
         )
     figures = joined(
-        f"{words} ({float(others[name].mean()):.3g})"
+        f"{words} ({rounded(float(others[name].mean()))})"
         for name, words in zip(apart, _in_words(apart), strict=True)
     )
     return False, (
-        f"The model disagrees with the estimates by {figures}: it gives {float(model.mean()):.3g}. "
-        "If the overlap is good, trust those, and mend the outcome's mechanism. Add curves, let "
-        "the treatment interact with the covariates, or go back to a normal family with one spread."
+        f"The model disagrees with the estimates by {figures}: it gives "
+        f"{rounded(float(model.mean()))}. If the overlap is good, trust those, and mend the "
+        "outcome's mechanism. Add curves, let the treatment interact with the covariates, or go "
+        "back to a normal family with one spread."
     )
 
 

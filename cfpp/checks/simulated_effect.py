@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from cfpp.checks.replicates import predictive_p_value
 from cfpp.checks.report import LEVEL, Report, abduction_of, alarms, report, too_few_rows
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, listing, rounded
 from cfpp.estimands.effects import effect
 from cfpp.estimands.summary import flattened
 from cfpp.fit import Fit
@@ -86,8 +86,8 @@ def simulated_effect(
     worst = int(table["p_value"].fillna(1).argmin())
     who = "selected" if abduction.is_selected else "fitted"
     both = (
-        f"{table['abducted'].iloc[worst]:.3g} in the {who} units, and "
-        f"{table['simulated'].iloc[worst]:.3g} in simulated ones"
+        f"{rounded(table['abducted'].iloc[worst])} in the {who} units, and "
+        f"{rounded(table['simulated'].iloc[worst])} in simulated ones"
     )
     if len(names) > 1:
         both += f" (for {names[worst]}, where they differ most)"

@@ -5,7 +5,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from cfpp.errors import QueryError
+from cfpp.errors import QueryError, rounded
 from cfpp.estimands.decisions.actions import changes_in_words
 from cfpp.estimands.decisions.targeting import Policy
 from cfpp.plots.intervals import effects
@@ -57,14 +57,22 @@ def waterfall(shares: xr.DataArray, ax: Axes | None = None, *, prob: float = 0.9
         names = [*names[:shown], f"{len(names) - shown} others"]
     means, start, rows = draws.mean(0), shares.attrs.get("start", 0.0), np.arange(len(names))
     lefts = start + means.cumsum() - means
-    ax = _named_rows(ax, [f"{name} ({mean:+.3g})" for name, mean in zip(names, means, strict=True)])
+    ax = _named_rows(
+        ax,
+        [
+            f"{name} ({'+' if mean > 0 else ''}{rounded(mean)})"
+            for name, mean in zip(names, means, strict=True)
+        ],
+    )
     ax.use_sticky_edges = False
     ax.barh(rows, means, 0.6, lefts, color=[colour(int(mean > 0)) for mean in means], alpha=0.8)
     ax.hlines(rows, *(lefts + band(draws, prob)), color="0.15", lw=1.2)
     ax.vlines(lefts[1:], rows[:-1], rows[1:], color="0.6", lw=0.6)
     for end, place in ("start", start), ("end", start + means.sum()):
         ax.axvline(place, color="0.6", lw=0.8, ls="--", zorder=0)
-        label = f"{shares.attrs.get(f'{end}_label', 'total' if end == 'end' else '')} {place:.3g}"
+        label = (
+            f"{shares.attrs.get(f'{end}_label', 'total' if end == 'end' else '')} {rounded(place)}"
+        )
         ax.text(
             place, 1.01, text(label), ha="center", size="small", transform=ax.get_xaxis_transform()
         )

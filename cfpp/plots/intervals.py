@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from cfpp.errors import rounded
 from cfpp.estimands.summary import flattened
 from cfpp.plots.style import axes, band, colour, effect_label, no_effect, panels, text
 
@@ -55,7 +56,7 @@ def effects(x: xr.DataArray | xr.Dataset, prob: float = 0.9, ax: Axes | None = N
         ax.text(
             0.07,
             0.97,
-            f"mean {mean[0]:.3g}\n{prob:.0%}: {low[0]:.3g} to {high[0]:.3g}",
+            f"mean {rounded(mean[0])}\n{prob:.0%}: {rounded(low[0])} to {rounded(high[0])}",
             va="top",
             transform=ax.transAxes,
         )

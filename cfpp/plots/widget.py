@@ -100,7 +100,8 @@ def what_if(
     unit = ipywidgets.Dropdown(options=[(str(names[row]), row) for row in rows], description="unit")
     options = [(stop, i) for i, stop in enumerate(stops)]
     slider = ipywidgets.SelectionSlider(options=options, description=treatment)
-    words, picture = ipywidgets.Label(), ipywidgets.Image(format="png")
+    words = ipywidgets.Label()
+    picture = ipywidgets.Image(format="png", layout={"align_self": "flex-start"})  # not stretched
 
     def update(_change: object = None) -> None:
         answer, value = answers(unit.value), values[slider.value]

@@ -109,3 +109,11 @@ def test_summaries_side_by_side_and_statistics_named_by_numbers():
         assert repr(pd.concat([summary, summary], axis=1, keys=keys)).count("95%") == 2
     report = cfpp.checks.predictive(fit, "y", {0.01: lambda y: np.quantile(y, 0.01)})
     assert report.verdict.endswith("do not reproduce its 0.01.")
+
+
+def test_a_large_effect_is_written_without_an_exponent():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"t": rng.integers(0, 2, 100)})
+    table["y"] = rng.normal(12_300 * table["t"], 10)
+    fit = cfpp.SCM.from_formulas("y ~ t", table).fit(table, **SVI)
+    assert "changes 'y' by 12,300 on average" in cfpp.audit(fit, "t", "y").abstract

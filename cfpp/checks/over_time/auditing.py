@@ -14,7 +14,7 @@ from cfpp.checks.over_time.serial_noise import noise_over_time
 from cfpp.checks.over_time.weighting import marginal_structural, plan_positivity
 from cfpp.checks.report import Report, outcome_in_words
 from cfpp.checks.sections import attempted, basis, convergence, section_of
-from cfpp.errors import QueryError
+from cfpp.errors import QueryError, rounded
 from cfpp.estimands.effects import contrast, effect
 from cfpp.estimands.summary import summary
 from cfpp.estimands.treatments import arms, levels_of
@@ -26,10 +26,10 @@ from cfpp.worlds.world import World
 
 def _change(scale: str, quantity: str, size: float) -> str:
     if scale == "difference":
-        return f"changes {quantity} by {size:+.3g}"
+        return f"changes {quantity} by {'+' if size > 0 else ''}{rounded(size)}"
     if scale == "ratio":
-        return f"multiplies {quantity} by {size:.3g}"
-    return f"gives an odds ratio of {size:.3g} for {quantity}"
+        return f"multiplies {quantity} by {rounded(size)}"
+    return f"gives an odds ratio of {rounded(size)} for {quantity}"
 
 
 def _comparison(treatment: str, reference: Any, treated: Any) -> str:
@@ -52,7 +52,7 @@ def _estimate(
     if estimate.ndim == 3 and (last := estimate.isel(time=-1)).notnull().any():
         low, high = band(pooled(last), 0.9)
         change = _change(estimate.attrs["scale"], quantity, float(last.mean()))
-        headline = f"At time {time}, {compared} {change} (90% interval: {low:.3g} to {high:.3g})."
+        headline = f"At time {time}, {compared} {change} (90% interval: {rounded(low)} to {rounded(high)})."
     return Section(
         not (estimate.attrs["couplings"] or caveats(worlds, [outcome])),
         " ".join([headline, *table.notes]),

@@ -9,7 +9,7 @@ from scipy import stats
 
 from cfpp.checks.over_time.draws import axes_over_time, observed_sites, rows_of
 from cfpp.checks.report import LEVEL, Report, alarms, report
-from cfpp.errors import counted, joined
+from cfpp.errors import counted, joined, rounded
 from cfpp.estimands.period_means import is_end, means_over_time
 from cfpp.fit import Fit
 from cfpp.plots.style import colour
@@ -103,8 +103,8 @@ def natural_course(fit: Fit, variable: str | None = None, level: float = LEVEL) 
         verdict = (
             f"The natural course of {joined(map(repr, failed.unique('site')))} departs from the "
             f"data in {counted(len(failed.unique('time')), 'period')}. At time {time}, {site!r} is "
-            f"{worst['observed']:.3g} and the model gives {worst['model']:.3g}. Start with the "
-            f"mechanism of {min(failed.unique('site'), key=names.index)!r}: let it change with "
-            "time, or read more of the past."
+            f"{rounded(worst['observed'])} and the model gives {rounded(worst['model'])}. Start "
+            f"with the mechanism of {min(failed.unique('site'), key=names.index)!r}: let it change "
+            "with time, or read more of the past."
         )
     return report(table, not len(failed), [verdict], draw)

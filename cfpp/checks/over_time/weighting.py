@@ -13,7 +13,7 @@ from cfpp.checks.over_time.followers import Followers, effective_size
 from cfpp.checks.over_time.weighted_means import weighted_means
 from cfpp.checks.report import LEVEL, MIN_ROWS, Report, alarms, report
 from cfpp.checks.study import EXTREME, TOLERATED
-from cfpp.errors import QueryError, joined
+from cfpp.errors import QueryError, joined, rounded
 from cfpp.estimands.period_means import is_end, means_over_time
 from cfpp.fit import Fit
 from cfpp.plots.style import colour
@@ -113,7 +113,8 @@ def _agreement(table: pd.DataFrame, level: float) -> tuple[bool | None, list[str
     row = tested.loc[time]
     notes = [
         f"Weighting {'agrees' if agrees else 'disagrees'} with the model. At time {time} it gives "
-        f"{row['weighted']:.3g} (sd {row['sd']:.2g}), where the model gives {row['model']:.3g}."
+        f"{rounded(row['weighted'])} (sd {rounded(row['sd'])}), where the model gives "
+        f"{rounded(row['model'])}."
     ]
     if not agrees:
         notes.append("A mechanism may be wrong, so try interactions or more lags.")

@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from cfpp.errors import QueryError, listing
+from cfpp.errors import QueryError, listing, rounded
 from cfpp.estimands.conditional import conditional_effects
 from cfpp.estimands.decisions.optimism import out_of_sample
 from cfpp.estimands.decisions.trees import Branch, Tree, TreeSearch
@@ -120,7 +120,9 @@ class Policy:
     def __repr__(self) -> str:
         def in_words(draws: xr.DataArray) -> str:
             low, high = np.quantile(draws, [0.05, 0.95])
-            return f"{float(draws.mean()):.3g} (90% interval: {low:.3g} to {high:.3g})"
+            return (
+                f"{rounded(float(draws.mean()))} (90% interval: {rounded(low)} to {rounded(high)})"
+            )
 
         sentences = [
             f"It treats {self.share:.0%} of the units. The mean gain over treating no one is "
