@@ -11,7 +11,8 @@ FORMULAS = $(filter formulas,$(SECTIONS))
 LONG = $(filter long,$(SECTIONS))
 WHY = $(filter why,$(SECTIONS))
 
-QUICK := test_layers.py graph handlers structure noise estimands/test_effects.py
+QUICK := test_layers.py graph handlers structure noise estimands/test_effects.py \
+	inference/test_fitting.py formulas/test_refusals.py over_time/test_plans.py checks/test_verdicts.py
 VERSIONED := storage compiling/test_compiling.py compiling/test_compiled_models.py structure \
 	runtime/test_snapshot.py estimands/test_effects.py inference/test_fitting.py
 NEWEST := $(abspath $(VENV))/newest

@@ -71,10 +71,13 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def rounded(number: float) -> str:
-    """To three significant digits, with no exponent in an amount such as 1,790."""
-    text = f"{number:.3g}"
-    return f"{float(text):,.0f}" if 1000 <= abs(float(text)) < 1e15 else text
+def rounded(number: float, sign: str = "-") -> str:
+    """To three significant digits, with no exponent in an amount such as 1,790.
+
+    `sign="+"` marks a positive number too, as in Python's formats.
+    """
+    text = f"{number:{sign}.3g}"
+    return f"{float(text):{sign},.0f}" if 1000 <= abs(float(text)) < 1e15 else text
 
 
 def listing(items: Iterable[object], limit: int = 5) -> str:

@@ -57,13 +57,8 @@ def waterfall(shares: xr.DataArray, ax: Axes | None = None, *, prob: float = 0.9
         names = [*names[:shown], f"{len(names) - shown} others"]
     means, start, rows = draws.mean(0), shares.attrs.get("start", 0.0), np.arange(len(names))
     lefts = start + means.cumsum() - means
-    ax = _named_rows(
-        ax,
-        [
-            f"{name} ({'+' if mean > 0 else ''}{rounded(mean)})"
-            for name, mean in zip(names, means, strict=True)
-        ],
-    )
+    labels = [f"{name} ({rounded(mean, '+')})" for name, mean in zip(names, means, strict=True)]
+    ax = _named_rows(ax, labels)
     ax.use_sticky_edges = False
     ax.barh(rows, means, 0.6, lefts, color=[colour(int(mean > 0)) for mean in means], alpha=0.8)
     ax.hlines(rows, *(lefts + band(draws, prob)), color="0.15", lw=1.2)

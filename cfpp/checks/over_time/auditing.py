@@ -26,7 +26,7 @@ from cfpp.worlds.world import World
 
 def _change(scale: str, quantity: str, size: float) -> str:
     if scale == "difference":
-        return f"changes {quantity} by {'+' if size > 0 else ''}{rounded(size)}"
+        return f"changes {quantity} by {rounded(size, '+')}"
     if scale == "ratio":
         return f"multiplies {quantity} by {rounded(size)}"
     return f"gives an odds ratio of {rounded(size)} for {quantity}"
@@ -52,7 +52,8 @@ def _estimate(
     if estimate.ndim == 3 and (last := estimate.isel(time=-1)).notnull().any():
         low, high = band(pooled(last), 0.9)
         change = _change(estimate.attrs["scale"], quantity, float(last.mean()))
-        headline = f"At time {time}, {compared} {change} (90% interval: {rounded(low)} to {rounded(high)})."
+        interval = f"90% interval: {rounded(low)} to {rounded(high)}"
+        headline = f"At time {time}, {compared} {change} ({interval})."
     return Section(
         not (estimate.attrs["couplings"] or caveats(worlds, [outcome])),
         " ".join([headline, *table.notes]),
