@@ -36,12 +36,14 @@ class Diagnostics:
     @property
     def warning(self) -> str:
         """The problems as one message, which says how grave they are. It is empty if none."""
-        if not self.problems:
-            return ""
-        if all(problem.endswith(_MORE_DRAWS) for problem in self.problems):
-            causes = (problem.removesuffix(_MORE_DRAWS) for problem in self.problems)
-            return f"This fit needs more draws. {''.join(causes)}Raise `draws`."
-        return " ".join(["This fit cannot be trusted as it stands.", *self.problems])
+        mild = [problem for problem in self.problems if problem.endswith(_MORE_DRAWS)]
+        grave = [problem for problem in self.problems if problem not in mild]
+        sentences = ["This fit cannot be trusted as it stands.", *grave] if grave else []
+        if mild:
+            causes = "".join(problem.removesuffix(_MORE_DRAWS) for problem in mild)
+            subject = "It also" if grave else "This fit"
+            sentences.append(f"{subject} needs more draws. {causes}Raise `draws`.")
+        return " ".join(sentences)
 
     def __str__(self) -> str:
         shown = ", ".join(f"{name} {value:.4g}" for name, value in self.figures.items())
