@@ -27,7 +27,14 @@ from cfpp.scm import SCM
 
 _SPARSITY = 2.0  # the prior sd of the weights' logarithms
 # The weights' posterior is curved, so correlations learned in one part of it mislead elsewhere.
-_SAMPLER: dict[str, Any] = {"target_accept": 0.995, "mass_matrix": "diagonal", "draws": 2000}
+# Where the error's memory is short, the weights are held ten times as tightly. That takes small
+# steps, which the sampler reaches only after a long warm-up.
+_SAMPLER: dict[str, Any] = {
+    "mass_matrix": "diagonal",
+    "target_accept": 0.9999,
+    "warmup": 3000,
+    "draws": 2000,
+}
 _FEWEST_PERIODS = 5  # before treatment
 
 

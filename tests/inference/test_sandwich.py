@@ -185,7 +185,7 @@ def test_what_cannot_be_adjusted_is_refused():
 
     with pytest.raises(ModelError, match=r"a row has 5 such cells.*cfpp.groups"):
         cfpp.SCM(many_latents).fit(schools(12), cluster="school")
-    with pytest.raises(FitError, match="shared discrete 'on'"):
+    with pytest.raises(FitError, match="Give 'on' a continuous prior"):
         cfpp.SCM(switched).fit(schools(12), cluster="school")
 
 
@@ -232,7 +232,7 @@ def test_a_likelihood_of_all_the_rows_together_is_refused():
         with cfpp.units():
             pyro.sample("x", dist.Normal(0, 1))
 
-    with pytest.raises(FitError, match="'all' has one term for many rows"):
+    with pytest.raises(FitError, match="many rows share one term in 'all'"):
         cfpp.SCM(pooled).fit(survey(), weights="w")
 
 

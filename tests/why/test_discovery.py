@@ -34,7 +34,7 @@ def test_a_class_is_oriented_only_as_far_as_the_data_go(mixed):
     assert result.undirected == [("fitness", "age")]
     assert result.stability.query("edge != ''")["survives"].tolist() == [1] * 4
     assert "fitness -- age  (in 100% of resamples)" in repr(result) and result.plot()
-    with pytest.raises(QueryError, match="which way 'fitness -- age' points"):
+    with pytest.raises(QueryError, match="the direction of 'fitness -- age'"):
         cfpp.SCM.from_graph(result, mixed)
     oriented = result.orient([("age", "fitness")])
     assert "fitness ~ gp(age)" in str(cfpp.SCM.from_graph(oriented, mixed))

@@ -103,7 +103,7 @@ def test_only_what_reaches_the_outcome_is_an_extrapolation(world):
 
 @pytest.mark.parametrize("name", ["a variable", "one unit", "a dataset", "unit_effects", "what_if"])
 def test_an_answer_about_units_names_its_couplings(world, name):
-    assert "test: m (same quantile), y (same quantile)." in shown(QUESTIONS[name](world, 0.5))
+    assert "worlds: m (same quantile), y (same quantile)." in shown(QUESTIONS[name](world, 0.5))
 
 
 def test_what_rests_on_no_coupling_names_none(world):
