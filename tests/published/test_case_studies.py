@@ -78,7 +78,8 @@ def test_job_training(run):
     study = run("lalonde")
     # The posterior mean differs from the sample's by a skew of order 1 / n, under 2% here.
     assert_mean(study.dollars, 1794, within=100, bias=35)
-    assert_mean(study.share_earning, 140 / 185 - 168 / 260, within=0.01)
+    # 140 of 185 and 168 of 260 earned anything, and each share has a uniform prior.
+    assert_mean(study.share_earning, 141 / 187 - 169 / 262, within=0.01)
     assert_covers(study.against_survey, 1794, wrong=-8498)
 
 
