@@ -74,12 +74,26 @@ def test_vitamin_a(run):
             assert_mean(np.asarray(effect < end), share, within=0.045, bias=0.005 * density)
 
 
+def share_moved_across_zero(study):
+    """In each draw, the effect on earning anything if each man keeps his quantile."""
+    arm, earnings = (study.experiment[name].to_numpy() for name in ("trained", "earnings"))
+    gates, typical, shape = (study.world[name].values for name in ("idle", "typical", "shape"))
+    gate, other_gate = gates[..., arm], gates[..., 1 - arm]
+    among_earners = stats.gamma.cdf(earnings, shape[..., arm], scale=(typical / shape)[..., arm])
+    earns_in_other_arm = np.where(
+        earnings > 0,
+        gate + (1 - gate) * among_earners > other_gate,
+        (1 - other_gate / gate).clip(min=0),
+    )
+    return ((2 * arm - 1) * ((earnings > 0) - earns_in_other_arm)).mean(-1)
+
+
 def test_job_training(run):
     study = run("lalonde")
     # The posterior mean differs from the sample's by a skew of order 1 / n, under 2% here.
     assert_mean(study.dollars, 1794, within=100, bias=35)
-    # 140 of 185 and 168 of 260 earned anything, and each share has a uniform prior.
-    assert_mean(study.share_earning, 141 / 187 - 169 / 262, within=0.01)
+    assert float(study.share_earning.mean()) == pytest.approx(0.11, abs=0.01)  # as published
+    assert_mean(study.share_earning - share_moved_across_zero(study), 0, within=0.004)
     assert_covers(study.against_survey, 1794, wrong=-8498)
 
 
