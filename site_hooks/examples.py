@@ -61,7 +61,9 @@ def from_page(text: str) -> NotebookNode:
 @cache
 def _package_text() -> bytes:
     """All that an example's output depends on, beside its own code."""
-    sources = sorted(Path(cfpp.__file__).parent.rglob("*.py"))
+    sources = sorted(
+        path for path in Path(cfpp.__file__).parent.rglob("*") if path.suffix in (".py", ".c", ".h")
+    )
     return b"".join(path.read_bytes() for path in [*sources, ROOT / "constraints.txt"])
 
 

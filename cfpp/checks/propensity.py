@@ -22,6 +22,18 @@ def _no_covariates(treatment: str) -> str:
     return f"The model has no observed covariate that comes before {treatment!r}."
 
 
+def _share_in_words(share_alone: float, kind: str | None) -> str:
+    """How many of the units asked about have next to no chance of a treatment."""
+    who, some, every = "the units", "one of the treatments", "each treatment"
+    if kind in ("treated", "untreated"):
+        who, some, every = f"the {kind}", "the other treatment", "the other treatment"
+    elif kind:
+        who = "the units, weighted for overlap,"
+    if not share_alone:
+        return f"All {who} have at least a {EXTREME:.0%} chance of {every}."
+    return f"{share_alone:.1%} of {who} have under a {EXTREME:.0%} chance of {some}."
+
+
 def overlap(
     fit: Fit, treatment: str, values: Sequence[Any] | None = None, *, among: Any = None
 ) -> Report:
@@ -66,16 +78,8 @@ def overlap(
             "effective_size": weights[arm].sum() ** 2 / (weights[arm] ** 2).sum(),
         }
     table = pd.DataFrame.from_dict(rows, orient="index")
-    who, what = "the units", "one of the treatments"
-    if kind in ("treated", "untreated"):
-        who, what = f"the {kind}", "the other treatment"
-    elif kind:
-        who = "the units, weighted for overlap,"
     share_alone = study.share_alone(e)
-    share = f"{share_alone:.1%} of {who} have under a {EXTREME:.0%} chance of {what}."
-    if not share_alone:
-        either = what.replace("one of the treatments", "each treatment")
-        share = f"All {who} have at least a {EXTREME:.0%} chance of {either}."
+    share = _share_in_words(share_alone, kind)
     passed: bool | None
     if share_alone > TOLERATED and study.advice_on_clusters:
         passed, verdict = False, f"{share} {study.advice_on_clusters}"

@@ -26,7 +26,10 @@ _NAMED = {"Normal": "normal", "Poisson": "poisson", "NegativeBinomial": "negativ
 
 
 def _is_lopsided(noise: np.ndarray) -> bool:
-    """Whether the most extreme twentieth of the noise lies on one side more than by chance."""
+    """Whether the most extreme twentieth of the noise lies on one side more than by chance.
+
+    False is no proof of symmetry: with 140 rows or fewer, too few are extreme for it to be true.
+    """
     deviations = noise - np.median(noise)
     extreme = deviations[np.argsort(-np.abs(deviations))[: math.ceil(len(noise) / 20)]]
     return stats.binomtest(int((extreme > 0).sum()), len(extreme)).pvalue < LEVEL
@@ -35,7 +38,7 @@ def _is_lopsided(noise: np.ndarray) -> bool:
 def _better_family(family: str, y: np.ndarray, noise: np.ndarray) -> tuple[str, str] | None:
     """What is wrong with the noise's shape, in words, and the family that allows for it.
 
-    That is empty if no family does.
+    The family is "" if the fault has a name but no family mends it.
     """
     if not len(y):
         return None

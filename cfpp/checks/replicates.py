@@ -149,10 +149,8 @@ def _compare(
         verdict = f"Every replicate of {name!r} has the data's own statistic, so it tests nothing."
     else:
         tested = counted(table["p_value"].count(), "statistic")
-        passed, verdict = (
-            True,
-            f"{what.capitalize()} of {name!r} look like the data ({tested} compared).",
-        )
+        passed = True
+        verdict = f"{what.capitalize()} of {name!r} look like the data ({tested} compared)."
 
     def draw(ax: Axes | None) -> Axes:
         worst = table["p_value"].fillna(1).idxmin()

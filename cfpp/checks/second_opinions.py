@@ -1,6 +1,6 @@
 """The audit's comparison of the model's estimate with those that do without the outcome model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -61,8 +61,8 @@ def _comparable_estimate(question: Question, study: Study) -> xr.DataArray:
     return question.estimate(**changes)
 
 
-def _in_words(methods: Iterable[str]) -> list[str]:
-    return [_METHODS.get(name, f"the {name}") for name in methods]
+def _in_words(method: str) -> str:
+    return _METHODS.get(method, f"the {method}")
 
 
 def _verdict(
@@ -75,23 +75,14 @@ def _verdict(
         if abs(a.mean() - model.mean()) > 2.5 * max(a.std(), model.std())
     ]
     if not apart:
-        return True, f"The model agrees with the estimates by {joined(_in_words(others))}."
+        return True, f"The model agrees with the estimates by {joined(map(_in_words, others))}."
+    differs = f"The model differs from the estimates by {joined(map(_in_words, apart))}"
     if set(study.incomplete) - {study.outcome}:
         # Missing at random allows a missing cause to depend on the outcome; complete cases do not.
-        return (
-            None,
-            f"The model differs from the estimates by {joined(_in_words(apart))}, which missing "
-            "cells may bias.",
-        )
+        return None, f"{differs}, which missing cells may bias."
     if groupings := groups_with_both_arms(study.abduction, study.treatment):
-        return None, (
-            f"The model differs from the estimates by {joined(_in_words(apart))}, which do not "
-            f"adjust for {listing(groupings)}."
-        )
-    figures = joined(
-        f"{words} ({rounded(float(others[name].mean()))})"
-        for name, words in zip(apart, _in_words(apart), strict=True)
-    )
+        return None, f"{differs}, which do not adjust for {listing(groupings)}."
+    figures = joined(f"{_in_words(k)} ({rounded(float(others[k].mean()))})" for k in apart)
     return False, (
         f"The model disagrees with the estimates by {figures}: it gives "
         f"{rounded(float(model.mean()))}. If the overlap is good, trust those, and mend the "
@@ -121,7 +112,7 @@ def second_opinions(question: Question) -> Section:
         try:
             opinion = estimator()
         except CfppError as error:
-            failures.append(f"There is no estimate by {joined(_in_words([name]))}. {error}")
+            failures.append(f"There is no estimate by {_in_words(name)}. {error}")
             continue
         if opinion.attrs.get("strength", np.inf) < instruments.WEAK:
             failures.append(f"The {name} is left out, as the instrument is weak.")

@@ -250,10 +250,8 @@ def build(
     compared = {name for formula in formulas for name in formula.compared}
     for used in (called_factors, compared):  # a lag is read as its source is
         used |= {term.source for term in past if term.is_lag and term.name in used}
-    choose, uses = (
-        _ChosenPriors(priors),
-        Uses(outcomes, families, groupings, called_factors, compared),
-    )
+    choose = _ChosenPriors(priors)
+    uses = Uses(outcomes, families, groupings, called_factors, compared)
     with isolated():
         given = table_with(data, names, timing)
         table = (

@@ -30,9 +30,9 @@ class WeightedMeans(NamedTuple):
         variance = self.draws.var(0, ddof=1)
         with np.errstate(divide="ignore", invalid="ignore"):
             if self.is_risk:
-                without, events = 1 - by_model, np.diff(by_model, prepend=0).clip(min=0)
-                terms = events / (without * (without + events) * self.effective)
-                least = without**2 * np.where(np.isfinite(terms), terms, 0).cumsum()
+                survival, events = 1 - by_model, np.diff(by_model, prepend=0).clip(min=0)
+                terms = events / (survival * (survival + events) * self.effective)
+                least = survival**2 * np.where(np.isfinite(terms), terms, 0).cumsum()
             else:
                 least = by_model * (1 - by_model) / self.effective if self.is_share else 0
         return np.sqrt(np.maximum(variance, np.nan_to_num(least, posinf=0)))
@@ -62,7 +62,7 @@ def _risk(followers: Followers, end: str, has_started: Tensor) -> WeightedMeans:
         weights * has_any_end,
     )
     entrants = np.diff(started, prepend=0, axis=1)
-    # Both are shares of all the units, with those that have yet to start.
+    # These are shares of the whole table. A risk divides by the share that has started.
     surviving, ended = np.zeros(len(started)), np.zeros(len(started))
     risks = np.empty_like(started)
     for t in range(started.shape[1]):
